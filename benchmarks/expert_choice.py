@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from reloom.kernels.fast_linear import FastLinear
 from reloom.nn import ExpertChoiceMoE
-from reloom.runtime.fast_linear import FastLinear
 
 BATCH, LENGTH, HIDDEN, INTER, EXPERTS = 10, 128, 1024, 4096, 8
 CAPACITY = LENGTH // 16

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from reloom.containers.safetensors import safetensors_parts
+from reloom.families import FAMILIES
 from reloom.layouts.shards import shard_files
-from reloom.model.families import FAMILIES
 from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, DType
 from reloom.tensor.lazy import Tensor, Zeros
 from reloom.tensor.output import Payload

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from reloom.pipeline.jobs import plan_jobs
+from reloom.publish.jobs import plan_jobs
 
 GOLDEN = Path(__file__).parent / "golden"
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from reloom import ReloomError
-from reloom.runtime.arrays import from_torch, to_torch
+from reloom.kernels.arrays import from_torch, to_torch
 from reloom.tensor.dtypes import BY_NAME
 
 VIEWS = {

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from reloom.runtime import fast_linear
-from reloom.runtime.fast_linear import MAX_ROWS, FastLinear, kernel_rows
+from reloom.kernels import fast_linear
+from reloom.kernels.fast_linear import MAX_ROWS, FastLinear, kernel_rows
 
 needs_onednn = pytest.mark.skipif(
     not fast_linear._onednn_works(torch.float32), reason="this torch has no oneDNN linear"

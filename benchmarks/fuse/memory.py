@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.fuse.engines import load
 from reloom import fuse, unfuse
-from reloom.runtime.fast_linear import MAX_ROWS, kernel_rows
+from reloom.kernels.fast_linear import MAX_ROWS, kernel_rows
 
 
 def megabytes():

@@ -7,15 +7,15 @@ from reloom.errors import ReloomError
 
 if TYPE_CHECKING:
     from reloom import nn
+    from reloom.fusion import can_fuse, fuse, fusion_report, unfuse
+    from reloom.live.load import load
+    from reloom.live.load_into import load_into
+    from reloom.live.verify import verify
     from reloom.model.model import Model
     from reloom.pipeline.compare.diff import diff
     from reloom.pipeline.convert import convert
     from reloom.pipeline.report import Report
     from reloom.pipeline.source import open
-    from reloom.runtime.fusion import can_fuse, fuse, fusion_report, unfuse
-    from reloom.runtime.load import load
-    from reloom.runtime.load_into import load_into
-    from reloom.runtime.verify import verify
 
 __all__ = [
     "Model",
@@ -38,16 +38,16 @@ __all__ = [
 _HOMES = {
     "Model": "reloom.model.model",
     "Report": "reloom.pipeline.report",
-    "can_fuse": "reloom.runtime.fusion",
+    "can_fuse": "reloom.fusion",
     "convert": "reloom.pipeline.convert",
     "diff": "reloom.pipeline.compare.diff",
-    "fuse": "reloom.runtime.fusion",
-    "fusion_report": "reloom.runtime.fusion",
-    "load": "reloom.runtime.load",
-    "load_into": "reloom.runtime.load_into",
+    "fuse": "reloom.fusion",
+    "fusion_report": "reloom.fusion",
+    "load": "reloom.live.load",
+    "load_into": "reloom.live.load_into",
     "open": "reloom.pipeline.source",
-    "unfuse": "reloom.runtime.fusion",
-    "verify": "reloom.runtime.verify",
+    "unfuse": "reloom.fusion",
+    "verify": "reloom.live.verify",
 }
 
 

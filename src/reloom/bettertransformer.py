@@ -4,8 +4,8 @@ import copy
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.runtime.fusion.api import Model, fuse, unfuse
-from reloom.runtime.fusion.table import REFUSED, TABLE, refusal
+from reloom.fusion.api import Model, fuse, unfuse
+from reloom.fusion.table import REFUSED, TABLE, refusal
 
 __all__ = ["BetterTransformer", "BetterTransformerManager"]
 

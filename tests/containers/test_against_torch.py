@@ -11,10 +11,10 @@ import torch.distributed.checkpoint as dcp
 from reloom.containers.dcp import Chunked, dcp_files, read_dcp
 from reloom.containers.safetensors import read_safetensors, safetensors_parts
 from reloom.containers.torch_file import flatten, read_torch_file, torch_file_parts
+from reloom.storage.location import Location
 from reloom.tensor.dtypes import BY_NAME, BYTE
 from reloom.tensor.lazy import Zeros
 from reloom.tensor.output import OutputFile, Payload
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import from_array
 from tests.files import write_files
 

@@ -29,8 +29,8 @@ from reloom.containers.torch_file import flatten, read_torch_file
 from reloom.layouts.shards import read_shards
 from reloom.pipeline.inspection import describe
 from reloom.pipeline.source import open_source
+from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import from_array
 from tests.damage.surfaces import surfaces_of
 from tests.files import GOLDEN, write_files

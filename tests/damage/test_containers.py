@@ -17,7 +17,7 @@ from reloom.containers.safetensors import read_safetensors, safetensors_parts
 from reloom.containers.text import read_json, read_yaml
 from reloom.containers.torch_file import flatten, read_torch_file
 from reloom.containers.unpickle import unpickle
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 from tests.damage import specimens
 from tests.damage.bounds import bounded
 from tests.damage.surfaces import GRAPHS, opcodes, zipped

@@ -10,7 +10,7 @@ import torch
 
 from reloom import ReloomError
 from reloom.containers.dcp import Chunked, dcp_files, read_dcp
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 from tests.damage.bounds import bounded
 from tests.damage.specimens import LAZY
 from tests.files import write_files

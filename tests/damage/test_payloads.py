@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import reloom
 from reloom.containers.dcp import read_dcp
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 from tests.damage import specimens
 from tests.damage.bounds import survives
 from tests.damage.surfaces import members_of, opcodes, zipped

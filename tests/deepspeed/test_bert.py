@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import reloom
 from reloom import ReloomError
-from reloom.model.families import FAMILIES
+from reloom.families import FAMILIES
 from tests.deepspeed.bing_bert import LAYERS, BingBert
 from tests.deepspeed.cases import (
     MODEL_FILE,

@@ -7,7 +7,7 @@ import torch
 
 import reloom
 from reloom import ReloomError
-from reloom.tensor.local import LocalFiles
+from reloom.storage.local import LocalFiles
 from tests.deepspeed.cases import MODEL_FILE, TOLERANCE, cases, checkpoint, copy_of, editing, error_of
 from tests.deepspeed.zero import model_name, optimizer_name, save_zero
 from tests.files import assert_same_tensors, tensors_in

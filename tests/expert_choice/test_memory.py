@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from reloom.runtime.fast_linear import onednn_takes
+from reloom.kernels.fast_linear import onednn_takes
 from tests.expert_choice.reference import LARGE, error, inputs_for, make_layer, reference
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from reloom.runtime import fast_linear
-from reloom.runtime.fusion import sdpa
-from reloom.runtime.fusion.block import Block
-from reloom.runtime.fusion.stack import LayerForward
+from reloom.fusion import sdpa
+from reloom.fusion.block import Block
+from reloom.fusion.stack import LayerForward
+from reloom.kernels import fast_linear
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import reloom
-from reloom.runtime.fusion import packing
+from reloom.fusion import packing
 from tests.fusion.tiny import BATCH, HEADS, LAYERS, LENGTH, MASK, assert_agree, assert_same, pair, run, text
 
 MASKS = st.integers(1, 9).flatmap(

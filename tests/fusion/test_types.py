@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import reloom
-from reloom.runtime.fusion import packing
-from reloom.runtime.fusion.table import TABLE
+from reloom.fusion import packing
+from reloom.fusion.table import TABLE
 from tests.fusion.tiny import (
     BATCH,
     HAS_ONEDNN,

@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 import reloom
-from reloom.runtime import fast_linear
+from reloom.kernels import fast_linear
 
 HAS_ONEDNN = fast_linear._onednn_works(torch.float32)
 WIDTH, WIDE, HEADS, LAYERS, VOCABULARY, LENGTH = 48, 56, 2, 3, 90, 13

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import reloom
-from reloom.model.families import FAMILIES
+from reloom.families import FAMILIES
 from reloom.model.rope import with_flat_rope
 from tests.files import assert_same_tensors, tensors_in
 from tests.models import RECIPES, build, first_output, loaded, saved

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import yaml
 
 from reloom.containers.text import read_yaml
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 from tests.files import GOLDEN, editing_json, editing_tensors, golden_error
 from tests.models import build, loaded
 

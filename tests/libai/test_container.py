@@ -11,9 +11,9 @@ from reloom.containers.inert import Global, Object
 from reloom.containers.numpy_pickle import array_record
 from reloom.containers.oneflow import oneflow_files, read_oneflow
 from reloom.containers.pickling import pickle_bytes, pickle_parts
+from reloom.storage.location import Location
 from reloom.tensor.dtypes import BFLOAT16
 from reloom.tensor.output import OutputFile
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import from_array
 from tests.damage import assert_survives_damage
 from tests.files import write_files

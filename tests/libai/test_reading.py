@@ -7,7 +7,7 @@ import torch
 
 import reloom
 from reloom.containers.oneflow import read_oneflow
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 from tests.files import GOLDEN, assert_same_tensors, config_of, tensors_in
 from tests.libai.runs import CASES, TOLERANCE, editing_run, error_from_libai, run_of
 

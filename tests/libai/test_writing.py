@@ -8,7 +8,7 @@ import yaml
 
 import reloom
 from reloom.containers.oneflow import read_oneflow
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 from tests.files import GOLDEN, config_of, editing_json, editing_tensors, tensors_in
 from tests.libai.runs import TOLERANCE, saved_t5
 from tests.models import first_output, loaded, saved

@@ -9,9 +9,9 @@ import pytest
 
 from reloom import ReloomError
 from reloom.containers.pdparams import pdparams_parts, read_pdparams
+from reloom.storage.location import Location
 from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3
 from reloom.tensor.output import OutputFile
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import from_array
 from tests.damage import assert_survives_damage
 from tests.files import write_files

@@ -9,9 +9,9 @@ import reloom
 from reloom import ReloomError
 from reloom.containers.torch_file import read_torch_file
 from reloom.pipeline.compare import sweep
+from reloom.storage.local import LocalFiles
+from reloom.storage.location import Location
 from reloom.tensor import checks
-from reloom.tensor.local import LocalFiles
-from reloom.tensor.storage import Location
 from tests.files import editing_tensors, tensors_in
 from tests.proving.cases import CASES, MODELS, checkpoint, copy_of, flip, flip_a_weight, unrecorded
 

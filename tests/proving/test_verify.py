@@ -7,8 +7,8 @@ import torch
 
 import reloom
 from reloom import ReloomError
-from reloom.runtime import verify as verifying
-from reloom.runtime.memory import available_bytes
+from reloom.live import verify as verifying
+from reloom.live.memory import available_bytes
 from tests.files import editing_json, editing_tensors
 from tests.models import ENCODER, randomised, saved
 from tests.proving.cases import checkpoint, run

@@ -3,9 +3,9 @@ from functools import partial
 
 import pytest
 
-from reloom.pipeline.drafts import lease, local, remote
-from reloom.pipeline.jobs import Task, plan_jobs
-from reloom.tensor import remote as remote_files
+from reloom.publish import lease, local, remote
+from reloom.publish.jobs import Task, plan_jobs
+from reloom.storage import remote as remote_files
 from tests.models import saved
 from tests.resilience.helpers import Store
 

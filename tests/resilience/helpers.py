@@ -11,7 +11,7 @@ from typing import ClassVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from reloom.pipeline.drafts.base import PARTIAL
+from reloom.publish.base import PARTIAL
 
 
 def contents(folder):

@@ -12,8 +12,8 @@ import reloom
 from reloom import ReloomError
 from reloom.cli.main import main
 from reloom.pipeline import readback
-from reloom.pipeline.drafts import local
-from reloom.pipeline.jobs import Task
+from reloom.publish import local
+from reloom.publish.jobs import Task
 from tests.resilience.helpers import Stop, contents, die, die_at_change, was_killed
 
 LEGACY = {"to": "megatron-legacy", "tp": 2, "workers": 1}  # its zips hold checksums of earlier jobs

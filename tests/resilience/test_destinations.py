@@ -7,7 +7,7 @@ import pytest
 
 import reloom
 from reloom import ReloomError
-from reloom.pipeline.drafts import lease
+from reloom.publish import lease
 from tests.resilience.helpers import contents
 
 BEAT = lease.Lease._beat

@@ -5,12 +5,12 @@ import pytest
 
 from reloom import ReloomError
 from reloom.pipeline.destination import draft_for
-from reloom.pipeline.drafts.s3 import S3Draft
-from reloom.pipeline.jobs import plan_jobs
+from reloom.publish.jobs import plan_jobs
+from reloom.publish.s3 import S3Draft
+from reloom.storage.location import Location
 from reloom.tensor.dtypes import BYTE
 from reloom.tensor.lazy import Zeros, stack
 from reloom.tensor.output import OutputFile, Payload
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import from_array
 
 

@@ -13,10 +13,10 @@ from reloom.layouts.base import Options
 from reloom.layouts.registry import layout_named
 from reloom.pipeline.planning import plan_conversion
 from reloom.pipeline.source import open_source
-from reloom.tensor.local import LocalFiles
+from reloom.storage.local import LocalFiles
+from reloom.storage.location import noting_files
+from reloom.storage.urls import without_credentials
 from reloom.tensor.output import Payload
-from reloom.tensor.storage import noting_files
-from reloom.tensor.urls import without_credentials
 from tests.files import GOLDEN, command
 from tests.models import saved
 from tests.resilience.helpers import Stop, Store, contents, weights
@@ -92,7 +92,7 @@ def test_whole_tensors_and_distant_rows(large):
 
 
 def test_passing_errors_are_retried_with_a_bound(large, tmp_path, monkeypatch):
-    monkeypatch.setattr("reloom.pipeline.drafts.local.plan_jobs", reloom.pipeline.jobs.plan_jobs)
+    monkeypatch.setattr("reloom.publish.local.plan_jobs", reloom.publish.jobs.plan_jobs)
     convert = partial(reloom.convert, f"store://{large}", workers=1)
     Store.faults += [ConnectionResetError("reset")] * 3
     convert(tmp_path / "a")

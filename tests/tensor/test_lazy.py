@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reloom.storage.location import InMemory, Location
 from reloom.tensor.boxes import cover, slices, tile_exactly
 from reloom.tensor.computed import affine, cast
 from reloom.tensor.dtypes import FLOAT32, FLOAT64
 from reloom.tensor.lazy import concat, stack
-from reloom.tensor.storage import InMemory, Location
 from reloom.tensor.stored import Deferred, from_array, stored, strided
 
 SHAPES = st.lists(st.integers(1, 6), min_size=1, max_size=3).map(tuple)

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from reloom.containers.tf_bundle import bundle_files, read_bundle
 from reloom.containers.tf_messages import message
 from reloom.containers.tf_table import read_table, table_bytes
-from reloom.pipeline.jobs import plan_jobs
-from reloom.tensor.storage import Location
+from reloom.publish.jobs import plan_jobs
+from reloom.storage.location import Location
 from reloom.tensor.stored import from_array
 
 

@@ -8,7 +8,7 @@ import torch
 import reloom
 from reloom import ReloomError
 from reloom.containers.tf_bundle import read_bundle
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 from reloom.tensor.stored import from_array
 from tests.deepspeed.cases import TOLERANCE, cases, checkpoint, copy_of, error_of, facts
 from tests.files import assert_same_tensors, editing_json, tensors_in

@@ -12,10 +12,10 @@ from reloom.containers import tf_table
 from reloom.containers.tf_bundle import bundle_files, read_bundle
 from reloom.containers.tf_messages import message, parse
 from reloom.containers.tf_table import masked, read_table, table_bytes, unmasked
+from reloom.storage.location import Location
 from reloom.tensor.checksums import checksum
 from reloom.tensor.dtypes import FLOAT8_E5M2
 from reloom.tensor.lazy import Zeros
-from reloom.tensor.storage import Location
 from tests.deepspeed.cases import copy_of
 from tests.tensorflow.bundles import editing_table
 

@@ -64,7 +64,7 @@ def convert(
 ) -> None:
     """Convert a checkpoint to another layout, sharding or dtype."""
     from reloom.pipeline.convert import convert as run
-    from reloom.tensor.urls import without_credentials
+    from reloom.storage.urls import without_credentials
 
     started = time.perf_counter()
     with _saying_how_to_resume(), progress_bar() as progress:

@@ -11,7 +11,7 @@ from reloom.cli.output import DIFFERENT, say, say_json, say_table, say_warnings
 from reloom.errors import ReloomError
 
 if TYPE_CHECKING:
-    from reloom.runtime.verify import Stage, Verification
+    from reloom.live.verify import Stage, Verification
 
 _WIDTH = 20  # of a full bar
 _SMALLEST, _DECADES = 1e-8, 10
@@ -37,7 +37,7 @@ def verify(
     starts with a: or b:.
     """
     try:
-        from reloom.runtime.verify import verify as run
+        from reloom.live.verify import verify as run
     except ModuleNotFoundError as error:
         raise ReloomError(
             f"verify needs {error.name}, which reloom's `torch` extra installs. `reloom diff` works without it."

@@ -20,11 +20,11 @@ from reloom.containers.torch_file import (
 )
 from reloom.containers.unpickle import unpickle
 from reloom.errors import ReloomError, some
+from reloom.storage.location import Location
 from reloom.tensor.boxes import Shape, tile_exactly
 from reloom.tensor.dtypes import DType
 from reloom.tensor.lazy import Tensor, Tile, mosaic
 from reloom.tensor.output import OutputFile, Part
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import Deferred, checked_shape, is_count
 
 METADATA = ".metadata"

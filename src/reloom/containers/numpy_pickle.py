@@ -10,11 +10,11 @@ import numpy as np
 
 from reloom.containers.inert import Blob, Global, Object
 from reloom.errors import ReloomError
+from reloom.storage.location import ByteSource, InMemory, Location
 from reloom.tensor.boxes import dense_strides
 from reloom.tensor.dtypes import BY_NAME, BYTE, Array, DType, raw
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 from reloom.tensor.output import Payload
-from reloom.tensor.storage import ByteSource, InMemory, Location
 from reloom.tensor.stored import checked_shape, strided
 
 _MODULES = ("numpy.core.multiarray", "numpy._core.multiarray")  # NumPy 2 reads both, NumPy 1 the first

@@ -12,11 +12,11 @@ from reloom.containers.pickling import pickle_bytes
 from reloom.containers.torch_file import flatten, is_torch_file
 from reloom.containers.unpickle import unpickle
 from reloom.errors import ReloomError
+from reloom.storage.location import Location
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import BFLOAT16, BY_NAME, FLOAT32
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import OutputFile, Payload
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import checked_shape, stored
 
 PICKLE = "pickled_data"

@@ -10,10 +10,10 @@ from reloom.containers.pickling import pickle_parts
 from reloom.containers.torch_file import flatten
 from reloom.containers.unpickle import unpickle
 from reloom.errors import ReloomError
+from reloom.storage.location import Location
 from reloom.tensor.dtypes import BFLOAT16, BY_NAME, FLOAT8S, DType
 from reloom.tensor.lazy import Tensor, concat
 from reloom.tensor.output import Part
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import checked_shape
 
 UINT16 = BY_NAME["uint16"]  # Paddle has no such dtype, and stores bfloat16 under its name

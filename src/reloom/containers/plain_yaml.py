@@ -6,7 +6,7 @@ import yaml
 
 from reloom.containers.text import MAX_NESTING
 from reloom.errors import ReloomError
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 MAX_YAML_BYTES = 1_000_000
 MAX_YAML_VALUES = 200_000  # with each alias counted as what it stands for

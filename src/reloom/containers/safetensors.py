@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from reloom.containers.text import parse_json
 from reloom.errors import ReloomError
+from reloom.storage.location import Location
 from reloom.tensor.dtypes import BY_NAME
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import Part, Payload
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import checked_shape, is_count, stored
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 MAX_NESTING = 32
 MAX_JSON_VALUES = 10_000_000  # a tensor takes about 8 in a safetensors header

@@ -9,12 +9,12 @@ from typing import Any
 from reloom.containers.tf_messages import message, parse
 from reloom.containers.tf_table import masked, read_table, table_bytes, unmasked
 from reloom.errors import ReloomError
+from reloom.storage.location import Location
 from reloom.tensor.boxes import Shape, tile_exactly
 from reloom.tensor.checks import Checksum
 from reloom.tensor.dtypes import BY_NAME
 from reloom.tensor.lazy import Tensor, Tile, mosaic
 from reloom.tensor.output import OutputFile, Payload, Trailer
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import checked_shape, stored
 
 _VERSION = 1

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 
 from reloom.errors import ReloomError
+from reloom.storage.location import Location
 from reloom.tensor.checksums import checksum
-from reloom.tensor.storage import Location
 
 MAX_TABLE_BYTES = 16_000_000  # that of BERT-large, with Adam's slots, is 50 kB
 MAX_KEY_BYTES = 512

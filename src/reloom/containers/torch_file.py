@@ -13,12 +13,12 @@ from reloom.containers.text import MAX_NESTING
 from reloom.containers.unpickle import unpickle
 from reloom.containers.zip_archive import Member, read_members, zip_parts
 from reloom.errors import ReloomError
+from reloom.storage.location import Location
 from reloom.tensor.boxes import dense_strides
 from reloom.tensor.checks import Checksum
 from reloom.tensor.dtypes import BY_NAME, BYTE, DType
 from reloom.tensor.lazy import Tensor, Transposed, Zeros
 from reloom.tensor.output import Part, Payload, Trailer
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import MAX_NAME_LENGTH, MAX_RANK, Stored, checked_shape, is_count, strided
 
 MAX_PICKLE_BYTES = 500_000_000

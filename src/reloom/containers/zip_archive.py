@@ -9,12 +9,12 @@ from functools import partial
 from itertools import pairwise
 
 from reloom.errors import ReloomError
+from reloom.storage.location import Location
 from reloom.tensor.checks import Checksum
 from reloom.tensor.checksums import checksum
 from reloom.tensor.dtypes import BYTE
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import Part, Payload, Trailer
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import stored
 
 MAX_DIRECTORY_BYTES = 100_000_000  # a member takes about 70

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.containers.text import read_json
+from reloom.families.settings import Settings
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
-from reloom.model.settings import Settings
+from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
-from reloom.tensor.storage import Location
 
 
 @dataclass(frozen=True)

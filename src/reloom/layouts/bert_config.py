@@ -5,17 +5,17 @@ from typing import Any
 
 from reloom.containers.text import json_bytes, read_json
 from reloom.errors import ReloomError, some
+from reloom.families.family import Family
+from reloom.families.placing import stored_name
+from reloom.families.settings import Settings
 from reloom.model.architecture import Architecture, Part, describe_losses
 from reloom.model.config import Config
-from reloom.model.family import Family
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
-from reloom.model.placing import stored_name
 from reloom.model.roles import TOKEN_TYPES, WORDS
 from reloom.model.schema import Schema
-from reloom.model.settings import Settings
+from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
-from reloom.tensor.storage import Location
 
 CONFIG = "bert_config.json"
 CONFIGS = (CONFIG, "config.json")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 from reloom.containers.text import json_bytes, read_json
 from reloom.errors import ReloomError, some
+from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import OutputFile, Part
-from reloom.tensor.storage import Location
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
 INDEX = ".index.json"

@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reloom.errors import ReloomError
 from reloom.model.architecture import Architecture
-from reloom.model.family import Family
 from reloom.model.ledger import Remarks
 from reloom.model.roles import role_shapes
+from reloom.storage.location import Location
 from reloom.tensor.dtypes import FLOATS, DType
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.storage import Location
+
+if TYPE_CHECKING:
+    from reloom.families.family import Family
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,7 @@ class Model:
     architecture: Architecture | None
     tensors: Mapping[str, Tensor]
     config: Mapping[str, Any]  # in Hugging Face's keys, with those that change no arithmetic too
-    family: Family | None = None
+    family: "Family | None" = None
     obstacle: str = ""  # why `architecture` or `family` is None
     origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # role to stored names
     companions: Mapping[str, Tensor] = field(default_factory=dict)  # tokenizer files and such, as bytes

@@ -12,8 +12,8 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from reloom.errors import ReloomError, StorageError
-from reloom.pipeline.executor import Item, Result
-from reloom.tensor.urls import without_credentials
+from reloom.storage.threads import Item, Result
+from reloom.storage.urls import without_credentials
 
 try:
     import ray

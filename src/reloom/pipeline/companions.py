@@ -2,8 +2,8 @@
 
 from fnmatch import fnmatchcase
 
+from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import whole_file
 
 # Python files are copied as bytes and never run: a config's `auto_map` refers to them.

@@ -14,8 +14,8 @@ from reloom.pipeline.planning import plan_conversion
 from reloom.pipeline.publishing import Publication
 from reloom.pipeline.report import Report
 from reloom.pipeline.source import PathLike, open_source
+from reloom.storage.location import Location, noting_files
 from reloom.tensor.dtypes import parse_float_dtype
-from reloom.tensor.storage import Location, noting_files
 
 
 def convert(

@@ -4,19 +4,19 @@ import os
 from collections.abc import Iterable
 
 from reloom.errors import ReloomError, some
-from reloom.pipeline.drafts.base import PARTIAL, Draft
-from reloom.pipeline.drafts.local import LocalDraft
 from reloom.pipeline.report import REPORT_FILE
 from reloom.pipeline.source import detect
-from reloom.tensor.storage import Location
+from reloom.publish.base import PARTIAL, Draft
+from reloom.publish.local import LocalDraft
+from reloom.storage.location import Location
 
 
 def draft_for(destination: Location) -> Draft:
     if destination.is_local:
         return LocalDraft(destination)
-    from reloom.pipeline.drafts.remote import RemoteDraft
-    from reloom.pipeline.drafts.s3 import S3Draft
-    from reloom.tensor.remote import RemoteFiles
+    from reloom.publish.remote import RemoteDraft
+    from reloom.publish.s3 import S3Draft
+    from reloom.storage.remote import RemoteFiles
 
     files = destination.files
     assert isinstance(files, RemoteFiles)

@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeAlias
 
+from reloom.storage.local import keeping_files_open
+from reloom.storage.threads import Item, Result, in_threads
 from reloom.tensor.checks import Check
 from reloom.tensor.foresight import reading
-from reloom.tensor.local import keeping_files_open
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # the step's name, bytes done, bytes in all
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 MAX_WORKERS = 24  # each keeps up to nine files open, and the process stays under 256
 
@@ -27,19 +25,6 @@ Workers: TypeAlias = int | Cluster  # a number of threads, or other machines
 def default_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(4, cores)  # more rarely outrun the storage, and each holds a block of up to 32 MB
-
-
-def in_threads(
-    work: Callable[[Item], Result], items: Sequence[Item], workers: int
-) -> Generator[tuple[Item, Result]]:
-    """Each item with its result, as it finishes. After an error, no further item is started."""
-    pool = ThreadPoolExecutor(workers)
-    try:
-        futures = {pool.submit(work, item): item for item in items}
-        for future in as_completed(futures):
-            yield futures[future], future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def spread(

@@ -14,8 +14,8 @@ from reloom.errors import ReloomError
 from reloom.layouts.hf.reading import WEIGHT_FILES
 from reloom.pipeline.companions import PATTERNS
 from reloom.pipeline.lookalikes import ADAPTER_CONFIG
-from reloom.tensor.storage import Location
-from reloom.tensor.urls import without_credentials
+from reloom.storage.location import Location
+from reloom.storage.urls import without_credentials
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
 _PADDLE_FILES = ("model_state.pdparams", "model_state.pdparams.index.json")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.pipeline.jobs import Job
-from reloom.tensor.storage import FileSystem, Location
+from reloom.publish.jobs import Job
+from reloom.storage.location import FileSystem, Location
 
 
 def stamps(files: Iterable[Location]) -> dict[str, str]:
@@ -42,7 +42,7 @@ def identify(source: Mapping[str, str], options: Mapping[str, object], jobs: Seq
 def _code() -> bytes:
     """Of all that decides an output's bytes. A version number stays the same from commit to commit."""
     package = Path(__file__).parents[1]
-    rooms = (package / room for room in ("layouts", "model", "containers", "tensor"))
+    rooms = (package / room for room in ("layouts", "families", "model", "containers", "tensor"))
     return hashlib.sha256(
         b"".join(f.read_bytes() for room in rooms for f in sorted(room.rglob("*.py")))
     ).digest()

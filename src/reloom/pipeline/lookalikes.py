@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 from reloom.errors import ReloomError, some
+from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import whole_file
 
 ADAPTER_CONFIG = "adapter_config.json"

@@ -9,15 +9,15 @@ from typing import Any
 from reloom.errors import ReloomError, StorageError, some
 from reloom.pipeline.compare.sweep import failures
 from reloom.pipeline.destination import require_replaceable
-from reloom.pipeline.drafts.base import Draft
-from reloom.pipeline.drafts.journal import Done, Journal
 from reloom.pipeline.executor import Progress, Workers, spread
 from reloom.pipeline.identity import differing, identify, require_same, stamps
-from reloom.pipeline.jobs import Job, Task, in_waves
 from reloom.pipeline.planning import Plan
 from reloom.pipeline.report import REPORT_FILE
-from reloom.tensor.storage import Location
-from reloom.tensor.urls import without_credentials
+from reloom.publish.base import Draft
+from reloom.publish.jobs import Job, Task, in_waves
+from reloom.publish.journal import Done, Journal
+from reloom.storage.location import Location
+from reloom.storage.urls import without_credentials
 
 
 @dataclass(kw_only=True)

@@ -9,9 +9,9 @@ from reloom.pipeline.compare.sweep import failures
 from reloom.pipeline.executor import Progress, Workers
 from reloom.pipeline.planning import Plan
 from reloom.pipeline.source import open_source
+from reloom.storage.location import Location
 from reloom.tensor.checks import Duplicate
 from reloom.tensor.output import Payload
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import whole_file
 
 

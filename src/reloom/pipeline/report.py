@@ -6,7 +6,7 @@ from typing import Any
 
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 REPORT_FILE = "reloom.json"
 FORMAT_VERSION = 1

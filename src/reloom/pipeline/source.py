@@ -5,17 +5,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from reloom.families.settings import Settings
 from reloom.layouts.base import Layout
 from reloom.layouts.registry import LAYOUTS, layout_named
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.settings import Settings
 from reloom.pipeline.companions import companions_in
 from reloom.pipeline.hub import locate
 from reloom.pipeline.lookalikes import blaming_lfs_pointers, is_lfs_pointer, not_a_checkpoint, refuse_adapter
 from reloom.pipeline.report import saved_config
-from reloom.tensor.local import keeping_files_open
-from reloom.tensor.storage import Location
+from reloom.storage.local import keeping_files_open
+from reloom.storage.location import Location
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -1,1 +1,1 @@
-"""Lazy tensors and the storage that they read from."""
+"""Lazy tensors and dtypes."""

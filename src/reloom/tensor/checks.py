@@ -7,10 +7,10 @@ from typing import Protocol
 import numpy as np
 
 from reloom.errors import ReloomError
+from reloom.storage.location import ByteSource
 from reloom.tensor.checksums import ChecksumKind, checksum, join_checksums
 from reloom.tensor.dtypes import Array, bits, raw
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
-from reloom.tensor.storage import ByteSource
 from reloom.tensor.stored import Stored
 from reloom.tensor.tally import noted_runs
 

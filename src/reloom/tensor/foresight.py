@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import fields, is_dataclass
 
-from reloom.tensor.coalescing import GAP_WORTH_A_REQUEST, Extent, expecting
+from reloom.storage.coalescing import GAP_WORTH_A_REQUEST, Extent, expecting
+from reloom.storage.location import Location
 from reloom.tensor.computed import Dequantised
 from reloom.tensor.lazy import Mosaic, Tensor
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import Deferred, Stored
 
 

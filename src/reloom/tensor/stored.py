@@ -8,10 +8,10 @@ from typing import TypeGuard
 import numpy as np
 
 from reloom.errors import ReloomError
+from reloom.storage.location import ByteSource, InMemory, Location
 from reloom.tensor.boxes import Shape, dense_strides
 from reloom.tensor.dtypes import BYTE, Array, DType, bits, raw
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor, Zeros
-from reloom.tensor.storage import ByteSource, InMemory, Location
 from reloom.tensor.tally import note_read
 
 MAX_NAME_LENGTH = 1024

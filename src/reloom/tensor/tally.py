@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeAlias
 
+from reloom.storage.location import ByteSource
 from reloom.tensor.checksums import ChecksumKind, checksum
-from reloom.tensor.storage import ByteSource
 
 Run: TypeAlias = tuple[int, int, int]  # start, stop, and the checksum of the bytes between
 

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.s3_server import BUCKET, s3_server
 from benchmarks.synthetic import hf_shapes, write_hf
-from reloom.pipeline.drafts import lease, remote
+from reloom.publish import lease, remote
 from tests.models import saved
 
 _numbers = itertools.count()

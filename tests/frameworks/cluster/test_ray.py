@@ -8,8 +8,8 @@ from ray.cluster_utils import Cluster
 import reloom
 from reloom import ReloomError
 from reloom.pipeline.cluster import LOCAL_NODE, on_loopback
-from reloom.tensor.local import LocalFiles
-from reloom.tensor.remote import RemoteFiles
+from reloom.storage.local import LocalFiles
+from reloom.storage.remote import RemoteFiles
 from tests.files import command, editing_tensors
 from tests.frameworks.cluster.objects import objects, same
 from tests.resilience.helpers import Stop, contents

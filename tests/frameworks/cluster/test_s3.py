@@ -10,9 +10,9 @@ import reloom
 from benchmarks.s3_server import PROGRAMS
 from reloom import ReloomError
 from reloom.pipeline import readback
-from reloom.pipeline.drafts import lease
-from reloom.pipeline.drafts import s3 as s3_drafts
-from reloom.tensor.remote import RemoteFiles
+from reloom.publish import lease
+from reloom.publish import s3 as s3_drafts
+from reloom.storage.remote import RemoteFiles
 from tests.files import command
 from tests.frameworks.cluster.objects import objects, same, uploads
 from tests.resilience.helpers import Stop, contents, die, was_killed, weights

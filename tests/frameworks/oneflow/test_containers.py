@@ -7,7 +7,7 @@ import pytest
 
 import reloom
 from reloom.containers.oneflow import read_oneflow
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 from tests.files import GOLDEN, assert_same_tensors, tensors_in
 from tests.frameworks.environments import run_in
 

@@ -10,8 +10,8 @@ import torch
 
 import reloom
 from reloom.containers.pdparams import pdparams_parts, read_pdparams
+from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import from_array
 from tests.files import editing_tensors, write_files
 from tests.frameworks.environments import run_in

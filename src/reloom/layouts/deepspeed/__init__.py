@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
 from reloom.layouts.deepspeed import bert_writing, folders, reading
 from reloom.layouts.deepspeed.names import Layers
-from reloom.model.families import FAMILIES
 
 
 def _bert(layers: Layers, summary: str) -> Layout:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from reloom.errors import ReloomError
+from reloom.families.bert import BERT
+from reloom.families.roberta_prelayernorm import FIRST_POSITION, ROBERTA_PRELAYERNORM
 from reloom.layouts.bert_config import GELUS, POSITIONS, as_family
 from reloom.layouts.deepspeed.names import Layers
 from reloom.model.architecture import Architecture
-from reloom.model.families.bert import BERT
-from reloom.model.families.roberta_prelayernorm import FIRST_POSITION, ROBERTA_PRELAYERNORM
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 

@@ -4,6 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
+from reloom.families.hf_names import tidy_names
+from reloom.families.placing import read_model
+from reloom.families.roberta_prelayernorm import BERT_POSITIONS
+from reloom.families.settings import Guess, Settings
 from reloom.layouts.bert_config import implied_sizes, of_family, recorded_config, within_family
 from reloom.layouts.deepspeed.arithmetic import (
     FAMILY_BY_NORM_PLACE,
@@ -13,13 +17,9 @@ from reloom.layouts.deepspeed.arithmetic import (
 )
 from reloom.layouts.deepspeed.names import FINAL_NORM, Layers, norm_place_in, schema
 from reloom.model.config import Config, setting
-from reloom.model.families.roberta_prelayernorm import BERT_POSITIONS
-from reloom.model.hf_names import tidy_names
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.placing import read_model
-from reloom.model.settings import Guess, Settings
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 _UNRECORDED_VOCABULARY = "No config or vocab.txt tells how many of the embedding's last rows are padding."
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from reloom.containers.torch_file import torch_file_parts
+from reloom.families.placing import pack
 from reloom.layouts.base import Options, Written
 from reloom.layouts.bert_config import config_file, note_lacking
 from reloom.layouts.deepspeed.arithmetic import PADDED_KEY, VOCAB_MULTIPLE, as_deepspeed_bert
@@ -10,7 +11,6 @@ from reloom.layouts.deepspeed.folders import MODEL_FILE, TRACKER
 from reloom.layouts.deepspeed.names import Layers, schema
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
-from reloom.model.placing import pack
 from reloom.model.roles import OUTPUT, VOCABULARY_ROLES, WORDS
 from reloom.tensor.output import OutputFile
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from reloom.errors import ReloomError, some
 from reloom.layouts.bert_config import CONFIG
 from reloom.layouts.deepspeed.names import MARKS, Layers
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 TRACKER = "latest"
 MODEL_FILE = "mp_rank_00_model_states.pt"

@@ -10,9 +10,9 @@ from reloom.containers.torch_file import TorchFile, flatten, read_torch_file, re
 from reloom.errors import ReloomError
 from reloom.layouts.deepspeed.folders import refuse_parallel
 from reloom.model.ledger import Ledger
+from reloom.storage.location import Location
 from reloom.tensor.boxes import Shape
 from reloom.tensor.lazy import Tensor, concat
-from reloom.tensor.storage import Location
 from reloom.tensor.stored import checked_shape, is_count
 
 MAX_GROUPS = 100_000

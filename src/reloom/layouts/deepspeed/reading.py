@@ -4,17 +4,17 @@ from dataclasses import replace
 from functools import partial
 
 from reloom.errors import ReloomError, some
+from reloom.families.hf_names import read_hf_names
+from reloom.families.settings import Settings
 from reloom.layouts.bert_config import recorded_config
 from reloom.layouts.deepspeed.bert_reading import read_bert
 from reloom.layouts.deepspeed.folders import bare_file, recognise_engine, root_of, tag_folder
 from reloom.layouts.deepspeed.names import Layers, layers_in
 from reloom.layouts.deepspeed.state import add_bare_file, add_engine_state
-from reloom.model.hf_names import read_hf_names
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
-from reloom.model.settings import Settings
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 
 def read(path: Location, settings: Settings, ledger: Ledger, layers: Layers | None = None) -> Model:

@@ -8,8 +8,8 @@ from reloom.errors import ReloomError
 from reloom.layouts.deepspeed.folders import refuse_parallel, tag_files
 from reloom.layouts.deepspeed.partitions import frozen_parameters, read_masters
 from reloom.model.ledger import Ledger
+from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.storage import Location
 
 _STATE_KEYS = ("module", "model_state_dict", "state_dict", "model")
 _DESCRIBES_WEIGHTS = (

@@ -1,9 +1,9 @@
 """Hugging Face: config.json, and safetensors or torch files, single or sharded."""
 
+from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
 from reloom.layouts.hf.reading import read, recognise
 from reloom.layouts.hf.writing import write
-from reloom.model.families import FAMILIES
 
 HF = Layout(
     name="hf",

@@ -9,13 +9,13 @@ from reloom.containers.safetensors import is_safetensors, read_safetensors
 from reloom.containers.text import read_json
 from reloom.containers.torch_file import flatten, is_torch_file, read_torch_file
 from reloom.errors import ReloomError, some
+from reloom.families.hf_names import read_hf_names
+from reloom.families.settings import Settings
 from reloom.layouts.shards import INDEX, read_shards
-from reloom.model.hf_names import read_hf_names
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.settings import Settings
+from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.storage import Location
 
 # In transformers' order of preference.
 WEIGHT_FILES = (

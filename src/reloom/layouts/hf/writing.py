@@ -4,9 +4,9 @@ from functools import partial
 
 from reloom.containers.safetensors import safetensors_parts
 from reloom.containers.text import json_bytes
+from reloom.families.hf_names import fit_to_class, hf_named
 from reloom.layouts.base import Options, Written
 from reloom.layouts.shards import shard_files
-from reloom.model.hf_names import fit_to_class, hf_named
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.tensor.output import OutputFile

@@ -11,7 +11,7 @@ from reloom.errors import ReloomError
 from reloom.layouts.libai.folders import CONFIG
 from reloom.model.architecture import Architecture
 from reloom.model.config import Config
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 SCALED = "scale_decoder_outputs"
 RELATIVE_DISTANCE = 128  # fixed in LiBai's code

@@ -3,7 +3,7 @@
 from reloom.containers.oneflow import MARKER, PICKLE, is_oneflow
 from reloom.containers.torch_file import is_torch_file
 from reloom.errors import ReloomError, some
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 CONFIG = "config.yaml"
 TRACKER = "last_checkpoint"

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from reloom.containers.oneflow import oneflow_files
 from reloom.errors import ReloomError
+from reloom.families.placing import pack
 from reloom.layouts.base import Options, Written
 from reloom.layouts.libai.config import RELATIVE_DISTANCE, WRITTEN_CLASS, run_config
 from reloom.layouts.libai.folders import CONFIG, TRACKER, WEIGHTS
@@ -11,7 +12,6 @@ from reloom.layouts.libai.names import MT5_PREFIX, schema
 from reloom.model.architecture import Architecture, describe_losses
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
-from reloom.model.placing import pack
 from reloom.model.roles import OUTPUT, WORDS
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import BFLOAT16, FLOAT32

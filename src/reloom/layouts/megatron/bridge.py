@@ -6,7 +6,7 @@ from typing import Any
 from reloom.containers.text import read_yaml
 from reloom.errors import ReloomError
 from reloom.model.config import Config, setting
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 RUN_CONFIG = "run_config.yaml"
 

@@ -8,6 +8,7 @@ from reloom.containers.dcp import METADATA, Dcp, read_dcp
 from reloom.containers.text import read_json
 from reloom.containers.torch_file import read_torch_file
 from reloom.errors import ReloomError, some
+from reloom.families.settings import Settings
 from reloom.layouts.megatron.bridge import RUN_CONFIG, bridge_args
 from reloom.layouts.megatron.folders import iteration_folder
 from reloom.layouts.megatron.names import EXPERTS
@@ -16,8 +17,7 @@ from reloom.layouts.megatron.sharding import recorded_sharding
 from reloom.model.config import MAX_EXPERTS, MAX_LAYERS
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.settings import Settings
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 _COMMON_STATE = "common_state/shard_0_1"  # from 0.19, in place of common.pt
 _TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\b|rng_state\b|rerun_state_machine_state\b")

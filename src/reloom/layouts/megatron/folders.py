@@ -4,8 +4,8 @@ import re
 
 from reloom.containers.dcp import METADATA
 from reloom.errors import ReloomError, some
+from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
-from reloom.tensor.storage import Location
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"  # the one name that Megatron loads without optimizer or random state

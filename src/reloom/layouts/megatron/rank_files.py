@@ -11,8 +11,8 @@ from reloom.layouts.megatron.reading import args_in, drop_training_state
 from reloom.layouts.megatron.sharding import Ranks
 from reloom.model.config import Config, setting
 from reloom.model.ledger import Ledger
+from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.storage import Location
 
 RANK_FILE = "model_optim_rng.pt"
 

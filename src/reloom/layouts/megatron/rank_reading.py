@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from reloom.errors import ReloomError
+from reloom.families.settings import Settings
 from reloom.layouts.megatron.folders import iteration_folder
 from reloom.layouts.megatron.names import EXPERTS, Cut, cut_of
 from reloom.layouts.megatron.precore import core_name, in_head_order, is_precore
@@ -14,10 +15,9 @@ from reloom.layouts.megatron.sharding import recorded_sharding
 from reloom.model.config import MAX_EXPERTS, Config, setting
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.settings import Settings
+from reloom.storage.location import Location
 from reloom.tensor.checks import Duplicate
 from reloom.tensor.lazy import Tensor, concat
-from reloom.tensor.storage import Location
 
 _LAYER = re.compile(r"((?:decoder|encoder)\.layers\.)([0-9]{1,9})(\..*)", re.DOTALL)
 _SEQUENTIAL_EXPERT = re.compile(rf"(.*\.{re.escape(EXPERTS)})([0-9]{{1,9}})(\..*)", re.DOTALL)

@@ -5,18 +5,18 @@ from typing import Any
 
 from reloom.containers.inert import Object
 from reloom.errors import ReloomError
+from reloom.families import FAMILIES
+from reloom.families.family import Family
+from reloom.families.placing import take_tensors, with_stored_parts
+from reloom.families.settings import Settings
 from reloom.layouts.megatron.args_reading import architecture_of, has_zero_centred_norms
 from reloom.layouts.megatron.caveats import caveats
 from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, Naming, layer_prefix, schema
 from reloom.model.architecture import Architecture, describe_losses
 from reloom.model.config import Config, setting
-from reloom.model.families import FAMILIES
-from reloom.model.family import Family
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.placing import take_tensors, with_stored_parts
 from reloom.model.roles import TOKEN_TYPES, is_norm_weight
-from reloom.model.settings import Settings
 from reloom.tensor.computed import affine
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Zeros

@@ -5,7 +5,7 @@ import re
 from reloom.containers.safetensors import is_safetensors
 from reloom.errors import ReloomError, some
 from reloom.layouts.shards import INDEX
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 CONFIGS = ("config.json", "model_config.json")
 PDPARAMS = "model_state.pdparams"

@@ -6,6 +6,8 @@ from typing import Any
 from reloom.containers.pdparams import pdparams_parts
 from reloom.containers.text import json_bytes
 from reloom.errors import ReloomError, some
+from reloom.families import FAMILIES
+from reloom.families.placing import Packed, pack
 from reloom.layouts.base import Options, Written
 from reloom.layouts.paddle.config import flattened, in_hf_keys, in_own_keys
 from reloom.layouts.paddle.folders import CONFIGS, PDPARAMS
@@ -13,10 +15,8 @@ from reloom.layouts.paddle.names import CLASSES, encoder_schema, llama_schema
 from reloom.layouts.paddle.padding import with_zero_padding
 from reloom.layouts.shards import shard_files
 from reloom.model.architecture import Architecture, describe_losses
-from reloom.model.families import FAMILIES
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
-from reloom.model.placing import Packed, pack
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
 from reloom.tensor.output import OutputFile
 

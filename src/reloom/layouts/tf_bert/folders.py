@@ -6,7 +6,7 @@ from reloom.containers.tf_messages import parse_text
 from reloom.containers.tf_table import is_table
 from reloom.errors import ReloomError, some
 from reloom.layouts.bert_config import CONFIG
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 TRACKER = "checkpoint"
 

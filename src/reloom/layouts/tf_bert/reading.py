@@ -8,16 +8,16 @@ from typing import Any
 from reloom.containers.tf_bundle import read_bundle
 from reloom.containers.tf_messages import parse
 from reloom.errors import ReloomError, some
+from reloom.families.bert import BERT
+from reloom.families.placing import read_model
+from reloom.families.settings import Guess, Settings
 from reloom.layouts.bert_config import implied_sizes, of_family, recorded_config, within_family
 from reloom.layouts.tf_bert.folders import prefix_at
 from reloom.layouts.tf_bert.names import SCHEMA
 from reloom.model.config import Config
-from reloom.model.families.bert import BERT
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.placing import read_model
-from reloom.model.settings import Guess, Settings
-from reloom.tensor.storage import Location
+from reloom.storage.location import Location
 
 MAX_GRAPH_BYTES = 50_000_000
 

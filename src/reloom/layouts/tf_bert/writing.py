@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from reloom.containers.tf_bundle import bundle_files
+from reloom.families.bert import BERT
+from reloom.families.placing import pack
 from reloom.layouts.base import Options, Written
 from reloom.layouts.bert_config import GELUS, as_family, config_file, note_lacking
 from reloom.layouts.shards import into_shards
 from reloom.layouts.tf_bert.folders import TRACKER
 from reloom.layouts.tf_bert.names import SCHEMA
-from reloom.model.families.bert import BERT
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
-from reloom.model.placing import pack
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.output import OutputFile
 

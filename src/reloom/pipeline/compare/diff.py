@@ -13,12 +13,13 @@ from reloom.pipeline.compare.settings import setting_differences
 from reloom.pipeline.compare.sides import Reading, Side, open_sides
 from reloom.pipeline.compare.sweep import failures, windows
 from reloom.pipeline.compare.values import Gap, Measurement, Tolerance
-from reloom.pipeline.executor import MAX_WORKERS, Progress, default_workers, in_threads
+from reloom.pipeline.executor import MAX_WORKERS, Progress, default_workers
 from reloom.pipeline.options import require_count
 from reloom.pipeline.source import PathLike, Source
+from reloom.storage.local import keeping_files_open
+from reloom.storage.threads import in_threads
 from reloom.tensor.checks import Check, Duplicate
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.local import keeping_files_open
 
 MAX_EXPLAINED = 1000  # tensors; each may be read again to find its cause
 

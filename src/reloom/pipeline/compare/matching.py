@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from reloom.model.hf_names import fit_to_class, hf_named
+from reloom.families.hf_names import fit_to_class, hf_named
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.roles import OUTPUT, WORDS

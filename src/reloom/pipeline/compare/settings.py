@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reloom.errors import ReloomError
+from reloom.families import FAMILIES
+from reloom.families.family import Family
 from reloom.model.architecture import Architecture, Part
 from reloom.model.config import Config
-from reloom.model.families import FAMILIES
-from reloom.model.family import Family
 from reloom.model.model import Model
 
 # These say how a model was saved, not what it is.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from reloom.errors import ReloomError, some
-from reloom.model.families import FAMILIES
+from reloom.families import FAMILIES
 from reloom.pipeline.source import PathLike, Source, open_source
 
 

@@ -5,13 +5,13 @@ from functools import partial
 
 from reloom.errors import ReloomError, StorageError
 from reloom.pipeline.executor import Progress, Workers, spread
+from reloom.storage.local import keeping_files_open
+from reloom.storage.location import ByteSource
 from reloom.tensor.boxes import cover
 from reloom.tensor.checks import Check, Duplicate, in_stored_order
 from reloom.tensor.checksums import ChecksumKind
 from reloom.tensor.foresight import reading
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.local import keeping_files_open
-from reloom.tensor.storage import ByteSource
 from reloom.tensor.tally import Tally
 
 TASK_BYTES = 24 << 20  # of a transposed matrix, a thread holds all of this at once

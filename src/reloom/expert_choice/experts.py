@@ -1,0 +1,93 @@
+"""Runs every expert's MLP on that expert's tokens."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from reloom.expert_choice.arguments import ActType, Weights
+from reloom.expert_choice.gradient_memory import empty_gradient
+from reloom.kernels.fast_linear import ACTIVATIONS, FastLinear, onednn_takes, unpacked_linear
+
+Packs: TypeAlias = Sequence[tuple[FastLinear, FastLinear]]  # one pair for each expert
+
+# For smaller matrices, one batched product beats a call for each expert.
+MIN_EXPERT_ELEMENTS = 1 << 16
+
+
+def run_experts(
+    taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType, packs: Packs | None
+) -> Sequence[Tensor]:
+    """Each expert's outputs for `[experts, slots, hidden]`, times `[experts, slots, 1]`, in the input's dtype.
+
+    With `packs`, inference on a CPU keeps prepacked weights there.
+    """
+    weight0, bias0, weight1, bias1 = weights
+    present = [tensor for tensor in (taken, *weights) if tensor is not None]
+    linear: Callable[..., Tensor] = _batched
+    if (
+        all(onednn_takes(tensor.detach()) and tensor.is_contiguous() for tensor in present)
+        and taken.numel() > 0
+        and weight0.shape[1] * weight0.shape[2] >= MIN_EXPERT_ELEMENTS
+    ):
+        if packs is not None and all(map(onednn_takes, present)):
+            return _prepacked(taken, shares, weights, act_type, packs)
+        linear = _TunedProduct.apply
+    outputs = linear(ACTIVATIONS[act_type](linear(taken, weight0, bias0)), weight1, bias1)
+    return (outputs * shares).to(taken.dtype).unbind()
+
+
+def _prepacked(
+    taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType, packs: Packs
+) -> Sequence[Tensor]:
+    weight0, bias0, weight1, bias1 = weights
+    inputs = taken.unbind()
+    products = [
+        (
+            up.bind(inputs[e], [weight0[e].T], [_own(bias0, e)]),
+            down.bind(inputs[e], [weight1[e].T], [_own(bias1, e)]),
+        )
+        for e, (up, down) in enumerate(packs)
+    ]
+    return [
+        down(up(x, act_type, None), None, None).mul_(share)
+        for (up, down), x, share in zip(products, inputs, shares.unbind(), strict=True)
+    ]
+
+
+def _own(bias: Tensor | None, expert: int) -> Tensor | None:
+    return None if bias is None else bias[expert, 0]
+
+
+def _batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.bmm(x, weight) if bias is None else torch.baddbmm(bias, x, weight)
+
+
+class _TunedProduct(torch.autograd.Function):
+    """`baddbmm` for large matrices on a CPU. It packs nothing, so it suits weights that change."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        is_plain = (
+            not torch.is_grad_enabled()
+            and not torch._C._functorch.is_legacy_batchedtensor(gradient)
+            and all(map(onednn_takes, (gradient, x, weight)))
+        )
+        of_x = of_weight = None
+        if for_x:
+            of_x = (_product if is_plain else _batched)(gradient, weight.mT, None)
+        if for_weight:
+            of_weight = torch.bmm(x.mT, gradient, out=empty_gradient(weight) if is_plain else None)
+        return of_x, of_weight, gradient.sum(1, keepdim=True) if for_bias else None
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.stack([unpacked_linear(x[e], weight[e].T, _own(bias, e)) for e in range(len(weight))])

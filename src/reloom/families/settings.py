@@ -1,0 +1,70 @@
+"""Where a model's settings come from, and which source wins."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from reloom.errors import ReloomError, some
+from reloom.families import FAMILIES
+from reloom.model.config import Config, Key, Setting
+from reloom.model.ledger import Remarks
+from reloom.model.rope import with_flat_rope
+
+# Keys that any family's config may have.
+_GENERAL_KEYS = {"architectures", "model_type", "id2label", "label2id", "problem_type", "use_cache"}
+_GENERAL_KEYS |= {f"{token}_token_id" for token in ("bos", "eos", "pad", "sep", "decoder_start")}
+
+
+@dataclass(frozen=True)
+class Guess:
+    value: Any
+    why: str  # a sentence; the warning adds the `--set` that settles it
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is known of a model from outside its checkpoint, in Hugging Face's keys."""
+
+    overrides: Config = field(default_factory=dict)  # --set
+    given: Config = field(default_factory=dict)  # --config
+    saved: Config = field(default_factory=dict)  # reloom.json
+
+    def stated(self, key: str) -> Any:
+        """The value of `key` from any of these sources, or None."""
+        return {**self.saved, **self.given, **self.overrides}.get(key)
+
+    def resolve(
+        self, recorded: Config, remarks: Remarks, guesses: Mapping[str, Guess] = {}
+    ) -> dict[str, Any]:
+        """One config from, in rising order: guesses, reloom.json, what the checkpoint records, --config, --set."""
+        layers = [self.saved, recorded, self.given, self.overrides]
+        model_type = next((layer["model_type"] for layer in reversed(layers) if "model_type" in layer), None)
+        family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+        if self.saved.get("model_type") != model_type:
+            layers[0] = {k: v for k, v in self.saved.items() if k in _GENERAL_KEYS - {"architectures"}}
+        if family:
+            layers = [_with_usual_keys(with_flat_rope(layer), family.settings) for layer in layers]
+        saved, recorded, given, overrides = layers
+        config = {**saved, **recorded, **given}
+        for key in sorted(family.keys & given.keys() & recorded.keys() - overrides.keys()) if family else []:
+            if given[key] != recorded[key] and recorded[key] is not None:
+                remarks.warnings.append(
+                    f"--config has {key} = {given[key]!r} and is followed; the checkpoint says {recorded[key]!r}."
+                )
+        known = _GENERAL_KEYS | config.keys() | guesses.keys() | (family.keys if family else overrides.keys())
+        if unknown := overrides.keys() - known:
+            raise ReloomError(f"--set {some(sorted(unknown))}: a {model_type} config has no such key.")
+        config |= overrides
+        for key, guess in guesses.items():
+            if key not in config:
+                config[key] = guess.value
+                remarks.warnings.append(f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it.")
+        return config
+
+
+def _with_usual_keys(config: dict[str, Any], settings: Sequence[Setting]) -> dict[str, Any]:
+    """With a key's second spelling changed to its first, so that either overrides the other."""
+    for setting in settings:
+        if isinstance(setting, Key) and setting.keys[0] not in config and setting.keys[-1] in config:
+            config[setting.keys[0]] = config.pop(setting.keys[-1])
+    return config

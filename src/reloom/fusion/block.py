@@ -1,0 +1,175 @@
+"""One encoder layer's arithmetic on rows of tokens, read from the layer's own modules."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reloom.errors import ReloomError, some
+from reloom.fusion.operators import activation_name, is_rms_norm, rms_norm, weight_and_bias
+from reloom.fusion.override import has_foreign_forward, is_stock
+from reloom.fusion.packing import Dense
+from reloom.fusion.shapes import Shape
+from reloom.kernels.fast_linear import FastLinear, Product
+
+_FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000
+
+# From rows, their arrangement and their rotary angles to the next rows.
+Step = Callable[[Tensor, Dense, Tensor | None], Tensor]
+
+
+class Block:
+    """Raises `ReloomError` unless `shape` accounts for every module and parameter of `layer`."""
+
+    def __init__(self, layer: nn.Module, shape: Shape) -> None:
+        _check_is_stock(layer)
+        self.shape = shape
+        self.attention = _part(layer, shape.attention)
+        projections = [f"{shape.attention}.{name}" for name in shape.projections]
+        ups = list(shape.gated_up) if shape.gated_up and not _has(layer, shape.up) else [shape.up]
+        self.qkv = _Product(layer, *projections)
+        self.attention_out = _Product(layer, shape.attention_out)
+        self.up = _Product(layer, ups[0])
+        self.ungated = _Product(layer, ups[1]) if len(ups) > 1 else None
+        self.down = _Product(layer, shape.down)
+        self.attention_norm = _norm_at(layer, shape.attention_norm)
+        self.feed_forward_norm = _norm_at(layer, shape.feed_forward_norm)
+        self.activation = _part(layer, shape.activation)
+        self.fused_activation = activation_name(self.activation)
+        self.head_size: int = _part(layer, f"{shape.attention}.{shape.head_size}")
+        self.heads: int = self.attention_out.modules[0].in_features // self.head_size
+
+        known = [*projections, *ups, shape.attention_out, shape.down, shape.activation]
+        known += [shape.attention_norm, shape.feed_forward_norm]
+        if shape.positions == "bias_table":
+            known.append(f"{shape.attention}.relative_attention_bias")
+        _check_nothing_else(layer, known)
+
+    def bind(self, like: Tensor | None) -> Step:
+        """The layer as a function, with its weights as they are now. `like` is as for `FastLinear.bind`."""
+        qkv, out, up, down = (each.bind(like) for each in (self.qkv, self.attention_out, self.up, self.down))
+        ungated = None if self.ungated is None else self.ungated.bind(like)
+        attention_norm, feed_forward_norm = (
+            _bind_norm(self.attention_norm),
+            _bind_norm(self.feed_forward_norm),
+        )
+        settings = vars(self.attention)
+        scale = settings.get("scaling", settings.get("scale", self.head_size**-0.5))
+        turned = 3 if settings.get("rotary_value") else 2
+        # In float16, T5 keeps its last linear in float32.
+        up_dtype, down_dtype = self.up.dtype, self.down.dtype
+
+        def attend(x: Tensor, residual: Tensor, tokens: Dense, angles: Tensor | None) -> Tensor:
+            joined = qkv(x, None, None)
+            if angles is not None:
+                _rotate(joined.view(len(x), 3, self.heads, -1)[:, :turned], angles)
+            return out(tokens.attend(joined, self.heads, scale), None, residual)
+
+        def feed_forward(x: Tensor, residual: Tensor) -> Tensor:
+            wide = up(x, self.fused_activation, None)
+            if self.fused_activation is None:
+                wide = self.activation(wide)
+            if ungated is not None:
+                wide = wide.mul_(ungated(x, None, None))
+            return down(wide if up_dtype is down_dtype else wide.to(down_dtype), None, residual)
+
+        def norm_before(rows: Tensor, tokens: Dense, angles: Tensor | None) -> Tensor:
+            rows = self._clamped(attend(attention_norm(rows), rows, tokens, angles))
+            return self._clamped(feed_forward(feed_forward_norm(rows), rows))
+
+        def norm_after(rows: Tensor, tokens: Dense, angles: Tensor | None) -> Tensor:
+            rows = attention_norm(attend(rows, rows, tokens, angles))
+            return self._clamped(feed_forward_norm(feed_forward(rows, rows)))
+
+        return norm_before if self.shape.norm_first else norm_after
+
+    def _clamped(self, rows: Tensor) -> Tensor:
+        if self.shape.clamps_float16 and rows.dtype is torch.float16:
+            return rows.clamp_(-_FLOAT16_LIMIT, _FLOAT16_LIMIT)
+        return rows
+
+    def release(self) -> None:
+        """Frees the packed weights."""
+        for product in (self.qkv, self.attention_out, self.up, self.ungated, self.down):
+            if product is not None:
+                product.linear.release()
+
+
+class _Product:
+    """One or more of the layer's linears, applied to the same input as a single product."""
+
+    def __init__(self, layer: nn.Module, *paths: str) -> None:
+        self.modules: list[nn.Linear] = [_part(layer, path) for path in paths]
+        for path, module in zip(paths, self.modules, strict=True):
+            if type(module) is not nn.Linear:
+                raise ReloomError(f"expected a Linear at {path}, found {type(module).__name__}")
+        if len({module.weight.shape for module in self.modules}) > 1:
+            raise ReloomError(f"expected {some(paths)} to have the same shape")
+        self.linear = FastLinear()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return weight_and_bias(self.modules[0])[0].dtype
+
+    def bind(self, like: Tensor | None) -> Product:
+        weights, biases = zip(*map(weight_and_bias, self.modules), strict=True)
+        return self.linear.bind(like, weights, biases)
+
+
+def _bind_norm(norm: Any) -> Callable[[Tensor], Tensor]:
+    if type(norm) is not nn.LayerNorm:
+        return partial(rms_norm, norm)
+    settings = norm.normalized_shape, *weight_and_bias(norm), norm.eps
+    return lambda rows: torch.layer_norm(rows, *settings)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> None:
+    """Turns adjacent pairs in place. Each row of `angles` holds that token's sines, then its cosines."""
+    sine, cosine = angles[:, None, None].chunk(2, dim=-1)
+    even, odd = heads[..., 0::2], heads[..., 1::2]
+    heads[..., 0::2], heads[..., 1::2] = even * cosine - odd * sine, odd * cosine + even * sine
+
+
+def _has(layer: nn.Module, path: str) -> bool:
+    return path in dict(layer.named_modules())
+
+
+def _part(layer: nn.Module, path: str) -> Any:
+    try:
+        return attrgetter(path)(layer)
+    except AttributeError:
+        raise ReloomError(f"expected {path}, which it does not have") from None
+
+
+def _norm_at(layer: nn.Module, path: str) -> nn.Module:
+    norm: nn.Module = _part(layer, path)
+    if type(norm) is not nn.LayerNorm and not is_rms_norm(norm):
+        raise ReloomError(f"expected a LayerNorm at {path}, found {type(norm).__name__}")
+    return norm
+
+
+def _check_is_stock(layer: nn.Module) -> None:
+    for name, module in layer.named_modules():
+        where, kind = name or "the layer", type(module)
+        if has_foreign_forward(module):
+            raise ReloomError(f"`forward` of {where} has been replaced, as offloading with a device map does")
+        if not is_stock(module):
+            raise ReloomError(
+                f"{where} is a {kind.__module__}.{kind.__name__}, whose arithmetic reloom does not know"
+                " (merge adapters before fusing; quantized and custom layers cannot be fused)"
+            )
+
+
+def _check_nothing_else(layer: nn.Module, known: list[str]) -> None:
+    inside = tuple(f"{path}." for path in known)
+    leaves = [
+        name
+        for name, module in layer.named_modules()
+        if not any(True for _ in module.children()) and type(module) is not nn.Dropout
+    ]
+    names = [*leaves, *(name for name, _ in layer.named_parameters())]
+    if unknown := [name for name in names if not f"{name}.".startswith(inside)]:
+        raise ReloomError(f"it has parts that its model type does not: {some(unknown)}")

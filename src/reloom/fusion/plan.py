@@ -1,0 +1,131 @@
+"""Walks a model and decides, without changing it, what each module becomes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from reloom.errors import ReloomError, some
+from reloom.fusion.operators import fast_operator
+from reloom.fusion.override import Override, has_foreign_forward
+from reloom.fusion.probe import check_against_stock
+from reloom.fusion.sdpa import sdpa_attention
+from reloom.fusion.shapes import Shape
+from reloom.fusion.stack import LayerForward, StackForward, layers_of
+from reloom.fusion.table import Row, refusal, row_of
+
+# Their loss, or the usual decoding of their logits, runs over padded positions too.
+_HEADS_THAT_READ_PADDING = ("ForQuestionAnswering", "ForCTC", "ForXVector", "ForAudioFrameClassification")
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What the enclosing models say about a module."""
+
+    row: Row
+    config: Any
+    reads_padding: bool
+
+
+@dataclass
+class Plan:
+    skip_padding: bool | None
+    overrides: dict[str, Override] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+    _names: dict[nn.Module, str] = field(default_factory=dict)
+    _seen: set[nn.Module] = field(default_factory=set)
+    _stacks: int = 0
+
+    @classmethod
+    def of(cls, model: nn.Module, skip_padding: bool | None) -> "Plan":
+        if not isinstance(model, nn.Module):
+            hint = "; pass its `.model`" if isinstance(getattr(model, "model", None), nn.Module) else ""
+            raise ReloomError(f"expected a transformers model, found a {type(model).__name__}{hint}")
+        if not any(isinstance(module, PreTrainedModel) for module in model.modules()):
+            raise ReloomError(f"this {type(model).__name__} is not a transformers model and holds none")
+        plan = cls(skip_padding, _names={module: name for name, module in model.named_modules()})
+        plan._visit(model, None)
+        return plan
+
+    def _visit(self, module: nn.Module, scope: _Scope | None) -> None:
+        if module in self._seen:
+            return
+        self._seen.add(module)
+        if not isinstance(module, PreTrainedModel):
+            self._visit_inside(module, scope)
+            return
+        config = module.config
+        row = row_of(config.model_type)
+        if row is None:
+            reason = str(refusal(config.model_type))
+            if scope is None:
+                raise ReloomError(reason)
+            self.left[self._names[module]] = reason
+            return
+        reads_padding = _reads_padding(module) or (scope is not None and scope.reads_padding)
+        stacks_before = self._stacks
+        self._visit_inside(module, _Scope(row, config, reads_padding))
+        if row.kind == "encoder" and scope is None and self._stacks == stacks_before:
+            raise ReloomError(
+                f"cannot fuse this {type(module).__name__}: a {config.model_type!r} model keeps its layers"
+                f" in a {some(row.stacks)}, and it has none"
+            )
+
+    def _visit_inside(self, module: nn.Module, scope: _Scope | None) -> None:
+        name = self._names[module]
+        if scope is not None:
+            classes = [kind.__name__ for kind in type(module).__mro__]
+            if shape := next((scope.row.stacks[each] for each in classes if each in scope.row.stacks), None):
+                self._add_stack(module, shape, scope)
+            elif override := fast_operator(module) or sdpa_attention(module):
+                self.overrides[name] = override
+            elif has_foreign_forward(module):
+                self.left[name] = "its `forward` has been replaced"
+            elif "Linear" in "".join(classes):
+                self.left[name] = f"its class is {classes[0]}, not Linear"
+        for child_name, child in module.named_children():
+            if scope is not None and child_name in scope.row.excluded:
+                self.left[self._names[child]] = scope.row.excluded[child_name]
+            else:
+                self._visit(child, scope)
+
+    def _add_stack(self, stack: nn.Module, shape: Shape, scope: _Scope) -> None:
+        self._stacks += 1
+        name = self._names[stack]
+        try:
+            layers = list(dict.fromkeys(layers_of(stack, shape)))
+        except AttributeError as error:
+            raise ReloomError(f"cannot fuse {name or 'the model'}: {error}") from None
+        if any(getattr(layer, "is_decoder", False) for layer in layers):
+            return
+        if any(getattr(layer, "adapter_layer", None) is not None for layer in layers):
+            self.left[name] = "its layers hold adapters, so only their linears are fused"
+            return
+        skip = self.skip_padding
+        if skip is None:
+            skip = scope.row.skips_padding and not scope.reads_padding
+        probed = set()
+        for layer in layers:
+            try:
+                forward = LayerForward(layer, shape, scope.config, skip)
+                if type(layer) not in probed:
+                    check_against_stock(forward)
+                    probed.add(type(layer))
+            except ReloomError as error:
+                raise ReloomError(f"cannot fuse {self._names[layer]}: {error}") from None
+            self.overrides[self._names[layer]] = forward
+            self._seen.update(layer.modules())
+        if layers and StackForward.suits(stack, shape):
+            self.overrides[name] = StackForward(stack, shape, scope.config)
+
+
+def _reads_padding(model: PreTrainedModel) -> bool:
+    classes = [kind.__name__ for kind in type(model).__mro__]
+    config = model.config
+    summarises = any(name.endswith("ForMultipleChoice") for name in classes)
+    return (
+        any(name.endswith(_HEADS_THAT_READ_PADDING) for name in classes)
+        or (summarises and getattr(config, "summary_type", "first") != "first")
+        or getattr(config, "add_adapter", False)  # wav2vec2's convolutions after the encoder
+    )

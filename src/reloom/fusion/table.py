@@ -1,0 +1,139 @@
+"""Everything that differs between model types, one row for each."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from reloom.fusion import shapes
+from reloom.fusion.shapes import Shape
+
+Kind = Literal["encoder", "encoder-decoder", "decoder", "composite"]
+
+
+@dataclass(frozen=True)
+class Row:
+    kind: Kind
+    # The classes that loop over encoder layers. Whatever lies outside them gets fast operators.
+    stacks: Mapping[str, Shape] = field(default_factory=dict)
+    # False where masked positions are still read: patches of an image, prompts of a diffusion model.
+    skips_padding: bool = True
+    # The model types of this type's own sub-models.
+    parts: tuple[str, ...] = ()
+    # Sub-modules to leave alone, each with the reason.
+    excluded: Mapping[str, str] = field(default_factory=dict)
+    # What optimum's BetterTransformerManager answered, for `reloom.bettertransformer`.
+    nested: bool = True
+    strict: bool = True
+
+    @property
+    def summary(self) -> str:
+        layers = "encoder layers" + (" without padding" if self.skips_padding else "")
+        parts = [layers] if self.stacks else []
+        if self.kind != "encoder":
+            parts.append("each sub-model" if self.kind == "composite" else "decoder operators")
+        return ", ".join([*parts, *(f"not {name}" for name in self.excluded)])
+
+
+def _decoder() -> Row:
+    return Row("decoder", nested=False, strict=False)
+
+
+def _speech(name: str) -> Row:
+    plain, stable = f"{name}Encoder", f"{name}EncoderStableLayerNorm"
+    return Row("encoder", {plain: shapes.WAV2VEC2, stable: shapes.STABLE_WAV2VEC2})
+
+
+TABLE: dict[str, Row] = {
+    "albert": Row("encoder", {"AlbertTransformer": shapes.ALBERT}),
+    "bark": Row(
+        "composite",
+        parts=("semantic", "coarse_acoustics", "fine_acoustics"),
+        excluded={"codec_model": "the audio codec is made of convolutions and LSTMs"},
+        nested=False,
+    ),
+    "bart": Row("encoder-decoder", {"BartEncoder": shapes.BART}),
+    "bert": Row("encoder", {"BertEncoder": shapes.BERT}),
+    "bert-generation": Row("encoder", {"BertEncoder": shapes.BERT}),
+    "blenderbot": Row("encoder-decoder", {"BlenderbotEncoder": shapes.MBART}, nested=False, strict=False),
+    "blip-2": Row(
+        "composite",
+        {"Blip2Encoder": shapes.BLIP2},
+        skips_padding=False,
+        parts=("blip_2_vision_model", "blip_2_qformer"),
+        strict=False,
+    ),
+    "bloom": _decoder(),
+    "camembert": Row("encoder", {"CamembertEncoder": shapes.BERT}),
+    "clip": Row(
+        "composite",
+        {"CLIPEncoder": shapes.CLIP},
+        skips_padding=False,
+        parts=("clip_text_model", "clip_vision_model"),
+    ),
+    "codegen": _decoder(),
+    "data2vec-text": Row("encoder", {"Data2VecTextEncoder": shapes.BERT}),
+    "deit": Row("encoder", {"DeiTModel": shapes.VIT}, skips_padding=False),
+    "distilbert": Row("encoder", {"Transformer": shapes.DISTILBERT}),
+    "electra": Row("encoder", {"ElectraEncoder": shapes.BERT}),
+    "encoder-decoder": Row("composite"),
+    "ernie": Row("encoder", {"ErnieEncoder": shapes.BERT}),
+    "fsmt": Row("encoder-decoder", {"FSMTEncoder": shapes.FSMT}),
+    "gpt2": _decoder(),
+    "gpt_neo": _decoder(),
+    "gpt_neox": _decoder(),
+    "gptj": _decoder(),
+    "hubert": _speech("Hubert"),
+    "layoutlm": Row("encoder", {"LayoutLMEncoder": shapes.BERT}),
+    "llama": _decoder(),
+    "m2m_100": Row("encoder-decoder", {"M2M100Encoder": shapes.MBART}),
+    "marian": Row("encoder-decoder", {"MarianEncoder": shapes.BART}),
+    "markuplm": Row("encoder", {"MarkupLMEncoder": shapes.BERT}),
+    "mbart": Row("encoder-decoder", {"MBartEncoder": shapes.MBART}),
+    "mpnet": Row("encoder", {"MPNetEncoder": shapes.MPNET}),
+    "opt": _decoder(),
+    "pegasus": Row("encoder-decoder", {"PegasusEncoder": shapes.MBART}, nested=False, strict=False),
+    "prophetnet": Row("encoder-decoder", {"ProphetNetEncoder": shapes.PROPHETNET}),
+    "qwen2": _decoder(),
+    "qwen3": _decoder(),
+    "rembert": Row("encoder", {"RemBertEncoder": shapes.BERT_IN_TUPLES}),
+    "roberta": Row("encoder", {"RobertaEncoder": shapes.BERT}),
+    "roc_bert": Row("encoder", {"RoCBertEncoder": shapes.BERT}),
+    "roformer": Row("encoder", {"RoFormerEncoder": shapes.ROFORMER}),
+    "splinter": Row("encoder", {"SplinterEncoder": shapes.BERT}),
+    "t5": Row("encoder-decoder", {"T5Stack": shapes.T5}, nested=False, strict=False),
+    "tapas": Row("encoder", {"TapasEncoder": shapes.BERT_IN_TUPLES}),
+    "vilt": Row("encoder", {"ViltEncoder": shapes.VILT}),
+    "vit": Row("encoder", {"ViTModel": shapes.VIT}, skips_padding=False),
+    "vit_mae": Row("encoder", {"ViTMAEModel": shapes.VIT}, skips_padding=False),
+    "vit_msn": Row("encoder", {"ViTMSNModel": shapes.VIT}, skips_padding=False),
+    "wav2vec2": _speech("Wav2Vec2"),
+    "whisper": Row("encoder-decoder", {"WhisperEncoder": shapes.MBART}, skips_padding=False),
+    "xlm-roberta": Row("encoder", {"XLMRobertaEncoder": shapes.BERT}),
+    "yolos": Row("encoder", {"YolosEncoder": shapes.YOLOS}, skips_padding=False),
+}
+
+REFUSED = {
+    "deberta-v2": "its attention scores include content-to-position and position-to-content terms",
+    "glpn": "a convolution sits inside its feed-forward block, and another shrinks its keys and values",
+}
+
+_ROWS = {name: row for model_type, row in TABLE.items() for name in (model_type, *row.parts)}
+
+
+def row_of(model_type: str) -> Row | None:
+    return _ROWS.get(model_type)
+
+
+def refusal(model_type: str) -> str | None:
+    """Why `model_type` cannot be fused, or None if it can."""
+    if model_type in _ROWS:
+        return None
+    if model_type in REFUSED:
+        return f"model type {model_type!r} cannot be fused: {REFUSED[model_type]}"
+    close = difflib.get_close_matches(model_type.lower(), TABLE, n=1, cutoff=0.85)
+    return (
+        f"model type {model_type!r} cannot be fused: reloom has no description of its layers"
+        + (f" (the nearest name is {close[0]!r})" if close else "")
+        + "; `reloom fusable` lists the types that can"
+    )

@@ -1,0 +1,1 @@
+"""The tuned arithmetic, and every use of a private torch name."""

@@ -1,0 +1,1 @@
+"""Models in memory: loading, filling and verifying them. These need torch."""

@@ -1,0 +1,197 @@
+"""`reloom.load`: a checkpoint of any layout as a transformers model, with no copy on disk."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+import transformers
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+from reloom.errors import ReloomError, some
+from reloom.families.family import declared_classes
+from reloom.families.hf_names import fit_to_class, hf_named
+from reloom.kernels.arrays import to_torch
+from reloom.model.ledger import Remarks
+from reloom.model.model import Model
+from reloom.pipeline.executor import default_workers, run_checks
+from reloom.pipeline.source import PathLike, Source, open_source
+from reloom.tensor.computed import Dequantised, cast
+from reloom.tensor.dtypes import FLOAT32, DType, parse_float_dtype
+from reloom.tensor.lazy import Tensor
+
+# Keys by which a config makes transformers choose code, which it may fetch from the Hub.
+_CHOOSES_CODE = re.compile(
+    r"_.*|.*_implementation|auto_map|custom_pipelines|fusion_config|.*kernels?(_config)?"
+)
+_OPTIONAL_PART = re.compile(r"(.*\.)?(pooler|seq_relationship)\..*")
+
+
+def load(
+    path: PathLike,
+    *,
+    from_: str | None = None,
+    config: PathLike | None = None,
+    set: Mapping[str, Any] | None = None,
+    drop: Iterable[str] = (),
+    dtype: object = None,
+    **options: Any,
+) -> PreTrainedModel:
+    """The model that `reloom.convert` and then `from_pretrained` would give, in evaluation mode.
+
+    `dtype` defaults to the checkpoint's. Other keywords, such as `attn_implementation`, go to
+    `from_pretrained`. Only classes that ship with transformers are built: a checkpoint's code never runs.
+    """
+    wanted = None if dtype in (None, "auto") else parse_float_dtype(dtype)
+    source = open_source(path, from_=from_, config=config, set=set, drop=drop)
+    remarks = list(source.ledger.warnings)
+    model = build(source, wanted or source.model.dtype or FLOAT32, remarks, **options)
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=2)
+    return model
+
+
+def build(source: Source, dtype: DType, notes: list[str], **options: Any) -> PreTrainedModel:
+    """Adds to `notes` whatever of the checkpoint is not in the result, and the reverse."""
+    remarks = Remarks()
+    model = fit_to_class(source.model, remarks)
+    settings = model.hf_config()
+    model_class = _class_of(settings)
+    run_checks(source.ledger.checks, default_workers(), lambda step, done, total: None)
+    notes += remarks.warnings
+    if remarks.dropped:
+        notes.append(f"{model_class.__name__} has no place for {some(remarks.dropped)}.")
+    if settings.get("auto_map"):
+        notes.append(f"The checkpoint's own code is not run; transformers' {model_class.__name__} stands in.")
+
+    failures: list[ReloomError] = []
+    state = {name: _OnDemand(tensor, dtype, failures) for name, (tensor, _) in hf_named(model).items()}
+    if model_class.can_generate() and (generation := _generation_config(model, notes)):
+        options.setdefault("generation_config", generation)
+    try:
+        with refusing(f"transformers cannot build {model_class.__name__}"), _quiet():
+            built, loading = model_class.from_pretrained(
+                None,
+                config=model_class.config_class.from_dict(_without_code(settings)),
+                state_dict=state,
+                dtype=getattr(torch, dtype.name),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they can be refused by name
+                **options,
+            )
+    finally:
+        if failures:  # transformers reports an error of reading as one of its own, or only logs it
+            raise failures[0]
+    _account(model, model_class.__name__, loading, notes)
+    built.config.name_or_path = built.name_or_path = str(source.path)
+    return built  # type: ignore[no-any-return]
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """transformers rejects a config or an input with whichever exception its code happens upon."""
+    try:
+        yield
+    except ReloomError:
+        raise
+    except Exception as error:
+        raise ReloomError(f"{what}: {type(error).__name__}: {' '.join(str(error).split())[:500]}") from error
+
+
+@dataclass(frozen=True)
+class _OnDemand:
+    """Read when indexed, like the slices of a safetensors file, so no second copy of the model is held."""
+
+    tensor: Tensor
+    dtype: DType
+    failures: list[ReloomError]
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        tensor = self.tensor
+        try:
+            if isinstance(tensor, Dequantised):
+                tensor = cast(tensor, self.dtype, tensor.name)
+            return to_torch(tensor)[index]
+        except ReloomError as failure:
+            self.failures.append(failure)
+            raise
+
+
+def _class_of(settings: Mapping[str, Any]) -> Any:
+    model_type = settings["model_type"]
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ReloomError(
+            f"transformers {transformers.__version__} has no model type {model_type}, "
+            "and reloom never runs a checkpoint's own code."
+        )
+    bare = MODEL_MAPPING_NAMES.get(model_type, "")
+    name = (declared_classes(settings) or [bare if isinstance(bare, str) else bare[0]])[0]
+    # Looked up within the model type's own package: the checkpoint's text chooses no import.
+    package = import_module(transformers.CONFIG_MAPPING[model_type].__module__.rpartition(".")[0])
+    with refusing(f"transformers cannot import {name}"):
+        found = getattr(package, name, None) if name in getattr(package, "__all__", ()) else None
+    if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+        raise ReloomError(
+            f"transformers has no {model_type} class {name}, and reloom never runs a checkpoint's own code. "
+            """Name a class with --set 'architectures=["NAME"]'."""
+        )
+    return found
+
+
+def _without_code(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_code(value) if isinstance(value, dict) and not key.startswith("label") else value
+        for key, value in settings.items()
+        if not _CHOOSES_CODE.fullmatch(str(key))
+    }
+
+
+def _generation_config(model: Model, notes: list[str]) -> GenerationConfig | None:
+    file = model.companions.get("generation_config.json")
+    if file is None:
+        return None
+    try:
+        with refusing("generation_config.json is ignored"), _quiet():
+            return GenerationConfig.from_dict(_without_code(json.loads(file.read().tobytes())))
+    except ReloomError as refusal:
+        notes.append(str(refusal))
+        return None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Without transformers' own report and progress bar; `_account` says what matters."""
+    logging: Any = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _account(model: Model, name: str, loading: Mapping[str, Any], notes: list[str]) -> None:
+    """Refuses a model that is not the checkpoint's. A table has settled that already for those that have one."""
+    for key, stored, wanted in sorted(loading["mismatched_keys"]):
+        raise ReloomError(f"{key} has the shape {list(stored)}, but the settings imply {list(wanted)}.")
+    missing, unused = sorted(loading["missing_keys"]), sorted(loading["unexpected_keys"])
+    if vital := [key for key in missing if not _OPTIONAL_PART.fullmatch(key)]:
+        raise ReloomError(f"The checkpoint lacks tensors that {name} would fill at random: {some(vital)}.")
+    if model.architecture is None:
+        if lost := [key for key in unused if not _OPTIONAL_PART.fullmatch(key)]:
+            raise ReloomError(
+                f"{name} has no place for {some(lost)}. To load it without them, name them with --drop GLOB."
+            )
+        if missing:
+            notes.append(f"The checkpoint lacks {some(missing)}; transformers initialises them at random.")
+    if unused:
+        notes.append(f"{name} has no place for {some(unused)}.")

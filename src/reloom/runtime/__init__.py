@@ -1,1 +1,0 @@
-"""Everything that needs torch: loading, running and fusing live models."""

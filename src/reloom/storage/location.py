@@ -1,0 +1,189 @@
+"""Where bytes are stored, and how they are read."""
+
+import io
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, BinaryIO, Protocol
+
+from reloom.errors import ReloomError
+from reloom.storage.local import LocalFiles
+from reloom.storage.urls import is_url
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+MAX_TEXT_BYTES = 100_000_000
+
+
+class ByteSource(Protocol):
+    """Bytes that a tensor can be a view of. Must be picklable, and safe to read from many threads."""
+
+    def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+        """Fills each buffer from its offset, in full, or raises ReloomError."""
+
+
+class FileSystem(Protocol):
+    def afresh(self) -> "FileSystem":
+        """The same, with no memory of what it held."""
+
+    def show(self, path: str) -> str:
+        """The path as users know it, without credentials."""
+
+    def stamp(self, path: str) -> str:
+        """Text that changes when the file does."""
+
+    def is_file(self, path: str) -> bool: ...
+    def is_dir(self, path: str) -> bool: ...
+    def names(self, path: str) -> list[str]: ...
+    def size(self, path: str) -> int: ...
+    def read_ranges(self, path: str, ranges: Iterable[tuple[int, memoryview]]) -> None: ...
+
+
+_noted: ContextVar["dict[Location, bool] | None"] = ContextVar("noted", default=None)
+
+
+@contextmanager
+def noting_files() -> Iterator["dict[Location, bool]"]:
+    """Collects each file whose size is asked, as every container asks of a file that holds tensors, and
+    whether it may be read later."""
+    noted: dict[Location, bool] = {}
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+@dataclass(frozen=True, repr=False)
+class Location:
+    """A file or folder. Layouts and containers touch storage through this class alone."""
+
+    path: str
+    files: FileSystem = field(default=LocalFiles(), hash=False)
+
+    @classmethod
+    def of(cls, path: "str | os.PathLike[str] | Location") -> "Location":
+        """From a path or an fsspec URL."""
+        if isinstance(path, Location):
+            return path
+        if is_url(path):
+            from reloom.storage.remote import connect
+
+            files, root = connect(str(path))
+            return cls(root or "/") if files.protocol == "file" else cls(root, files)
+        if re.match("(s3a?|gc?s|az|abfss?|https?|hf|s?ftp):/[^/]", os.fspath(path)):
+            raise ReloomError(
+                "A URL has lost a slash of its `://`, as it does in a pathlib.Path. Give it as text."
+            )
+        # Links are not resolved: a Hub cache's files are links into a folder of nameless blobs.
+        return cls(os.path.abspath(os.path.expanduser(path)))
+
+    def __str__(self) -> str:
+        return self.files.show(self.path)
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.files, LocalFiles)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(posixpath.dirname(self.path), self.files)
+
+    def __truediv__(self, name: str) -> "Location":
+        """An entry of this folder. Names often come from untrusted files, so none may lead outside."""
+        if not name or name.startswith("/") or "\0" in name or ".." in name.replace("\\", "/").split("/"):
+            raise ReloomError(f"{self}: the file name {name!r} leads out of the checkpoint's folder.")
+        return Location(posixpath.join(self.path, name), self.files)
+
+    def is_file(self) -> bool:
+        return self.files.is_file(self.path)
+
+    def is_dir(self) -> bool:
+        return self.files.is_dir(self.path)
+
+    def names(self) -> list[str]:
+        """The sorted entries of a folder; none for anything else."""
+        return sorted(self.files.names(self.path)) if self.is_dir() else []
+
+    def size(self) -> int:
+        size = self.files.size(self.path)
+        if (noted := _noted.get()) is not None:
+            noted.setdefault(self, True)
+        return size
+
+    def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+        self.files.read_ranges(self.path, ranges)
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Exactly `length` bytes. The caller bounds `length`, since it is allocated before reading."""
+        buffer = bytearray(length)
+        self.read_ranges([(offset, memoryview(buffer))])
+        return bytes(buffer)
+
+    def head(self, length: int) -> bytes:
+        """The first `length` bytes, or all of a shorter file."""
+        return self.read(0, min(length, self.size()))
+
+    def read_all(self, limit: int = MAX_TEXT_BYTES) -> bytes:
+        size = self.size()
+        if size > limit:
+            raise ReloomError(f"{self} has {size:,} bytes; the limit for such a file is {limit:,}.")
+        if (noted := _noted.get()) is not None:
+            noted[self] = False
+        return self.read(0, size)
+
+    def read_text(self) -> str:
+        try:
+            return self.read_all().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ReloomError(f"{self} is not UTF-8 text: {error}") from None
+
+    def open(self, start: int = 0, length: int | None = None) -> BinaryIO:
+        """A buffered, seekable stream over part of the file, whose position 0 is `start`."""
+        return io.BufferedReader(_Window(self, start, self.size() - start if length is None else length))
+
+
+@dataclass(frozen=True)
+class InMemory:
+    content: bytes
+
+    def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+        for offset, buffer in ranges:
+            buffer[:] = memoryview(self.content)[offset : offset + len(buffer)]
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, file: Location, start: int, length: int) -> None:
+        self._file, self._start, self._length, self._position = file, start, length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._length)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        wanted = memoryview(buffer)[: max(0, self._length - self._position)]
+        if len(wanted):
+            self._file.read_ranges([(self._start + self._position, wanted)])
+        self._position += len(wanted)
+        return len(wanted)
