@@ -4,11 +4,23 @@ from collections.abc import Iterable
 
 
 class ReloomError(Exception):
-    """A refusal. The message names the cause and, where there is one, the remedy."""
+    """A refusal. The message names the cause and, where there is one, the remedy.
+
+    `code` is for programs: it stays the same when the wording changes. docs/cli.md lists the codes.
+    """
+
+    code = "refused"
+
+    def __init__(self, *message: object, code: str | None = None) -> None:
+        super().__init__(*message)
+        if code:
+            self.code = code
 
 
 class StorageError(ReloomError):
     """A disk, a server or a cluster failed. It says nothing about the checkpoint, and trying again may work."""
+
+    code = "storage"
 
 
 def some(names: Iterable[object], shown: int = 5) -> str:

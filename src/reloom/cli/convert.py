@@ -5,9 +5,10 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
+from typer.core import TyperCommand, TyperOption
 
 from reloom.cli.arguments import Config, Drop, From, Json, Set, parse_settings
 from reloom.cli.output import by_reason, printable, progress_bar, say, say_json, say_warnings, size
@@ -16,7 +17,33 @@ if TYPE_CHECKING:
     from reloom.pipeline.report import Report
 
 
+_LAYOUT_OPTIONS = "reloom.layout_options"
+
+
+class WithLayoutOptions(TyperCommand):
+    """Gains the layouts' flags only when it is used, since importing the layouts would slow `reloom --help`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        from reloom.layouts.registry import declared_options
+
+        declared = declared_options()
+        self.params = [param for param in self.params if param.name not in declared] + [
+            TyperOption(
+                param_decls=[name, option.flag],
+                type=option.kind,
+                is_flag=option.kind is bool or None,
+                metavar=option.metavar or None,
+                help=f"{option.help} For --to {', '.join(takers)}.",
+            )
+            for name, (option, takers) in declared.items()
+        ]
+        rest = super().parse_args(ctx, args)
+        ctx.meta[_LAYOUT_OPTIONS] = {name: ctx.params.pop(name) for name in declared}
+        return rest
+
+
 def convert(
+    context: Context,
     src: Annotated[str, Argument(help="A checkpoint's folder or file, its URL, or a Hub id.")],
     dst: Annotated[str, Argument(help="The folder to create, or its URL.")],
     to: Annotated[str, Option(metavar="LAYOUT", help="The layout to write; see `reloom layouts`.")] = "hf",
@@ -25,28 +52,6 @@ def convert(
     set: Set = None,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast to bf16, fp16, fp32 or fp64.")] = None,
     drop: Drop = None,
-    max_shard_size: Annotated[
-        str | None, Option(metavar="SIZE", help="Largest file of weights [5GB].")
-    ] = None,
-    pad_vocab_multiple: Annotated[
-        int | None, Option(metavar="N", help="Pad the vocabulary to a multiple of N (in Megatron, N x TP).")
-    ] = None,
-    tp: Annotated[int | None, Option(metavar="N", help="Megatron: tensor-parallel size.")] = None,
-    pp: Annotated[int | None, Option(metavar="N", help="Megatron: pipeline stages.")] = None,
-    vpp: Annotated[int | None, Option(metavar="N", help="Megatron: virtual stages per rank.")] = None,
-    ep: Annotated[int | None, Option(metavar="N", help="Megatron: expert-parallel size.")] = None,
-    etp: Annotated[
-        int | None, Option(metavar="N", help="Megatron: expert tensor-parallel size [TP].")
-    ] = None,
-    stage_layers: Annotated[
-        str | None, Option(metavar="1,3,2", help="Megatron: layers in each stage.")
-    ] = None,
-    impl: Annotated[
-        str | None, Option(metavar="NAME", help="Megatron: names of transformer_engine (default) or local.")
-    ] = None,
-    grouped_gemm: Annotated[
-        bool, Option("--grouped-gemm", help="Megatron: names of grouped experts.")
-    ] = False,
     check: Annotated[
         bool, Option("--check", help="Read the output back and compare every bit before publishing it.")
     ] = False,
@@ -77,16 +82,6 @@ def convert(
             set=parse_settings(set),
             drop=drop or (),
             dtype=dtype,
-            max_shard_size=max_shard_size,
-            pad_vocab_multiple=pad_vocab_multiple,
-            tp=tp,
-            pp=pp,
-            vpp=vpp,
-            ep=ep,
-            etp=etp,
-            stage_layers=stage_layers,
-            impl=impl,
-            grouped_gemm=grouped_gemm,
             check=check,
             dry_run=dry_run,
             overwrite=overwrite,
@@ -94,6 +89,7 @@ def convert(
             workers=workers,
             ray=ray,
             progress=progress,
+            **context.meta[_LAYOUT_OPTIONS],
         )
     say_warnings(report.warnings)
     if json:

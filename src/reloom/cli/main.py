@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from reloom.cli.convert import convert
+from reloom.cli.convert import WithLayoutOptions, convert
 from reloom.cli.diff import diff
 from reloom.cli.fusion import fusable
 from reloom.cli.inspect import inspect
@@ -23,8 +23,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(cls=WithLayoutOptions)(convert)
 for command in (
-    convert,
     inspect,
     diff,
     verify,

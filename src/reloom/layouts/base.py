@@ -1,31 +1,17 @@
 """What a layout is: how to recognise it, read it and write it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from reloom.containers.text import read_json
 from reloom.families.settings import Settings
+from reloom.layouts.options import Option
+from reloom.layouts.options import Options as Options
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
-
-
-@dataclass(frozen=True)
-class Options:
-    """How to write. None means that the user did not say; each layout lists those that it takes."""
-
-    max_shard_size: int | None = None
-    pad_vocab_multiple: int | None = None
-    tp: int | None = None
-    pp: int | None = None
-    vpp: int | None = None
-    ep: int | None = None
-    etp: int | None = None
-    stage_layers: tuple[int, ...] | None = None
-    impl: str | None = None
-    grouped_gemm: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -48,4 +34,4 @@ class Layout:
     read: Callable[[Location, Settings, Ledger], Model]
     write: Callable[[Model, Options, Remarks], Written] | None = None
     read_config: Callable[[Location], Mapping[str, Any]] = read_json  # --config, in Hugging Face's keys
-    options: set[str] = field(default_factory=set)
+    options: Sequence[Option] = ()

@@ -1,8 +1,11 @@
 """Every layout, in the order in which they are tried on a source."""
 
+from collections.abc import Mapping
+
 from reloom.errors import ReloomError
 from reloom.layouts import deepspeed, hf, libai, megatron, paddle, tf_bert
 from reloom.layouts.base import Layout
+from reloom.layouts.options import Option, Options
 
 # hf comes last: other layouts reuse its file names.
 LAYOUTS = {
@@ -25,3 +28,29 @@ def layout_named(name: str) -> Layout:
     if name not in LAYOUTS:
         raise ReloomError(f"There is no layout called {name}. There are: {', '.join(sorted(LAYOUTS))}.")
     return LAYOUTS[name]
+
+
+def declared_options() -> dict[str, tuple[Option, list[str]]]:
+    """Each option by its keyword, with the layouts that take it."""
+    found: dict[str, tuple[Option, list[str]]] = {}
+    for layout in LAYOUTS.values():
+        for option in layout.options:
+            found.setdefault(option.name, (option, []))[1].append(layout.name)
+    return found
+
+
+def options_for(layout: Layout, keywords: Mapping[str, object]) -> Options:
+    declared, own = declared_options(), {option.name: option for option in layout.options}
+    if unknown := sorted(keywords.keys() - declared.keys()):
+        raise TypeError(f"convert() got an unexpected keyword argument {unknown[0]!r}")
+    given = {}
+    for name, value in keywords.items():
+        option, takers = declared[name]
+        if value is None or (option.kind is bool and not value):
+            continue
+        if name not in own:
+            raise ReloomError(
+                f"{option.flag} has no meaning for --to {layout.name}; it applies to {' or '.join(takers)}."
+            )
+        given[name] = own[name].parse(option.flag, value)
+    return Options(**given)

@@ -1,15 +1,13 @@
 """`reloom.convert`: plan the whole output, then stream it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
 from typing import Any
 
-from reloom.layouts.base import Options
-from reloom.layouts.registry import layout_named
+from reloom.layouts.options import require_count
+from reloom.layouts.registry import layout_named, options_for
 from reloom.pipeline.destination import draft_for, require_apart, require_replaceable
 from reloom.pipeline.executor import MAX_WORKERS, Progress, Workers, default_workers
-from reloom.pipeline.options import parse_size, parse_stage_layers, require_applicable, require_count
 from reloom.pipeline.planning import plan_conversion
 from reloom.pipeline.publishing import Publication
 from reloom.pipeline.report import Report
@@ -28,16 +26,6 @@ def convert(
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
     dtype: object = None,
-    max_shard_size: int | str | None = None,
-    pad_vocab_multiple: int | None = None,
-    tp: int | None = None,
-    pp: int | None = None,
-    vpp: int | None = None,
-    ep: int | None = None,
-    etp: int | None = None,
-    stage_layers: Sequence[int] | str | None = None,
-    impl: str | None = None,
-    grouped_gemm: bool = False,
     check: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -45,26 +33,15 @@ def convert(
     workers: int | None = None,
     ray: str | None = None,
     progress: Progress | None = None,
+    **layout_options: Any,
 ) -> Report:
     """Converts the checkpoint at `src` into a new folder `dst`, or raises ReloomError and leaves none.
 
-    Either may be an fsspec URL. The keywords are the flags of `reloom convert`. `progress` is called
-    with a step's name, the bytes done and the bytes in all.
+    Either may be an fsspec URL. The keywords are the flags of `reloom convert`, with those that each
+    layout declares, such as `tp`. `progress` is called with a step's name, the bytes done and the bytes in all.
     """
     layout = layout_named(to)
-    options = Options(
-        max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
-        pad_vocab_multiple=pad_vocab_multiple,
-        tp=tp,
-        pp=pp,
-        vpp=vpp,
-        ep=ep,
-        etp=etp,
-        stage_layers=None if stage_layers is None else parse_stage_layers(stage_layers),
-        impl=impl,
-        grouped_gemm=grouped_gemm or None,
-    )
-    require_applicable(options, layout)
+    options = options_for(layout, layout_options)
     workers = default_workers() if workers is None else workers
     require_count("--workers", workers, MAX_WORKERS)
     wanted_dtype = None if dtype is None else parse_float_dtype(dtype)
@@ -86,7 +63,7 @@ def convert(
                 plan=plan,
                 draft=draft,
                 source_files=source_files,
-                options=asdict(options) | choices | {"set": dict(set or {}), "drop": sorted(drop)},
+                options=vars(options) | choices | {"set": dict(set or {}), "drop": sorted(drop)},
                 check=check,
                 overwrite=overwrite,
                 resume=resume,

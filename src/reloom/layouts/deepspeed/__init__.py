@@ -7,6 +7,7 @@ from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
 from reloom.layouts.deepspeed import bert_writing, folders, reading
 from reloom.layouts.deepspeed.names import Layers
+from reloom.layouts.options import PAD_VOCAB_MULTIPLE
 
 
 def _bert(layers: Layers, summary: str) -> Layout:
@@ -18,7 +19,7 @@ def _bert(layers: Layers, summary: str) -> Layout:
         read=partial(reading.read, layers=layers),
         write=partial(bert_writing.write, layers),
         read_config=read_given_config,
-        options={"pad_vocab_multiple"},
+        options=[PAD_VOCAB_MULTIPLE],
     )
 
 

@@ -4,6 +4,7 @@ from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
 from reloom.layouts.hf.reading import read, recognise
 from reloom.layouts.hf.writing import write
+from reloom.layouts.options import MAX_SHARD_SIZE
 
 HF = Layout(
     name="hf",
@@ -12,5 +13,5 @@ HF = Layout(
     recognise=recognise,
     read=read,
     write=write,
-    options={"max_shard_size"},
+    options=[MAX_SHARD_SIZE],
 )

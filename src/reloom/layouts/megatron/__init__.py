@@ -2,10 +2,11 @@
 
 from reloom.layouts.base import Layout
 from reloom.layouts.megatron import dist_reading, dist_writing, folders, rank_reading, rank_writing
+from reloom.layouts.megatron.options import OPTIONS
+from reloom.layouts.options import MAX_SHARD_SIZE
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gpt2", "megatron-bert")
 _FAMILIES_WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "glm4_moe")
-_OPTIONS = {"tp", "pp", "vpp", "ep", "etp", "stage_layers", "impl", "grouped_gemm", "pad_vocab_multiple"}
 
 MEGATRON = Layout(
     name="megatron",
@@ -14,7 +15,7 @@ MEGATRON = Layout(
     recognise=folders.recognise_dist,
     read=dist_reading.read,
     write=dist_writing.write,
-    options=_OPTIONS | {"max_shard_size"},
+    options=[MAX_SHARD_SIZE, *OPTIONS],
 )
 
 MEGATRON_LEGACY = Layout(
@@ -24,5 +25,5 @@ MEGATRON_LEGACY = Layout(
     recognise=folders.recognise_ranks,
     read=rank_reading.read,
     write=rank_writing.write,
-    options=_OPTIONS,
+    options=OPTIONS,
 )

@@ -1,6 +1,7 @@
 """PaddleNLP: config.json, and .pdparams or safetensors files, single or sharded."""
 
 from reloom.layouts.base import Layout
+from reloom.layouts.options import MAX_SHARD_SIZE
 from reloom.layouts.paddle.folders import recognise
 from reloom.layouts.paddle.names import CLASSES
 from reloom.layouts.paddle.reading import read
@@ -13,5 +14,5 @@ PADDLE = Layout(
     recognise=recognise,
     read=read,
     write=write,
-    options={"max_shard_size"},
+    options=[MAX_SHARD_SIZE],
 )

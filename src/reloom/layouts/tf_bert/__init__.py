@@ -2,6 +2,7 @@
 
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
+from reloom.layouts.options import MAX_SHARD_SIZE
 from reloom.layouts.tf_bert.folders import recognise
 from reloom.layouts.tf_bert.reading import read
 from reloom.layouts.tf_bert.writing import write
@@ -14,5 +15,5 @@ TF_BERT = Layout(
     read=read,
     write=write,
     read_config=read_given_config,
-    options={"max_shard_size"},
+    options=[MAX_SHARD_SIZE],
 )

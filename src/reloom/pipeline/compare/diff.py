@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from reloom.layouts.options import require_count
 from reloom.pipeline.compare.causes import Cause, Causes
 from reloom.pipeline.compare.matching import Keyed, keyed_alike
 from reloom.pipeline.compare.result import Diff, TensorDifference
@@ -14,7 +15,6 @@ from reloom.pipeline.compare.sides import Reading, Side, open_sides
 from reloom.pipeline.compare.sweep import failures, windows
 from reloom.pipeline.compare.values import Gap, Measurement, Tolerance
 from reloom.pipeline.executor import MAX_WORKERS, Progress, default_workers
-from reloom.pipeline.options import require_count
 from reloom.pipeline.source import PathLike, Source
 from reloom.storage.local import keeping_files_open
 from reloom.storage.threads import in_threads
