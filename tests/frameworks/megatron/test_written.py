@@ -6,19 +6,21 @@ import torch
 import reloom
 from reloom.pipeline.hub import locate
 from tests.files import GOLDEN, editing_tensors, stored_outputs
-from tests.frameworks.megatron.judge import megatron_outputs
-from tests.frameworks.megatron.test_judge import TOLERANCE
+from tests.frameworks.megatron.judge import NEWEST, OLDER, megatron_outputs
+from tests.frameworks.megatron.test_judge import LOCAL, TOLERANCE
 from tests.megatron.runs import DECODERS, FORMATS
 from tests.models import loaded, saved, token_ids
 
 
-def logits_of(source, folder, to, tokens=None, **options):
+def logits_of(source, folder, to, tokens=None, lenient=False, also=(), **options):
     """From Megatron, cut to the true vocabulary, and from transformers."""
     tokens = token_ids() if tokens is None else tokens
     report = reloom.convert(source, folder, to, **{"impl": "local"} | options)
     with torch.no_grad():
         wanted = loaded(source)(input_ids=tokens).logits
-    got = megatron_outputs(folder, report.load_flags, {"input_ids": tokens})["logits"]
+    is_local_latent = {"local", "--multi-latent-attention"} <= set(report.load_flags)
+    how = {"release": OLDER if is_local_latent else NEWEST, "lenient": lenient}
+    got = megatron_outputs(folder, [*report.load_flags, *also], {"input_ids": tokens}, **how)["logits"]
     return got[..., : wanted.shape[-1]], wanted
 
 
@@ -55,8 +57,16 @@ def test_shardings(recipe, options, to, hf_folder, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["llama-tied", "mixtral", "deepseek_v3"])
-def test_torch_dist_with_transformer_engine_names_loads_in_the_local_spec(recipe, hf_folder, tmp_path):
+def test_torch_dist_loads_with_transformer_engine(recipe, hf_folder, tmp_path):
     assert error(hf_folder(recipe), tmp_path / "out", "megatron", impl=None, tp=2) < TOLERANCE
+
+
+@pytest.mark.parametrize("recipe", ["llama-tied", "mixtral"])
+def test_torch_dist_with_transformer_engine_names_loads_in_the_local_spec(recipe, hf_folder, tmp_path):
+    assert (
+        error(hf_folder(recipe), tmp_path / "out", "megatron", impl=None, tp=2, also=LOCAL.split())
+        < TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("to", FORMATS)
@@ -75,7 +85,8 @@ def test_prediction_layer_survives_a_visit_to_hugging_face(to, tmp_path):
     reloom.convert(case / "checkpoint", tmp_path / "hf")
     report = reloom.convert(tmp_path / "hf", tmp_path / "out", to, impl="local", tp=2, pp=2)
     stored = stored_outputs(case)
-    got = megatron_outputs(tmp_path / "out", report.load_flags, {"input_ids": stored["input.input_ids"]})
+    inputs = {"input_ids": stored["input.input_ids"]}
+    got = megatron_outputs(tmp_path / "out", report.load_flags, inputs, release=OLDER)
     for name in ("logits", "mtp_logits"):
         wanted = stored[f"output.{name}"]
         assert (got[name][..., : wanted.shape[-1]] - wanted).abs().max() < TOLERANCE
@@ -88,7 +99,8 @@ def test_yarn_attention_factor_is_compensated(tmp_path):
 
 
 def test_control_the_other_names_load_and_give_other_logits(hf_folder, tmp_path):
-    assert error(hf_folder("llama-tied"), tmp_path / "out", "megatron-legacy", impl=None) > 0.1
+    as_local = {"impl": None, "also": LOCAL.split(), "lenient": True}
+    assert error(hf_folder("llama-tied"), tmp_path / "out", "megatron-legacy", **as_local) > 0.1
 
 
 @pytest.mark.parametrize("to", FORMATS)

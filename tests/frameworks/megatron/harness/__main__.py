@@ -1,45 +1,35 @@
-"""Answers each JSON line on stdin with one on stdout. Importing is slow, so it is done once for all."""
+"""Imports the module that its argument names, then answers each JSON line on stdin with one on stdout."""
 
 import functools
 import gc
+import importlib
 import json
 import os
+import pkgutil
 import sys
-import traceback
 from pathlib import Path
 
 import torch
 
-from .flags import parse_flags
-from .forward import run_pipeline
-from .loading import holds_bert, iteration_folder, load_checkpoint
-from .models import build_chunks
 from .ranks import run_ranks
 
 
-def run_model(args, folder, scratch):
-    chunks = build_chunks(args, bert=holds_bert(folder))
-    load_checkpoint(chunks, folder, args)
-    outputs = run_pipeline(chunks, torch.load(scratch / "inputs.pt"))
-    if torch.distributed.get_rank() == args.world_size - 1:
-        torch.save(outputs, scratch / "outputs.pt")
+def call(function, scratch):
+    result = pkgutil.resolve_name(function)(**torch.load(scratch / "arguments.pt", weights_only=False))
+    torch.save(result, scratch / f"result-{torch.distributed.get_rank()}.pt")
 
 
-def answer(checkpoint, flags, scratch):
-    try:
-        args = parse_flags(flags)
-        folder = iteration_folder(Path(checkpoint))
-    except (AssertionError, OSError, ValueError):
-        return False, traceback.format_exc()
-    return run_ranks(
-        functools.partial(run_model, args, folder, Path(scratch)), args.world_size, Path(scratch)
-    )
+def answer(function, world_size, scratch):
+    return run_ranks(functools.partial(call, function, Path(scratch)), world_size, Path(scratch))
 
 
 def serve():
-    gc.freeze()  # or each rank's collector would touch, and so copy, every imported object
     with os.fdopen(os.dup(1), "w") as answers:
+        os.dup2(2, 1)
+        importlib.import_module(sys.argv[1])
+        gc.freeze()  # or each rank's collector would touch, and so copy, every imported object
         for line in sys.stdin:
+            sys.stdout.flush()
             print(json.dumps(answer(**json.loads(line))), file=answers, flush=True)
 
 

@@ -1,0 +1,5 @@
+"""Megatron asks whether a tensor is one of these. None is."""
+
+
+class QuantizedTensor:
+    pass

@@ -1,0 +1,1 @@
+from ..quantized_tensor import QuantizedTensor  # noqa: F401

@@ -1,0 +1,1 @@
+"""The kernels of flash-linear-attention that gated DeltaNet trains with, in plain torch."""
