@@ -11,6 +11,14 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_warning_about_tokenizers():
+    """No tiny model has one. tests/pipeline/test_whole_model.py turns the warning back on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("reloom.pipeline.planning.lacks_tokenizer", lambda model: False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def _recipes_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("recipes")

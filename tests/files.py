@@ -1,14 +1,18 @@
 """Reading and altering checkpoint files with their formats' own libraries, and running the command."""
 
+import io
 import json
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from reloom.cli.main import main
 from reloom.publish.jobs import plan_jobs
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -71,3 +75,16 @@ def command(*arguments, **options):
     return subprocess.run(
         [sys.executable, "-m", "reloom", *map(str, arguments)], capture_output=True, text=True, **options
     )
+
+
+def run_main(*arguments):
+    """The command's exit status, stdout and stderr, without a process of its own."""
+    out, errors = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with (
+        patch.object(sys, "argv", ["reloom", *map(str, arguments)]),
+        redirect_stdout(out),
+        redirect_stderr(errors),
+        pytest.raises(SystemExit) as stop,
+    ):
+        main()
+    return stop.value.code, out.buffer.getvalue().decode(), errors.buffer.getvalue().decode()

@@ -100,3 +100,15 @@ def test_metadata_past_the_limit(tmp_path):
     os.truncate(folder / ".metadata", 1 << 30)
     with pytest.raises(ReloomError, match="the limit is 500,000,000"):
         read_dcp(Location.of(folder), skip=lambda key: False)
+
+
+@pytest.mark.parametrize(
+    ("end", "cause"), [(b".", "opcodes, past the limit of 150,000,000"), (b"N", "cut short")]
+)
+def test_a_huge_metadata_is_refused_by_its_ends(end, cause, tmp_path):
+    with open(tmp_path / ".metadata", "wb") as file:
+        file.write(b"N0" * 200_000)
+        file.seek(160_000_000)
+        file.write(end)
+    with pytest.raises(ReloomError, match=cause):
+        read_dcp(Location.of(tmp_path), skip=lambda key: False)

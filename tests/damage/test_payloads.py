@@ -119,7 +119,7 @@ def test_python_files_are_copied_and_never_run(model_type, specimen, run, tmp_pa
     assert run("inspect", folder)[0] == run("convert", folder, tmp_path / "out", "--check")[0] == 0
     assert run("diff", folder, tmp_path / "out")[0] == 0
     assert run("verify", folder, tmp_path / "out")[0] == (0 if model_type == "gpt2" else 2)
-    assert run("inspect", folder, "--config", folder / "configuration_own.py")[0] == 2
+    assert run("convert", folder, tmp_path / "other", "--config", folder / "configuration_own.py")[0] == 2
     assert (tmp_path / "out/modeling_own.py").read_text() == code
     assert not (tmp_path / "marker").exists()
 
@@ -132,7 +132,8 @@ NAME = "[bold]x[/bold][/y]{0}%s\x1b[2J\x07\r\x9b\u202e\nForged line"
     [
         ("inspect a --tensors", 0),
         ("inspect a --json", 0),
-        ("inspect known", 2),
+        ("inspect known", 0),
+        ("convert known out", 2),
         ("inspect known --drop [[]*", 0),
         ("inspect damaged", 2),
         ("convert a out --json", 0),

@@ -1,11 +1,14 @@
 import json
+import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
+import reloom
 from reloom.layouts.registry import LAYOUTS
-from tests.files import GOLDEN, command, config_of
+from tests.files import GOLDEN, command, config_of, run_main
 
 RUN = GOLDEN / "megatron-llama-dist-optimizer" / "checkpoint"
 
@@ -25,7 +28,8 @@ def test_convert_sums_up_in_a_few_lines(tmp_path):
 
 def test_json_is_the_stored_report(tmp_path):
     done = command("convert", RUN, tmp_path / "out", "--json", "--set", "rope_theta=5e5")
-    assert json.loads(done.stdout) == json.loads((tmp_path / "out" / "reloom.json").read_text())
+    stored = json.loads((tmp_path / "out" / "reloom.json").read_text())
+    assert json.loads(done.stdout) == stored | {"source": str(RUN)} and stored["source"] == "checkpoint"
     assert config_of(tmp_path / "out")["rope_theta"] == 500_000
 
 
@@ -62,3 +66,50 @@ def test_heavy_modules_are_not_imported(arguments, unwanted, tmp_path):
     done = subprocess.run(call, capture_output=True, text=True, check=True, cwd=tmp_path)
     imported = {line.rpartition(" ")[2] for line in done.stderr.splitlines()}
     assert "typer" in imported and not imported & unwanted
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        ([RUN, "out", "--tp", 2], "usage"),
+        ([RUN, "out", "--tp", "two"], "usage"),
+        (["/nowhere", "out"], "not_found"),
+        ([RUN, "."], "exists"),
+        ([RUN, "x" * 300], "storage"),
+    ],
+)
+def test_a_refusal_in_json(arguments, code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, printed, errors = run_main("convert", *arguments, "--json")
+    assert (status, json.loads(printed)["code"]) == (2, code) and "Traceback" not in errors
+
+
+def test_exit_code_1_means_different_alone(monkeypatch):
+    call, (reader, writer) = [sys.executable, "-m", "reloom"], os.pipe()
+    os.close(reader)
+    with open("/dev/full", "w") as full, open(writer, "w") as closed:
+        for arguments in (["--help"], ["layouts"]):
+            for stdout, status in ((closed, 141), (full, 2)):
+                done = subprocess.run([*call, *arguments], stdout=stdout, stderr=subprocess.PIPE, text=True)
+                assert done.returncode == status and "Traceback" not in done.stderr
+    monkeypatch.setattr("reloom.pipeline.inspection.inspect", lambda *_: 1 / 0)
+    assert run_main("inspect", RUN)[0] == 3
+
+
+@pytest.mark.parametrize("name", ["it's $HOME `x`", "tab\tand\nline\x1b", "caf\udce9", "模型\u00a0!"])
+def test_a_printed_path_can_be_pasted(name, tmp_path):
+    printed = run_main("convert", RUN, tmp_path / name, "--to", "megatron")[1]
+    word = printed.partition("--load ")[2].partition(" and:\n")[0]
+    assert subprocess.run(["bash", "-c", f"test -f {word}/reloom.json"]).returncode == 0
+
+
+def test_the_version():
+    assert run_main("--version")[:2] == (0, f"reloom {version('reloom')}\n")
+
+
+def test_flags_and_keywords_come_from_the_layouts(tmp_path):
+    shown = run_main("convert", "--help")[1]
+    assert all(option.flag in shown for layout in LAYOUTS.values() for option in layout.options)
+    assert reloom.convert(RUN, tmp_path / "out", tp=None, grouped_gemm=False, dry_run=True).layout == "hf"
+    with pytest.raises(TypeError, match="tpp"):
+        reloom.convert(RUN, tmp_path / "out", tpp=2)

@@ -9,6 +9,7 @@ import reloom
 from reloom import ReloomError
 from reloom.containers.torch_file import read_torch_file
 from reloom.pipeline.compare import sweep
+from reloom.pipeline.inspection import inspect
 from reloom.storage.local import LocalFiles
 from reloom.storage.location import Location
 from reloom.tensor import checks
@@ -33,7 +34,12 @@ def assert_found(folder, complaint, tmp_path, **options):
     assert {line[0] for line in result.damage if complaint in line} == {"A", "B"}, result.damage
     with pytest.raises(ReloomError, match=complaint):
         reloom.convert(folder, tmp_path / "out", check=True, **options)
-    assert not (tmp_path / "out").exists()
+    with pytest.raises(ReloomError, match=complaint) as refusal:  # since these bytes are read anyway
+        reloom.convert(folder, tmp_path / "out", **options)
+    assert refusal.value.code == "damaged" and not (tmp_path / "out").exists()
+    with pytest.raises(ReloomError, match=complaint):
+        reloom.load(folder, **options)
+    assert any(complaint in line for line in inspect(folder, options, values=True)["values"]["damage"])
 
 
 def as_torch_file(folder):
@@ -132,12 +138,13 @@ def large(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("offset", [0, 3995, 3996, 1_234_567, 2_399_999])
 @pytest.mark.parametrize("storage", [0, 1, 2])
-def test_checksums_joined_from_parts_miss_no_byte(storage, offset, large, tmp_path):
+@pytest.mark.parametrize("check", [False, True])
+def test_checksums_joined_from_parts_miss_no_byte(check, storage, offset, large, tmp_path):
     file = large / "pytorch_model.bin"
     member = next(m for m in read_torch_file(Location.of(file)).members if m.name.endswith(f"data/{storage}"))
     flip(file, member.offset + offset)
     with pytest.raises(ReloomError, match=f"data/{storage} is damaged"):
-        reloom.convert(large, tmp_path / "out", check=True)
+        reloom.convert(large, tmp_path / "out", check=check)
 
 
 def test_checksums_take_no_second_read(large, tmp_path, monkeypatch):
@@ -153,6 +160,15 @@ def test_checksums_take_no_second_read(large, tmp_path, monkeypatch):
     result = reloom.diff(large, tmp_path / "out")
     assert (result.equal, result.checks) == (True, 3)
     assert 1 <= sum(counts) / (3 * 2_400_000) < 1.1
+    counts.clear()
+    reloom.convert(large, tmp_path / "again")
+    assert 1 <= sum(counts) / (3 * 2_400_000) < 1.1
+
+
+def test_a_damaged_tensor_can_be_dropped(large, tmp_path):
+    file = large / "pytorch_model.bin"
+    flip(file, read_torch_file(Location.of(file)).content["plain"].offset)
+    assert reloom.convert(large, tmp_path / "out", drop=["plain"]).tensors == 2
 
 
 def test_blocks_of_unequal_sizes_are_compared_to_the_last_value(altering, monkeypatch):

@@ -93,7 +93,7 @@ def test_a_checkpoints_own_code_never_runs(gemma):
 def test_a_file_that_shrinks_while_loading_is_named(hf_folder, monkeypatch):
     source = hf_folder("mixtral")
     monkeypatch.setattr(
-        "reloom.live.load.run_checks", lambda *_: (source / "model.safetensors").write_text("")
+        "reloom.live.load.Integrity.before", lambda *_: (source / "model.safetensors").write_text("")
     )
     with pytest.raises(ReloomError, match=r"model\.safetensors is cut short"):
         reloom.load(source)

@@ -1,5 +1,6 @@
 """Kills conversions at chosen moments, and stands in for a remote file system."""
 
+import itertools
 import os
 import signal
 import sys
@@ -46,19 +47,22 @@ def was_killed(work):
     return code != 0
 
 
-def die_at_change(step):
-    """Kills this process as it is about to make its `step`th change to the file system."""
-    steps = iter(range(step))
+def at_change(step, mishap):
+    """Calls `mishap` as this process is about to make its `step`th change to the file system. The list that
+    this returns is then no longer empty."""
+    steps, reached = itertools.count(), []
 
     def watch(event, arguments):
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         changes = event in ("os.rename", "os.remove", "os.rmdir") or (
             event == "os.mkdir" and not os.path.exists(arguments[0])
         )
-        if (writes or changes) and next(steps, None) is None:
-            die()
+        if (writes or changes) and next(steps) == step:
+            reached.append(event)
+            mishap()
 
     sys.addaudithook(watch)
+    return reached
 
 
 class Stop:

@@ -14,7 +14,7 @@ from reloom.cli.main import main
 from reloom.pipeline import readback
 from reloom.publish import local
 from reloom.publish.jobs import Task
-from tests.resilience.helpers import Stop, contents, die, die_at_change, was_killed
+from tests.resilience.helpers import Stop, at_change, contents, die, was_killed
 
 LEGACY = {"to": "megatron-legacy", "tp": 2, "workers": 1}  # its zips hold checksums of earlier jobs
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -26,31 +26,17 @@ def wanted(source, tmp_path):
     return contents(tmp_path / "wanted")
 
 
-@pytest.mark.parametrize("replacing", [False, True])
-def test_killed_at_every_step_and_resumed(replacing, at, source, wanted, tmp_path):
+def test_killed_at_every_step_and_resumed(at, source, wanted, tmp_path):
     before, home = contents(source), tmp_path / "home"
     out = home / "out"
-    old = before if replacing else {}
-
-    def convert(**more):
-        reloom.convert(source, at(out), **LEGACY, overwrite=replacing, **more)
-
     for step in itertools.count():
         shutil.rmtree(home, ignore_errors=True)
-        if replacing:
-            shutil.copytree(source, out)
-        if not was_killed(lambda: (die_at_change(step), convert())):  # noqa: B023
+        if not was_killed(lambda: (at_change(step, die), reloom.convert(source, at(out), **LEGACY))):  # noqa: B023
             break
         seen = contents(out)
-        if seen not in (old, wanted):
-            assert not seen.get(TRACKER), step
-            assert seen.items() <= old.items() or seen.keys() <= wanted.keys(), "old and new are mixed"
-            hidden = [contents(folder) for folder in home.rglob("*reloom-partial/*") if folder.is_dir()]
-            assert not replacing or wanted in hidden, "the old output went before the new one was whole"
-        try:
-            convert(resume=True)
-        except ReloomError as refusal:  # killed while it cleared up
-            assert seen == wanted and "already exists" in str(refusal)
+        assert seen == wanted or not seen.get(TRACKER), step
+        out.mkdir(parents=True, exist_ok=True)  # as a job script does
+        reloom.convert(source, at(out), **LEGACY, resume=True)
         assert contents(out) == wanted, step
         assert not list(home.rglob("*reloom-partial*")), step
     assert step > 20 and contents(source) == before

@@ -73,9 +73,17 @@ def test_a_folder_that_appears_meanwhile_is_kept(source, tmp_path):
     def appear(*_):
         (tmp_path / "out/notes").mkdir(parents=True, exist_ok=True)
 
-    with pytest.raises(ReloomError, match="not empty"):
-        reloom.convert(source, tmp_path / "out", overwrite=True, progress=appear)
-    assert os.listdir(tmp_path / "out") == ["notes"]
+    reloom.convert(source, tmp_path / "out", progress=appear)
+    assert (tmp_path / "out/notes").is_dir() and reloom.diff(source, tmp_path / "out").equal
+
+
+def test_a_checkpoint_that_appears_meanwhile_is_kept_and_so_is_the_work(source, tmp_path):
+    def appear(*_):
+        shutil.copytree(source, tmp_path / "out", dirs_exist_ok=True)
+
+    with pytest.raises(ReloomError, match=r"already exists.*\n.*--resume"):
+        reloom.convert(source, tmp_path / "out", dtype="bf16", progress=appear)
+    assert contents(tmp_path / "out") == contents(source)
 
 
 def test_too_little_room_is_refused_before_writing(source, tmp_path, jobs_run, monkeypatch):

@@ -34,7 +34,7 @@ def parse_settings(pairs: list[str] | None) -> dict[str, Any]:
     for pair in pairs or []:
         key, _, text = (word.strip() for word in pair.partition("="))
         if not key or not text:
-            raise ReloomError(f"--set {pair} should be KEY=VALUE, such as vocab_size=32000.")
+            raise ReloomError(f"--set {pair} should be KEY=VALUE, such as vocab_size=32000.", code="usage")
         try:
             settings[key] = json.loads(text)
         except (ValueError, RecursionError):

@@ -1,20 +1,34 @@
 """`reloom convert`."""
 
-import shlex
+import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option
 from typer.core import TyperCommand, TyperOption
 
 from reloom.cli.arguments import Config, Drop, From, Json, Set, parse_settings
-from reloom.cli.output import by_reason, printable, progress_bar, say, say_json, say_warnings, size
+from reloom.cli.output import (
+    INTERRUPTED,
+    by_reason,
+    pasteable,
+    printable,
+    progress_bar,
+    say,
+    say_json,
+    say_json_line,
+    say_warnings,
+    size,
+)
 
 if TYPE_CHECKING:
     from reloom.pipeline.report import Report
+    from reloom.pipeline.runs import Export
 
 
 _LAYOUT_OPTIONS = "reloom.layout_options"
@@ -57,9 +71,18 @@ def convert(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Plan and report, but write nothing.")] = False,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace DST once the new output is whole.")
+        bool, Option("--overwrite", help="Replace the checkpoint in DST once the new output is whole.")
     ] = False,
-    resume: Annotated[bool, Option("--resume", help="Finish an interrupted conversion to DST.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Finish an interrupted conversion to DST, if it is not finished.")
+    ] = False,
+    iterations: Annotated[
+        str | None,
+        Option(metavar="all|N,M", help="SRC is a run: export these saves, each to a folder in DST."),
+    ] = None,
+    watch: Annotated[
+        bool, Option("--watch", help="SRC is a live run: export each save once it is complete.")
+    ] = False,
     workers: Annotated[int | None, Option(metavar="N", help="Threads [the cores, up to 4].")] = None,
     ray: Annotated[
         str | None,
@@ -68,36 +91,72 @@ def convert(
     json: Json = False,
 ) -> None:
     """Convert a checkpoint to another layout, sharding or dtype."""
-    from reloom.pipeline.convert import convert as run
+    from reloom.pipeline.convert import Conversion
     from reloom.storage.urls import without_credentials
 
+    conversion = Conversion.of(
+        to,
+        from_=from_,
+        config=config,
+        set=parse_settings(set),
+        drop=drop or (),
+        dtype=dtype,
+        check=check,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        resume=resume,
+        workers=workers,
+        ray=ray,
+        **context.meta[_LAYOUT_OPTIONS],
+    )
     started = time.perf_counter()
     with _saying_how_to_resume(), progress_bar() as progress:
-        report = run(
-            src,
-            dst,
-            to,
-            from_=from_,
-            config=config,
-            set=parse_settings(set),
-            drop=drop or (),
-            dtype=dtype,
-            check=check,
-            dry_run=dry_run,
-            overwrite=overwrite,
-            resume=resume,
-            workers=workers,
-            ray=ray,
-            progress=progress,
-            **context.meta[_LAYOUT_OPTIONS],
-        )
+        conversion = replace(conversion, progress=progress)
+        if iterations is not None or watch:
+            _follow(conversion.run_on_saves(src, dst, iterations, watch), watch, dry_run, json)
+            return
+        report = conversion.run(src, dst)
     say_warnings(report.warnings)
     if json:
         say_json(report.as_dict())
     else:
-        _summarise(
-            report, printable(without_credentials(dst)), None if dry_run else time.perf_counter() - started
+        shown = (
+            os.path.abspath(os.path.expanduser(dst))
+            if dst.startswith(("~", "-"))
+            else without_credentials(dst)
         )
+        _summarise(report, shown, None if dry_run else time.perf_counter() - started)
+
+
+def _follow(exports: Iterator["Export"], watch: bool, dry_run: bool, json: bool) -> None:
+    """Prints each save's outcome as it comes. In JSON, --watch prints a line for each, and otherwise one list."""
+    from reloom.pipeline.runs import require_all_exported
+
+    outcomes: dict[str, Export] = {}
+    started = time.perf_counter()
+    for export in exports:
+        name, earlier = export.save.name, outcomes.get(export.save.name)
+        outcomes[name] = export
+        if export.report:
+            say_warnings(
+                f"{name}: {warning}" for warning in export.report.warnings if not export.report.was_finished
+            )
+            if not json:
+                seconds = None if dry_run else 0.0 if watch else time.perf_counter() - started
+                _summarise(export.report, str(export.destination), seconds)
+            elif watch:
+                say_json_line(export.report.as_dict())
+        elif not export.refusal:
+            say_warnings([f"{name} is passed over, as {export.save.unfinished}."])
+        elif not earlier or str(earlier.refusal) != str(export.refusal):
+            say_warnings([f"{name} is not exported{', and will be tried again' * watch}: {export.refusal}"])
+            if json and watch:
+                say_json_line({"error": str(export.refusal), "code": export.refusal.code, "iteration": name})
+        sys.stdout.flush()
+        started = time.perf_counter()
+    require_all_exported(outcomes.values())
+    if json and not watch:
+        say_json([export.report.as_dict() for export in outcomes.values() if export.report])
 
 
 @contextmanager
@@ -107,22 +166,25 @@ def _saying_how_to_resume() -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit) as stop:  # Ray makes SIGTERM the latter
         say(" ".join(["reloom: Interrupted.", *getattr(stop, "__notes__", [])]), error=True)
-        raise Exit(128 + signal.SIGINT) from None
+        raise Exit(INTERRUPTED) from None
     finally:
         signal.signal(signal.SIGTERM, before)
 
 
 def _summarise(report: "Report", dst: str, seconds: float | None) -> None:
-    details = "".join(f", {name} {value}" for name, value in report.details.items())
+    place, details = pasteable(dst), "".join(f", {name} {value}" for name, value in report.details.items())
+    origin = printable(", ".join(filter(None, [report.source_layout, report.iteration])))
+    verb = "Already wrote" if report.was_finished else "Would write" if seconds is None else "Wrote"
+    say(f"{verb} {place}: {report.layout}{details}; from {origin}")
     say(
-        f"{'Would write' if seconds is None else 'Wrote'} {dst}: {report.layout}{details}; from {report.source_layout}"
+        f"  {report.tensors:,} tensors, {report.parameters:,} parameters, {size(sum(report.files.values()))}"
+        + (f", in {seconds:.1f} s" if seconds and not report.was_finished else "")
     )
-    say(
-        f"  {len(report.origins):,} tensors, {report.parameters:,} parameters, {size(sum(report.files.values()))}"
-        + ("" if seconds is None else f", in {seconds:.1f} s")
-    )
-    say(f"  Values: {printable('; '.join(report.changes)) or 'kept bit for bit'}")
+    checked = "; read back, and --check passed" if report.checked else ""
+    say(f"  Values: {printable('; '.join(report.changes)) or 'kept bit for bit'}{checked}")
     for line in by_reason(report.dropped):
         say(f"  Left out: {line}")
+    if report.left_behind:
+        say(f"  Files not carried: {'; '.join(by_reason(report.left_behind))}")
     if report.load_flags:
-        say(f"Load it with --load {shlex.quote(dst)} and:\n  {report.load_command}")
+        say(f"Load it with --load {place} and:\n  {' '.join(map(pasteable, report.load_flags))}")

@@ -1,7 +1,7 @@
 """`reloom diff`."""
 
 from collections import Counter
-from math import prod
+from math import isfinite, prod
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
@@ -53,6 +53,9 @@ def _describe(result: "Diff", most: int | None) -> None:
     sides.say_sides(result.a, result.b)
     sides.say_settings("Settings that change the arithmetic", [s for s in result.settings if s.arithmetic])
     sides.say_settings("Settings that do not", [s for s in result.settings if not s.arithmetic])
+    if result.files:
+        say("\nTokenizer, chat templates and other files that differ")
+        say_table([(file.name, file.detail) for file in result.files], indent="  ")
     if result.tensors:
         say("\nTensors that differ")
         heading = ("Tensor", "Values", "Largest error", "First at", "Likely cause")
@@ -81,7 +84,9 @@ def _row(tensor: "TensorDifference") -> tuple[str, ...]:
     if tensor.first_position is None:
         return tensor.name, "shape {} against {}".format(*map(list, tensor.shapes)), "", "", cause
     values = f"{tensor.count:,} of {prod(tensor.shapes[0]):,}"
-    return tensor.name, values, f"{tensor.largest_error:.3g}", str(list(tensor.first_position)), cause
+    is_finite = all(map(isfinite, tensor.first_values or ())) and not cause.startswith("not finite")
+    error = f"{tensor.largest_error:.3g}" if is_finite else "not finite"
+    return tensor.name, values, error, str(list(tensor.first_position)), cause
 
 
 def _verdict(result: "Diff") -> str:
@@ -98,7 +103,10 @@ def _verdict(result: "Diff") -> str:
         how = f"agree within the tolerance (largest error {result.largest_error:.3g})"
     dtypes = f", {result.other_dtype:,} of them in another dtype" if result.other_dtype else ""
     checks = f"; {result.checks:,} stored checksums and copies are right" if result.checks else ""
-    return f"Equal: all {result.compared:,} tensors {how}{dtypes}{checks}."
+    others = [file.name for file in result.files]
+    others += [setting.name for setting in result.settings if setting.name.endswith("_token_id")]
+    caveat = f"\nThe two may still treat text differently: see {printable(some(others))}." if others else ""
+    return f"Equal: all {result.compared:,} tensors {how}{dtypes}{checks}.{caveat}"
 
 
 def _count(count: int, noun: str) -> str:

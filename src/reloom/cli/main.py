@@ -1,8 +1,12 @@
 """The `reloom` command. Each subcommand imports what it needs when it runs, so that `--help` is instant."""
 
+import errno
 import gc
 import os
 import sys
+import traceback
+from contextlib import suppress
+from typing import Annotated
 
 import typer
 
@@ -11,9 +15,11 @@ from reloom.cli.diff import diff
 from reloom.cli.fusion import fusable
 from reloom.cli.inspect import inspect
 from reloom.cli.layouts import layouts
-from reloom.cli.output import REFUSED, say
+from reloom.cli.output import CLOSED_PIPE, DIFFERENT, FAULT, INTERRUPTED, REFUSED, say, say_json_line
 from reloom.cli.verify import verify
 from reloom.errors import ReloomError
+
+_OF_PRINTING = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 
 app = typer.Typer(
     help="Move a transformer's weights between frameworks' layouts, and prove it is the same model.",
@@ -34,13 +40,68 @@ for command in (
     app.command()(command)
 
 
+def _say_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        say(f"reloom {version('reloom')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version and exit.", callback=_say_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # never used, yet its threads spin when numpy loads
     # A plan is millions of objects and no cycles; scanning them often would take a third of the time.
     gc.set_threshold(100_000)
     try:
+        status = _run()
+        sys.stdout.flush()
+    except OSError as error:  # of printing: every other is a refusal by now
+        status = CLOSED_PIPE if isinstance(error, BrokenPipeError) else REFUSED
+        with suppress(OSError):
+            if status == REFUSED:
+                say(f"reloom: The result cannot be printed: {error.strerror}.", error=True)
+        for descriptor in (1, 2):  # or Python would fail again as it exits, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    sys.exit(status)
+
+
+def _run() -> int:
+    """The exit status. Python and typer both use 1 for any failure, and here it means "different" alone."""
+    try:
         app()
+    except SystemExit as stop:
+        cause = stop.__context__
+        if isinstance(cause, OSError):
+            raise cause from None
+        if stop.code == REFUSED and hasattr(cause, "format_message"):
+            _say_as_json("usage", cause.format_message())  # type: ignore[union-attr]
+        if stop.code == INTERRUPTED:
+            _say_as_json("interrupted", "Interrupted.")
+        return FAULT if stop.code == DIFFERENT and not hasattr(cause, "exit_code") else int(stop.code or 0)
     except ReloomError as refusal:
         # Indented, so that a line feed in a file's text cannot start a line that seems to be another's.
         say(f"reloom: {refusal}".replace("\n", "\n  "), error=True)
-        sys.exit(REFUSED)
+        _say_as_json(refusal.code, str(refusal))
+        return REFUSED
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename is None and error.errno in _OF_PRINTING:
+            raise
+        traceback.print_exc()
+        _say_as_json("fault", f"{type(error).__name__}: {error}")
+        return FAULT
+    return 0
+
+
+def _say_as_json(code: str, message: str) -> None:
+    if "--json" in sys.argv:
+        say_json_line({"error": message, "code": code})

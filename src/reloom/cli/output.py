@@ -1,18 +1,29 @@
 """Prints text that came from users' files as text: no markup is read, and no control character passes."""
 
 import json
+import os
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from reloom.errors import some
 
-DIFFERENT, REFUSED = 1, 2  # exit codes
+DIFFERENT, REFUSED, FAULT, INTERRUPTED, CLOSED_PIPE = 1, 2, 3, 130, 141  # exit codes
 
 
 def printable(text: object) -> str:
     """One line, with each control character spelt out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def pasteable(path: str) -> str:
+    """One word for a shell. What a terminal cannot show is spelt in bytes, as bash and zsh read them."""
+    encoding = sys.stdout.encoding
+    if path.isprintable() and path.encode(encoding, "replace").decode(encoding) == path:
+        return shlex.quote(path)
+    spelt = (chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\{b:03o}" for b in os.fsencode(path))
+    return f"$'{''.join(spelt)}'"
 
 
 def say(text: str = "", error: bool = False) -> None:
@@ -23,6 +34,10 @@ def say(text: str = "", error: bool = False) -> None:
 
 def say_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def say_json_line(value: object) -> None:
+    print(json.dumps(value), flush=True)
 
 
 def say_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:

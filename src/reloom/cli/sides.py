@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from reloom.cli.arguments import parse_settings
-from reloom.cli.output import by_reason, printable, say, say_table
+from reloom.cli.output import by_reason, pasteable, say, say_table
 from reloom.errors import ReloomError
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _single(flag: str, values: list[str]) -> str | None:
 
 def say_sides(a: "Side", b: "Side") -> None:
     for letter, side in (("A", a), ("B", b)):
-        say(f"{letter}: {printable(side.path)} ({', '.join(filter(None, [side.layout, side.dtype]))})")
+        say(f"{letter}: {pasteable(side.path)} ({', '.join(filter(None, [side.layout, side.dtype]))})")
         for line in by_reason(side.left_out, most=3):
             say(f"   not compared: {line}")
 

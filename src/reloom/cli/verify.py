@@ -7,8 +7,8 @@ from typer import Exit, Option
 
 from reloom.cli import sides
 from reloom.cli.arguments import Json
-from reloom.cli.output import DIFFERENT, say, say_json, say_table, say_warnings
-from reloom.errors import ReloomError
+from reloom.cli.output import DIFFERENT, printable, say, say_json, say_table, say_warnings
+from reloom.errors import ReloomError, some
 
 if TYPE_CHECKING:
     from reloom.live.verify import Stage, Verification
@@ -40,7 +40,8 @@ def verify(
         from reloom.live.verify import verify as run
     except ModuleNotFoundError as error:
         raise ReloomError(
-            f"verify needs {error.name}, which reloom's `torch` extra installs. `reloom diff` works without it."
+            f"verify needs {error.name}, which reloom's `torch` extra installs. `reloom diff` works without it.",
+            code="dependency",
         ) from None
 
     reading = sides.reading_keywords(from_, config, set, drop)
@@ -69,7 +70,13 @@ def _describe(result: "Verification") -> None:
     say(f"\nThe models diverge, first at {result.first_divergence} ({tolerance}).")
     if result.a.dtype != result.b.dtype:
         say(f"A is {result.a.dtype} and B {result.b.dtype}; --dtype with the narrower rounds both alike.")
-    say("`reloom diff` names the tensors that differ, and the likely cause.")
+    if result.settings:
+        names = printable(some(setting.name for setting in result.settings))
+        say(
+            f"The settings differ ({names}), which may be the whole cause. --set b:KEY=VALUE changes one of B's."
+        )
+    else:
+        say("`reloom diff` names the tensors that differ, and the likely cause.")
 
 
 def _row(stage: "Stage", is_first: bool) -> tuple[str, ...]:

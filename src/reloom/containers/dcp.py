@@ -1,7 +1,10 @@
 """torch.distributed.checkpoint: `.metadata` lists each tensor's chunks, which are torch zips laid end to end."""
 
+import pickle
+import pickletools
 import posixpath
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import pairwise
@@ -22,6 +25,7 @@ from reloom.containers.unpickle import unpickle
 from reloom.errors import ReloomError, some
 from reloom.storage.location import Location
 from reloom.tensor.boxes import Shape, tile_exactly
+from reloom.tensor.checks import Checksum, Region
 from reloom.tensor.dtypes import DType
 from reloom.tensor.lazy import Tensor, Tile, mosaic
 from reloom.tensor.output import OutputFile, Part
@@ -29,6 +33,8 @@ from reloom.tensor.stored import Deferred, checked_shape, is_count
 
 METADATA = ".metadata"
 MAX_METADATA_OPCODES = 150_000_000  # Megatron takes about 125 a chunk, and optimizer state has chunks too
+_QUICKLY_READ_BYTES = 4 << 20
+_SAMPLE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -53,25 +59,26 @@ class Chunk:
     dtype: DType
 
     @cached_property
-    def _tensor(self) -> Tensor:
-        found = self.item.open().content
+    def _opened(self) -> tuple[Tensor, list[Checksum]]:
+        saved = self.item.open()
+        found = saved.content
         if not isinstance(found, Tensor) or (found.dtype, found.size) != (self.dtype, prod(self.shape)):
             raise ReloomError(f"{self.item.file}: a chunk of {self.key} is not what {METADATA} says it is.")
-        return found.reshape(self.shape)
+        return found.reshape(self.shape), saved.checksums(of=[found])
 
     def __call__(self) -> Tensor:
-        return self._tensor
+        return self._opened[0]
 
     @property
     def nbytes(self) -> int:
         return self.item.length
 
     @property
-    def covers(self) -> tuple[Location, str]:
-        return self.item.file, "crc32"
+    def region(self) -> Region:
+        return Region(self.item.file, "crc32", self.item.offset, self.item.offset + self.item.length)
 
     def run(self) -> None:
-        for check in self.item.open().checksums():
+        for check in self._opened[1]:
             check.run()
 
 
@@ -87,7 +94,11 @@ def read_dcp(folder: Location, skip: Callable[[str], bool]) -> Dcp:
     """Only `.metadata` is read. Keys that `skip` accepts are listed and not examined."""
     where = folder / METADATA
     if (size := where.size()) > MAX_PICKLE_BYTES:
-        raise ReloomError(f"{where} has a pickle of {size:,} bytes; the limit is {MAX_PICKLE_BYTES:,}.")
+        raise ReloomError(
+            f"{where} has a pickle of {size:,} bytes; the limit is {MAX_PICKLE_BYTES:,}.", code="limit"
+        )
+    if size > _QUICKLY_READ_BYTES:
+        _refuse_early(where, size)
     match unpickle(where.open(), where, max_opcodes=MAX_METADATA_OPCODES):
         case Object(fields={"state_dict_metadata": dict(entries), "storage_data": dict(places)}):
             items = _items(folder, places, skip)
@@ -97,7 +108,7 @@ def read_dcp(folder: Location, skip: Callable[[str], bool]) -> Dcp:
     result = Dcp({}, {}, [], [])
     for key, entry in entries.items():
         if not isinstance(key, str) or not isinstance(entry, Object):
-            raise ReloomError(f"{where} is damaged: an entry is malformed.")
+            raise ReloomError(f"{where} is damaged: an entry is malformed.", code="damaged")
         if skip(key):
             result.skipped.append(key)
         elif entry.kind.endswith(".BytesStorageMetadata") and (key, None) in items:
@@ -106,9 +117,28 @@ def read_dcp(folder: Location, skip: Callable[[str], bool]) -> Dcp:
             result.tensors[key] = _assemble(where, key, entry, items, result.chunks)
     if unlisted := [key for key, starts in items if starts is not None and key not in result.tensors]:
         raise ReloomError(
-            f"{where} is damaged: it places chunks of {some(unlisted, 1)}, but has no such tensor."
+            f"{where} is damaged: it places chunks of {some(unlisted, 1)}, but has no such tensor.",
+            code="damaged",
         )
     return result
+
+
+def _refuse_early(where: Location, size: int) -> None:
+    """What its two ends show of a file that would take minutes to read."""
+    head = where.head(_SAMPLE_BYTES)
+    if where.read(size - 1, 1) != pickle.STOP:
+        raise ReloomError(f"{where} is cut short.", code="damaged")
+    count = position = 0
+    with suppress(ValueError):  # the sample ends within an opcode
+        for _, _, at in pickletools.genops(head):
+            count, position = count + 1, at or 0
+    if position > _SAMPLE_BYTES // 2 and count * size // position > MAX_METADATA_OPCODES:
+        raise ReloomError(
+            f"{where} has about {count * size // position:,} opcodes, past the limit of {MAX_METADATA_OPCODES:,}.",
+            code="limit",
+        )
+    if b"Metadata" not in head:
+        raise ReloomError(f"{where} is not the metadata of a torch distributed checkpoint.")
 
 
 def _require_apart(items: Iterable[Item]) -> None:
@@ -136,14 +166,17 @@ def _items(
             ) if is_count(offset) and is_count(length):
                 file, size = data_file(name)
             case _:
-                raise ReloomError(f"{folder / METADATA} is damaged: a chunk's place is malformed.")
+                raise ReloomError(
+                    f"{folder / METADATA} is damaged: a chunk's place is malformed.", code="damaged"
+                )
         if place.fields.get("transform_descriptors"):
             raise ReloomError(
                 f"{file}: {key} is compressed or otherwise transformed, which reloom does not read."
             )
         if offset + length > size:
             raise ReloomError(
-                f"{file} is cut short: {key} needs {offset + length:,} bytes, and it has {size:,}."
+                f"{file} is cut short: {key} needs {offset + length:,} bytes, and it has {size:,}.",
+                code="damaged",
             )
         starts = index.fields.get("offset")
         identity = (key, None if starts is None else _size(starts, file))
@@ -164,7 +197,9 @@ def _assemble(
         }:
             shape, dtype = _size(size, where), torch_dtype(stated)
         case _:
-            raise ReloomError(f"{where} is damaged: the entry for {key} is malformed or has no data.")
+            raise ReloomError(
+                f"{where} is damaged: the entry for {key} is malformed or has no data.", code="damaged"
+            )
     if dtype is None:
         raise ReloomError(f"{where}: {key} has a dtype that reloom does not read.")
     tiles: list[Tile] = []

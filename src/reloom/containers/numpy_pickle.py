@@ -49,7 +49,7 @@ class Arrays:
             case (1, shape, Object(maker=Global("numpy", "dtype")) as described, bool(is_fortran), data):
                 shape, dtype = checked_shape(shape, where), _dtype(described, where)
             case _:
-                raise ReloomError(f"{where} is damaged: its array's record is malformed.")
+                raise ReloomError(f"{where} is damaged: its array's record is malformed.", code="damaged")
         size = prod(shape) * dtype.itemsize
         source, offset = self._bytes(data, size, where)
         strides = dense_strides(shape[::-1])[::-1] if is_fortran else dense_strides(shape)
@@ -70,7 +70,9 @@ class Arrays:
                 if data not in self._short_texts:
                     self._short_texts[data] = InMemory(_latin1(data, where))
                 return self._short_texts[data], 0
-        raise ReloomError(f"{where} is damaged: it does not hold the {size:,} bytes that its shape needs.")
+        raise ReloomError(
+            f"{where} is damaged: it does not hold the {size:,} bytes that its shape needs.", code="damaged"
+        )
 
 
 def _dtype(described: Object, where: str) -> DType:
@@ -83,14 +85,16 @@ def _dtype(described: Object, where: str) -> DType:
             raise ReloomError(f"{where} is not little-endian.")
         case (str(code), *_), _:
             raise ReloomError(f"{where} has the NumPy dtype {code[:20]}, which reloom does not read.")
-    raise ReloomError(f"{where} is damaged: its dtype's record is malformed.")
+    raise ReloomError(f"{where} is damaged: its dtype's record is malformed.", code="damaged")
 
 
 def _latin1(text: str, where: object) -> bytes:
     try:
         return text.encode("latin-1")
     except UnicodeEncodeError:
-        raise ReloomError(f"{where} is damaged: an array's text does not stand for bytes.") from None
+        raise ReloomError(
+            f"{where} is damaged: an array's text does not stand for bytes.", code="damaged"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -116,10 +120,12 @@ class Latin1Text:
             counts.append(np.add.reduceat(leads, np.arange(0, len(leads), _PAGE // 8), dtype=np.uint16))
         pages = np.concatenate(counts)
         if (pages[1:-1] < _PAGE // 2).any():  # or a short range could span any amount of text
-            raise ReloomError(f"{self} is damaged: an array's text does not stand for bytes.")
+            raise ReloomError(f"{self} is damaged: an array's text does not stand for bytes.", code="damaged")
         before = np.cumsum(pages, dtype=np.int64)
         if before[-1] != self.size:
-            raise ReloomError(f"{self} is damaged: an array holds {before[-1]:,} bytes, not {self.size:,}.")
+            raise ReloomError(
+                f"{self} is damaged: an array holds {before[-1]:,} bytes, not {self.size:,}.", code="damaged"
+            )
         return before
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
@@ -140,7 +146,7 @@ class Latin1Text:
         places = np.flatnonzero(~is_second[:-1])[skipped : skipped + len(out)]
         is_sound = np.array_equal(has_second, is_second[1:]) and np.array_equal(has_second, here >= 0xC0)
         if not is_sound or len(places) != len(out) or (is_second[0] and not first):
-            raise ReloomError(f"{self} is damaged: an array's text does not stand for bytes.")
+            raise ReloomError(f"{self} is damaged: an array's text does not stand for bytes.", code="damaged")
         # U+0080 to U+00BF are C2 and the byte itself; U+00C0 to U+00FF are C3 and the byte less 64.
         values = here + has_second.view(BYTE) * (following + (here & 1) * 64 - here)
         np.take(values, places, out=out, mode="wrap")

@@ -95,7 +95,7 @@ def _read_pickle(file: Location) -> dict[str, Tensor]:
                 return outside[place]
             case {"data": array, "dtype": Object(state=int(number))} if is_array(array):
                 return _as_declared(arrays.tensor(array, name), number, f"{file}: {name}")
-        raise ReloomError(f"{file} is damaged: the record of {name} is malformed.")
+        raise ReloomError(f"{file} is damaged: the record of {name} is malformed.", code="damaged")
 
     return flatten(
         state, file, resolve=resolve, bytes_elsewhere=lambda: sum(t.nbytes for t in outside.values())
@@ -115,7 +115,7 @@ def _read_tensor(folder: Location) -> Tensor:
     meta, data = folder / "meta", folder / "out"
     described = _META.fullmatch(meta.read_all(MAX_META_BYTES).decode(errors="replace"))
     if not described:
-        raise ReloomError(f"{meta} is damaged: it does not state a shape and a data type.")
+        raise ReloomError(f"{meta} is damaged: it does not state a shape and a data type.", code="damaged")
     if described[2] not in _BY_LABEL:
         raise ReloomError(f"{meta} has the data type {described[2]}, which reloom does not read.")
     shape = checked_shape([int(size) for size in re.findall("[0-9]+", described[1])], meta)
@@ -124,7 +124,8 @@ def _read_tensor(folder: Location) -> Tensor:
     if size != needed:
         problem = "is cut short" if size < needed else "has stray bytes at its end"
         raise ReloomError(
-            f"{data} {problem}: the shape {list(shape)} needs {needed:,} bytes, and it has {size:,}."
+            f"{data} {problem}: the shape {list(shape)} needs {needed:,} bytes, and it has {size:,}.",
+            code="damaged",
         )
     return stored(data, 0, shape, dtype)
 

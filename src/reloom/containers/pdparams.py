@@ -25,7 +25,9 @@ _SPLIT_TABLE = "UnpackBigParamInfor@@"
 def read_pdparams(file: Location, pass_over: Callable[[str], None] = lambda name: None) -> dict[str, Tensor]:
     """The tensors by dotted name. `pass_over` is told of each number or text that is stored beside them."""
     if file.head(1) != b"\x80":
-        raise ReloomError(f"{file} is not a file that paddle.save wrote, or is cut short: it has no pickle.")
+        raise ReloomError(
+            f"{file} is not a file that paddle.save wrote, or is cut short: it has no pickle.", code="damaged"
+        )
     content, arrays = unpickle(file.open(), file), Arrays(file, {UINT16: BFLOAT16})
     if not isinstance(content, dict):
         raise ReloomError(f"{file} does not hold a state dict.")
@@ -43,7 +45,7 @@ def read_pdparams(file: Location, pass_over: Callable[[str], None] = lambda name
 
     tensors = flatten(content, file, resolve=resolve)
     if not isinstance(splits, dict):
-        raise ReloomError(f"{file} is damaged: its table of split tensors is malformed.")
+        raise ReloomError(f"{file} is damaged: its table of split tensors is malformed.", code="damaged")
     joined = {name: _joined(file, name, split, tensors) for name, split in splits.items()}
     return tensors | {str(name): tensor for name, tensor in joined.items()}
 
@@ -64,15 +66,21 @@ def _joined(file: Location, name: object, split: Any, tensors: dict[str, Tensor]
         case {"OriginShape": shape, "slices": [_, *_] as names} if name not in tensors:
             shape = checked_shape(shape, f"{file}: {name}")
         case _:
-            raise ReloomError(f"{file} is damaged: its record of the split tensor {name} is malformed.")
+            raise ReloomError(
+                f"{file} is damaged: its record of the split tensor {name} is malformed.", code="damaged"
+            )
     pieces = []
     for piece in names:
         if not isinstance(piece, str) or piece not in tensors:
-            raise ReloomError(f"{file} is damaged: a piece of the split tensor {name} is missing.")
+            raise ReloomError(
+                f"{file} is damaged: a piece of the split tensor {name} is missing.", code="damaged"
+            )
         pieces.append(tensors.pop(piece))
     is_flat = all((len(piece.shape), piece.dtype) == (1, pieces[0].dtype) for piece in pieces)
     if not is_flat or sum(piece.size for piece in pieces) != prod(shape):
-        raise ReloomError(f"{file} is damaged: the pieces of {name} do not make up the shape {list(shape)}.")
+        raise ReloomError(
+            f"{file} is damaged: the pieces of {name} do not make up the shape {list(shape)}.", code="damaged"
+        )
     return concat(pieces).reshape(shape)
 
 

@@ -49,7 +49,7 @@ def _made_plain(root: yaml.Node, file: Location) -> yaml.Node:
             children = _children(node, file)
             if (count := count + len(children)) > MAX_YAML_VALUES:
                 raise ReloomError(
-                    f"{file} is past the limit of {MAX_YAML_VALUES:,} values, aliases included."
+                    f"{file} is past the limit of {MAX_YAML_VALUES:,} values, aliases included.", code="limit"
                 )
             below += children
         level = below
@@ -65,7 +65,7 @@ def _children(node: yaml.Node, file: Location) -> list[yaml.Node]:
         node.__class__, node.tag, node.value = yaml.ScalarNode, _CORE + "null", f"at {node.start_mark.index}"
     if isinstance(node, yaml.ScalarNode):
         if node.tag in (_CORE + "int", _CORE + "float") and len(node.value) > _MAX_DIGITS:
-            raise ReloomError(f"{file} has a number past the limit of {_MAX_DIGITS} digits.")
+            raise ReloomError(f"{file} has a number past the limit of {_MAX_DIGITS} digits.", code="limit")
         return []
     if isinstance(node, yaml.SequenceNode):
         return list(node.value)

@@ -45,11 +45,18 @@ def read_safetensors(file: Location) -> Safetensors:
     size = file.size()
     length = int.from_bytes(file.head(8), "little")
     if not is_safetensors(file):
-        raise ReloomError(f"{file} is not a safetensors file, or is cut short: it has no header.")
+        raise ReloomError(
+            f"{file} is not a safetensors file, or is cut short: it has no header.", code="damaged"
+        )
     if length > MAX_HEADER_BYTES:
-        raise ReloomError(f"{file} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}.")
+        raise ReloomError(
+            f"{file} claims a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}.", code="limit"
+        )
     if 8 + length > size:
-        raise ReloomError(f"{file} is cut short: its header needs {8 + length:,} bytes, and it has {size:,}.")
+        raise ReloomError(
+            f"{file} is cut short: its header needs {8 + length:,} bytes, and it has {size:,}.",
+            code="damaged",
+        )
     header = parse_json(file.read(8, length), f"The header of {file}")
     metadata = header.pop("__metadata__", None)
     tensors, ranges = {}, []
@@ -79,7 +86,9 @@ def _require_back_to_back(file: Location, ranges: list[tuple[int, int, str]], av
         end = stop
     if end != available:
         problem = "is cut short" if end > available else "has stray bytes at its end"
-        raise ReloomError(f"{file} {problem}: its tensors need {end:,} bytes, and it holds {available:,}.")
+        raise ReloomError(
+            f"{file} {problem}: its tensors need {end:,} bytes, and it holds {available:,}.", code="damaged"
+        )
 
 
 def safetensors_parts(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> list[Part]:

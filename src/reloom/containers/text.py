@@ -32,7 +32,7 @@ def parse_json(content: bytes, where: object) -> dict[str, Any]:
         return result
 
     if len(content) > MAX_JSON_VALUES and sum(map(content.count, b",[{")) > MAX_JSON_VALUES:
-        raise ReloomError(f"{where} is past the limit of {MAX_JSON_VALUES:,} JSON values.")
+        raise ReloomError(f"{where} is past the limit of {MAX_JSON_VALUES:,} JSON values.", code="limit")
     try:
         parsed = json.loads(content, object_pairs_hook=without_duplicates)
     except (ValueError, RecursionError) as error:

@@ -77,7 +77,9 @@ class _Reader:
             else:
                 self.bundle.others.append(name)
         if self.table and not self.bundle.others:
-            raise ReloomError(f"{self.index} is damaged: it has pieces that belong to no variable.")
+            raise ReloomError(
+                f"{self.index} is damaged: it has pieces that belong to no variable.", code="damaged"
+            )
         for file, ranges in self.ranges.items():
             _require_apart_and_inside(file, sorted(ranges))
         return self.bundle
@@ -87,13 +89,14 @@ class _Reader:
 
     def piece(self, name: str, entry: Any) -> Tensor:
         if not 0 <= entry.shard < self.bundle.shards or entry.offset < 0:
-            raise ReloomError(f"{self.index} is damaged: {name} lies outside the data files.")
+            raise ReloomError(f"{self.index} is damaged: {name} lies outside the data files.", code="damaged")
         prefix = self.index.name.removesuffix(".index")
         file = self.index.parent / data_file(prefix, entry.shard, self.bundle.shards)
         tensor = stored(file, entry.offset, self.shape(name, entry), _DTYPES[entry.dtype])
         if tensor.nbytes != entry.size:
             raise ReloomError(
-                f"{self.index} is damaged: {name} has the shape {list(tensor.shape)}, but {entry.size:,} bytes."
+                f"{self.index} is damaged: {name} has the shape {list(tensor.shape)}, but {entry.size:,} bytes.",
+                code="damaged",
             )
         if tensor.size:
             self.ranges.setdefault(file, []).append((entry.offset, entry.offset + entry.size, name))
@@ -108,14 +111,18 @@ class _Reader:
             extents = [(e.start, e.length if e.HasField("length") else _WHOLE_AXIS) for e in cut.extents]
             value = self.table.pop(_piece_key(key, extents), None) if len(extents) == len(shape) else None
             if value is None:
-                raise ReloomError(f"{self.index} is damaged: a piece of {name} is missing.")
+                raise ReloomError(f"{self.index} is damaged: a piece of {name} is missing.", code="damaged")
             piece = parse("Entry", value, f"{self.index}: {name}")
             sizes = [size if n == _WHOLE_AXIS else n for (_, n), size in zip(extents, shape, strict=True)]
             if piece.dtype != entry.dtype or list(self.shape(name, piece)) != sizes:
-                raise ReloomError(f"{self.index} is damaged: a piece of {name} has another shape or dtype.")
+                raise ReloomError(
+                    f"{self.index} is damaged: a piece of {name} has another shape or dtype.", code="damaged"
+                )
             tiles.append((tuple(start for start, _ in extents), self.piece(name, piece)))
         if not tile_exactly(shape, [(starts, tile.shape) for starts, tile in tiles]):
-            raise ReloomError(f"{self.index} is damaged: the pieces of {name} overlap or leave a gap.")
+            raise ReloomError(
+                f"{self.index} is damaged: the pieces of {name} overlap or leave a gap.", code="damaged"
+            )
         return mosaic(shape, _DTYPES[entry.dtype], tiles)
 
 
@@ -137,7 +144,9 @@ def _require_apart_and_inside(file: Location, ranges: list[tuple[int, int, str]]
             raise ReloomError(f"{file}: {second} overlaps {first}.")
     needed, size = ranges[-1][1], file.size()
     if needed > size:
-        raise ReloomError(f"{file} is cut short: its tensors need {needed:,} bytes, and it has {size:,}.")
+        raise ReloomError(
+            f"{file} is cut short: its tensors need {needed:,} bytes, and it has {size:,}.", code="damaged"
+        )
 
 
 def bundle_files(prefix: str, shards: Sequence[Mapping[str, Tensor]]) -> list[OutputFile]:

@@ -66,7 +66,9 @@ def parse(name: str, data: bytes, where: object) -> Any:
     try:
         return message(name).FromString(data)
     except DecodeError:
-        raise ReloomError(f"{where} is damaged: it is not the protobuf message that it should be.") from None
+        raise ReloomError(
+            f"{where} is damaged: it is not the protobuf message that it should be.", code="damaged"
+        ) from None
 
 
 def parse_text(name: str, text: str, where: object) -> Any:

@@ -35,7 +35,9 @@ def is_table(file: Location) -> bool:
 
 def read_table(file: Location) -> dict[bytes, bytes]:
     if not is_table(file):
-        raise ReloomError(f"{file} is cut short, or is not the index of a TensorFlow checkpoint.")
+        raise ReloomError(
+            f"{file} is cut short, or is not the index of a TensorFlow checkpoint.", code="damaged"
+        )
     content = file.read_all(MAX_TABLE_BYTES)
     footer = _Cursor(content[-_FOOTER_BYTES:], file)
     footer.handle()  # of the meta block, which is empty
@@ -44,13 +46,13 @@ def read_table(file: Location) -> dict[bytes, bytes]:
     for _, handle in _entries(_block(content, *footer.handle(), file), file):
         offset, size = _Cursor(handle, file).handle()
         if offset < end:
-            raise ReloomError(f"{file} is damaged: its blocks overlap.")
+            raise ReloomError(f"{file} is damaged: its blocks overlap.", code="damaged")
         end = offset + size + _TRAILER_BYTES
         for key, value in _entries(_block(content, offset, size, file), file):
             if key in table:
                 raise ReloomError(f"{file} has the key {key!r} twice.")
             if len(table) == MAX_ENTRIES:
-                raise ReloomError(f"{file} is past the limit of {MAX_ENTRIES:,} entries.")
+                raise ReloomError(f"{file} is past the limit of {MAX_ENTRIES:,} entries.", code="limit")
             table[key] = value
     return table
 
@@ -58,10 +60,12 @@ def read_table(file: Location) -> dict[bytes, bytes]:
 def _block(content: bytes, offset: int, size: int, file: Location) -> bytes:
     end = offset + size
     if size < 4 or end + _TRAILER_BYTES > len(content) - _FOOTER_BYTES:
-        raise ReloomError(f"{file} is damaged: a block lies outside the file.")
+        raise ReloomError(f"{file} is damaged: a block lies outside the file.", code="damaged")
     compression, crc = struct.unpack_from("<BI", content, end)
     if masked(checksum("crc32c", content[offset : end + 1])) != crc:
-        raise ReloomError(f"{file} is damaged: the checksum of the block at byte {offset:,} is wrong.")
+        raise ReloomError(
+            f"{file} is damaged: the checksum of the block at byte {offset:,} is wrong.", code="damaged"
+        )
     if compression:
         raise ReloomError(
             f"{file} is compressed, as only early versions of TensorFlow wrote it. Save it with a later one."
@@ -72,15 +76,18 @@ def _block(content: bytes, offset: int, size: int, file: Location) -> bytes:
 def _entries(block: bytes, file: Location) -> Iterator[tuple[bytes, bytes]]:
     length = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)  # restart points end a block
     if length < 0:
-        raise ReloomError(f"{file} is damaged: a block has more restart points than room.")
+        raise ReloomError(f"{file} is damaged: a block has more restart points than room.", code="damaged")
     cursor, key = _Cursor(block[:length], file), b""
     while cursor.position < length:
         shared, added, value_length = cursor.number(), cursor.number(), cursor.number()
         if shared > len(key) or shared + added > MAX_KEY_BYTES:
-            raise ReloomError(f"{file} is damaged, or has a name past the limit of {MAX_KEY_BYTES:,} bytes.")
+            raise ReloomError(
+                f"{file} is damaged, or has a name past the limit of {MAX_KEY_BYTES:,} bytes.", code="limit"
+            )
         if value_length > MAX_VALUE_BYTES:
             raise ReloomError(
-                f"{file} is damaged, or has an entry past the limit of {MAX_VALUE_BYTES:,} bytes."
+                f"{file} is damaged, or has an entry past the limit of {MAX_VALUE_BYTES:,} bytes.",
+                code="limit",
             )
         key = key[:shared] + cursor.take(added)
         yield key, cursor.take(value_length)
@@ -93,7 +100,9 @@ class _Cursor:
     def take(self, length: int) -> bytes:
         start, self.position = self.position, self.position + length
         if self.position > len(self.data):
-            raise ReloomError(f"{self.file} is damaged: an entry runs past the end of its block.")
+            raise ReloomError(
+                f"{self.file} is damaged: an entry runs past the end of its block.", code="damaged"
+            )
         return self.data[start : self.position]
 
     def number(self) -> int:
@@ -103,7 +112,7 @@ class _Cursor:
             value |= (byte & 0x7F) << shift
             if byte < 0x80:
                 return value
-        raise ReloomError(f"{self.file} is damaged: a number has no end.")
+        raise ReloomError(f"{self.file} is damaged: a number has no end.", code="damaged")
 
     def handle(self) -> tuple[int, int]:
         """A block's offset and size."""

@@ -68,7 +68,7 @@ def is_torch_file(file: Location) -> bool:
 
 def read_torch_file(file: Location) -> TorchFile:
     if not is_torch_file(file):
-        raise ReloomError(f"{file} is not a file that torch.save wrote, or is cut short.")
+        raise ReloomError(f"{file} is not a file that torch.save wrote, or is cut short.", code="damaged")
     return read_torch_zip(file, 0, file.size()) if file.head(2) == b"PK" else _read_stream(file)
 
 
@@ -84,7 +84,7 @@ def read_torch_zip(file: Location, start: int, length: int) -> TorchFile:
     pickled = members["data.pkl"]
     if pickled.size > MAX_PICKLE_BYTES:
         raise ReloomError(
-            f"{file} has a pickle of {pickled.size:,} bytes; the limit is {MAX_PICKLE_BYTES:,}."
+            f"{file} has a pickle of {pickled.size:,} bytes; the limit is {MAX_PICKLE_BYTES:,}.", code="limit"
         )
     if pickled.crc:
         pickled.check().run()
@@ -110,16 +110,18 @@ def _read_stream(file: Location) -> TorchFile:
     unpickle(stream, file, note_storage)
     keys, storages = unpickle(stream, file), {}
     if not isinstance(keys, list) or not all(isinstance(key, str) and key in itemsizes for key in keys):
-        raise ReloomError(f"{file} is damaged: it lists a storage that no tensor uses.")
+        raise ReloomError(f"{file} is damaged: it lists a storage that no tensor uses.", code="damaged")
     offset = stream.tell()
     for key in keys:
         if key in storages:
-            raise ReloomError(f"{file} is damaged: it has the storage {key:.200} twice.")
+            raise ReloomError(f"{file} is damaged: it has the storage {key:.200} twice.", code="damaged")
         length = int.from_bytes(file.read(offset, 8), "little") * itemsizes[key]
         storages[key] = (offset + 8, length)
         offset += 8 + length
         if offset > size:
-            raise ReloomError(f"{file} is cut short: it needs {offset:,} bytes or more, and has {size:,}.")
+            raise ReloomError(
+                f"{file} is cut short: it needs {offset:,} bytes or more, and has {size:,}.", code="damaged"
+            )
     stream.seek(start)
     return TorchFile(unpickle(stream, file, _rebuilder(file, storages)), [])
 
@@ -151,7 +153,7 @@ def _view(file: Location, storages: dict[str, tuple[int, int]], call: Object) ->
         ) if max(len(call.args), len(reference)) <= _MAX_ARGUMENTS and len(strides) <= MAX_RANK:
             rest, view = call.args[4:], list(reference[5:])
         case _:
-            raise ReloomError(f"{file} is damaged: a tensor's record is malformed.")
+            raise ReloomError(f"{file} is damaged: a tensor's record is malformed.", code="damaged")
     dtype = (
         torch_dtype(rest[2]) if call.kind.endswith("v3") and len(rest) > 2 else _STORAGE_DTYPES.get(storage)
     )
@@ -159,9 +161,9 @@ def _view(file: Location, storages: dict[str, tuple[int, int]], call: Object) ->
     if dtype is None or is_negated_or_conjugated or view not in ([], [None]):
         return call  # refused by name if it turns out to be a weight
     if key not in storages:
-        raise ReloomError(f"{file} is damaged: the storage {key:.200} is missing.")
+        raise ReloomError(f"{file} is damaged: the storage {key:.200} is missing.", code="damaged")
     if not is_count(skip) or not all(map(is_count, strides)):
-        raise ReloomError(f"{file} is damaged: a tensor has a negative offset or stride.")
+        raise ReloomError(f"{file} is damaged: a tensor has a negative offset or stride.", code="damaged")
     (offset, length), skipped = storages[key], skip * dtype.itemsize
     return strided(file, offset + skipped, length - skipped, checked_shape(shape, file), strides, dtype)
 
@@ -187,7 +189,9 @@ def flatten(
 
     def walk(value: Any, name: str, depth: int) -> None:
         if len(name) > MAX_NAME_LENGTH:
-            raise ReloomError(f"{where}: {name:.80}... is past the limit of {MAX_NAME_LENGTH:,} characters.")
+            raise ReloomError(
+                f"{where}: {name:.80}... is past the limit of {MAX_NAME_LENGTH:,} characters.", code="limit"
+            )
         value = resolve(value, name)
         if isinstance(value, Object) and value.items:
             value = value.items
@@ -218,7 +222,8 @@ def require_backed(tensors: Iterable[Tensor], file: Location, bytes_elsewhere: i
     if described > MAX_REPETITION * held:
         raise ReloomError(
             f"{file} describes {described:,} bytes of tensors with the {held:,} that it has; "
-            f"the limit is {MAX_REPETITION} times as many."
+            f"the limit is {MAX_REPETITION} times as many.",
+            code="limit",
         )
 
 

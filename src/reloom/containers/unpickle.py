@@ -34,7 +34,7 @@ def unpickle(
         return _Machine(stream, where, recognise).run(max_opcodes)
     except (IndexError, KeyError, TypeError, ValueError, AttributeError):
         raise ReloomError(
-            f"{where} is damaged: its pickle is malformed near byte {stream.tell():,}."
+            f"{where} is damaged: its pickle is malformed near byte {stream.tell():,}.", code="damaged"
         ) from None
 
 
@@ -59,7 +59,7 @@ class _Machine:
                 return self.stack.pop()
             else:
                 self.refuse(f"has the unsupported pickle opcode {code!r}" if code else "is cut short")
-        raise ReloomError(f"{self.where} is past the limit of {max_opcodes:,} pickle opcodes.")
+        raise ReloomError(f"{self.where} is past the limit of {max_opcodes:,} pickle opcodes.", code="limit")
 
     def _actions(self) -> dict[str, Callable[[], object]]:
         stack, memo, number, marked = self.stack, self.memo, self.number, self.marked
@@ -117,7 +117,7 @@ class _Machine:
         }
 
     def refuse(self, problem: str) -> NoReturn:
-        raise ReloomError(f"{self.where} {problem}.")
+        raise ReloomError(f"{self.where} {problem}.", code="damaged")
 
     def take(self, length: int) -> bytes:
         data = self.stream.read(length)

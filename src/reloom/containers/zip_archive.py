@@ -51,7 +51,8 @@ class _Bounded(io.BufferedReader):
     def read(self, size: int | None = -1, /) -> bytes:
         if size is not None and size > MAX_DIRECTORY_BYTES:
             raise ReloomError(
-                f"{self._file} claims a zip directory of {size:,} bytes; the limit is {MAX_DIRECTORY_BYTES:,}."
+                f"{self._file} claims a zip directory of {size:,} bytes; the limit is {MAX_DIRECTORY_BYTES:,}.",
+                code="limit",
             )
         return super().read(size)
 
@@ -69,7 +70,7 @@ def read_members(file: Location, start: int, length: int) -> dict[str, Member]:
         OverflowError,
     ) as error:
         raise ReloomError(
-            f"{file} is cut short or damaged: its zip directory is unreadable ({error})."
+            f"{file} is cut short or damaged: its zip directory is unreadable ({error}).", code="damaged"
         ) from None
     headers = [memoryview(bytearray(_LOCAL_HEADER.size)) for _ in entries]
     file.read_ranges(  # all in one call, which object storage answers with concurrent requests
@@ -85,15 +86,17 @@ def read_members(file: Location, start: int, length: int) -> dict[str, Member]:
         if entry.compress_type != zipfile.ZIP_STORED:
             raise ReloomError(f"{file}: {name} is compressed, which torch.save never does. Save it again.")
         if not 0 <= entry.header_offset <= length - _LOCAL_HEADER.size:
-            raise ReloomError(f"{file} is damaged: {name} starts outside the archive.")
+            raise ReloomError(f"{file} is damaged: {name} starts outside the archive.", code="damaged")
         magic, *_, name_length, extra_length = _LOCAL_HEADER.unpack(header)
         offset = entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length
         if magic != b"PK\x03\x04" or offset + entry.file_size > length:
-            raise ReloomError(f"{file} is damaged: {name} is not where the zip directory says.")
+            raise ReloomError(
+                f"{file} is damaged: {name} is not where the zip directory says.", code="damaged"
+            )
         members[name] = Member(file, name, start + offset, entry.file_size, entry.CRC)
     for first, second in pairwise(sorted(members.values(), key=lambda member: member.offset)):
         if second.offset < first.offset + first.size:
-            raise ReloomError(f"{file} is damaged: {second.name} overlaps {first.name}.")
+            raise ReloomError(f"{file} is damaged: {second.name} overlaps {first.name}.", code="damaged")
     return members
 
 

@@ -8,6 +8,7 @@ from reloom.containers.text import read_json
 from reloom.families.settings import Settings
 from reloom.layouts.options import Option
 from reloom.layouts.options import Options as Options
+from reloom.layouts.saves import Save
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
 from reloom.storage.location import Location
@@ -35,3 +36,8 @@ class Layout:
     write: Callable[[Model, Options, Remarks], Written] | None = None
     read_config: Callable[[Location], Mapping[str, Any]] = read_json  # --config, in Hugging Face's keys
     options: Sequence[Option] = ()
+    # The next three decide what `--overwrite` may delete, so they name nothing that is not surely the layout's.
+    marks: Sequence[str] = ()  # its config or tracker: without one of these, a top folder is no checkpoint
+    files: Sequence[str] = ()  # globs of its files in the top folder, the marks among them
+    saves: Callable[[Location], Sequence[Save]] = lambda run: ()  # given any folder
+    companion_folders: Callable[[Location], Sequence[Location]] = lambda path: ()  # beside the top folder

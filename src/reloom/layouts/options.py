@@ -52,7 +52,7 @@ def switch(name: str, help: str) -> Option:
 def choice(name: str, words: tuple[str, ...], help: str) -> Option:
     def parse(flag: str, value: object) -> object:
         if value not in words:
-            raise ReloomError(f"{flag} {value} is neither {' nor '.join(words)}.")
+            raise ReloomError(f"{flag} {value} is neither {' nor '.join(words)}.", code="usage")
         return value
 
     return Option(name, "NAME", help, parse)
@@ -60,7 +60,7 @@ def choice(name: str, words: tuple[str, ...], help: str) -> Option:
 
 def require_count(flag: str, value: object, most: int) -> int:
     if type(value) is not int or not 1 <= value <= most:
-        raise ReloomError(f"{flag} must be a whole number from 1 to {most:,}, not {value!r}.")
+        raise ReloomError(f"{flag} must be a whole number from 1 to {most:,}, not {value!r}.", code="usage")
     return value
 
 
@@ -70,7 +70,7 @@ def _parse_size(flag: str, size: int | str) -> int:
     power = " kmgt".index((match[2] or " ").lower()) if match else 0
     total = int(float(match[1]) * (1024 if match[3] else 1000) ** power) if match else 0
     if not total:
-        raise ReloomError(f"{flag} {size} is not a size such as 5GB or 500MiB.")
+        raise ReloomError(f"{flag} {size} is not a size such as 5GB or 500MiB.", code="usage")
     return total
 
 

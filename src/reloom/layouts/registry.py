@@ -6,6 +6,8 @@ from reloom.errors import ReloomError
 from reloom.layouts import deepspeed, hf, libai, megatron, paddle, tf_bert
 from reloom.layouts.base import Layout
 from reloom.layouts.options import Option, Options
+from reloom.layouts.saves import Save
+from reloom.storage.location import Location
 
 # hf comes last: other layouts reuse its file names.
 LAYOUTS = {
@@ -26,8 +28,18 @@ LAYOUTS = {
 
 def layout_named(name: str) -> Layout:
     if name not in LAYOUTS:
-        raise ReloomError(f"There is no layout called {name}. There are: {', '.join(sorted(LAYOUTS))}.")
+        raise ReloomError(
+            f"There is no layout called {name}. There are: {', '.join(sorted(LAYOUTS))}.", code="usage"
+        )
     return LAYOUTS[name]
+
+
+def saves_in(run: Location) -> list[Save]:
+    """The saves of a run of any layout, oldest first."""
+    for find in dict.fromkeys(layout.saves for layout in LAYOUTS.values()):
+        if saves := find(run):
+            return sorted(saves, key=lambda save: (save.number is None, save.number or 0, save.name))
+    return []
 
 
 def declared_options() -> dict[str, tuple[Option, list[str]]]:
@@ -50,7 +62,8 @@ def options_for(layout: Layout, keywords: Mapping[str, object]) -> Options:
             continue
         if name not in own:
             raise ReloomError(
-                f"{option.flag} has no meaning for --to {layout.name}; it applies to {' or '.join(takers)}."
+                f"{option.flag} has no meaning for --to {layout.name}; it applies to {' or '.join(takers)}.",
+                code="usage",
             )
         given[name] = own[name].parse(option.flag, value)
     return Options(**given)

@@ -64,3 +64,9 @@ def shard_files(
     }
     files = [OutputFile(file, parts(shard)) for file, shard in named.items()]
     return [*files, OutputFile(name + INDEX, [json_bytes(index)], makes_loadable=True)]
+
+
+def shard_globs(name: str) -> tuple[str, ...]:
+    """Every name that `shard_files` may give."""
+    stem, _, extension = name.rpartition(".")
+    return name, name + INDEX, f"{stem}-[0-9]*-of-[0-9]*.{extension}"

@@ -20,11 +20,12 @@ from reloom.families.hf_names import fit_to_class, hf_named
 from reloom.kernels.arrays import to_torch
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
-from reloom.pipeline.executor import default_workers, run_checks
+from reloom.pipeline.integrity import Integrity
 from reloom.pipeline.source import PathLike, Source, open_source
 from reloom.tensor.computed import Dequantised, cast
 from reloom.tensor.dtypes import FLOAT32, DType, parse_float_dtype
 from reloom.tensor.lazy import Tensor
+from reloom.tensor.tally import Tally
 
 # Keys by which a config makes transformers choose code, which it may fetch from the Hub.
 _CHOOSES_CODE = re.compile(
@@ -63,7 +64,8 @@ def build(source: Source, dtype: DType, notes: list[str], **options: Any) -> Pre
     model = fit_to_class(source.model, remarks)
     settings = model.hf_config()
     model_class = _class_of(settings)
-    run_checks(source.ledger.checks, default_workers(), lambda step, done, total: None)
+    integrity = Integrity(source)
+    integrity.before()
     notes += remarks.warnings
     if remarks.dropped:
         notes.append(f"{model_class.__name__} has no place for {some(remarks.dropped)}.")
@@ -71,7 +73,10 @@ def build(source: Source, dtype: DType, notes: list[str], **options: Any) -> Pre
         notes.append(f"The checkpoint's own code is not run; transformers' {model_class.__name__} stands in.")
 
     failures: list[ReloomError] = []
-    state = {name: _OnDemand(tensor, dtype, failures) for name, (tensor, _) in hf_named(model).items()}
+    state = {
+        name: _OnDemand(tensor, dtype, failures, integrity.tally)
+        for name, (tensor, _) in hf_named(model).items()
+    }
     if model_class.can_generate() and (generation := _generation_config(model, notes)):
         options.setdefault("generation_config", generation)
     try:
@@ -88,6 +93,7 @@ def build(source: Source, dtype: DType, notes: list[str], **options: Any) -> Pre
     finally:
         if failures:  # transformers reports an error of reading as one of its own, or only logs it
             raise failures[0]
+    integrity.after(model.tensors.values())
     _account(model, model_class.__name__, loading, notes)
     built.config.name_or_path = built.name_or_path = str(source.path)
     return built  # type: ignore[no-any-return]
@@ -111,13 +117,15 @@ class _OnDemand:
     tensor: Tensor
     dtype: DType
     failures: list[ReloomError]
+    tally: Tally
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         tensor = self.tensor
         try:
             if isinstance(tensor, Dequantised):
                 tensor = cast(tensor, self.dtype, tensor.name)
-            return to_torch(tensor)[index]
+            with self.tally.in_use():
+                return to_torch(tensor)[index]
         except ReloomError as failure:
             self.failures.append(failure)
             raise

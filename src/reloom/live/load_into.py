@@ -12,7 +12,7 @@ from reloom.errors import ReloomError, some
 from reloom.kernels.arrays import to_torch
 from reloom.live.names import for_module, unwrapped
 from reloom.model.ledger import Remarks
-from reloom.pipeline.executor import default_workers, run_checks
+from reloom.pipeline.integrity import Integrity
 from reloom.pipeline.source import PathLike, open_source
 from reloom.tensor.checks import same_bits
 from reloom.tensor.computed import cast
@@ -69,10 +69,15 @@ def load_into(
             f"The checkpoint has nothing for {some(vital)}, so the module would be partly random. "
             "If transformers renames this model's tensors as it loads them, use reloom.load."
         )
-    run_checks(source.ledger.checks, default_workers(), lambda step, done, total: None)
+    integrity = Integrity(source)
+    integrity.before()
+    integrity.after(
+        [tensor for _, tensor in copies.values()]
+    )  # a read of its own, as a refusal must change nothing
 
     for name, tensor in copies.values():
         _copy(tensor, live[name])
+    source.require_unchanged()
     for warning in source.ledger.warnings + remarks.warnings:
         warnings.warn(warning, stacklevel=2)
     used = {role for _, roles in found.values() for role in roles}

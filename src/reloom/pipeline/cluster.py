@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import islice
 from typing import Any
 from unittest.mock import patch
@@ -18,7 +18,7 @@ from reloom.storage.urls import without_credentials
 try:
     import ray
 except ImportError:
-    raise ReloomError("--ray needs Ray. Install reloom's `ray` extra.") from None
+    raise ReloomError("--ray needs Ray. Install reloom's `ray` extra.", code="dependency") from None
 
 RETRIES = 5  # of a task whose worker or node died
 # Ray asks a cloud's metadata server about any TPU that it finds.
@@ -34,13 +34,19 @@ def on_loopback() -> Iterator[None]:
     # Despite its name, this setting decides everywhere whether Ray routes to 8.8.8.8 to learn its address.
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     settings["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN", _TOKEN)  # or Ray leaves one in ~/.ray
-    with (
-        patch.dict(os.environ, settings),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # Even with no dashboard and no usage statistics, this server asks three clouds' metadata addresses
-        # where it is. Tasks do not need it, and Ray has no setting that leaves it out.
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+    with ExitStack() as patches:
+        patches.enter_context(patch.dict(os.environ, settings))
+        try:
+            patches.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            # Even with no dashboard and no usage statistics, this server asks three clouds' metadata addresses
+            # where it is. Tasks do not need it, and Ray has no setting that leaves it out.
+            patches.enter_context(patch("ray._private.node.Node.start_api_server"))
+        except (AttributeError, ImportError):
+            raise ReloomError(
+                f"--ray local cannot keep Ray {ray.__version__} on loopback. Install Ray 2.61, "
+                "or start a cluster yourself and give its address.",
+                code="dependency",
+            ) from None
         yield
 
 

@@ -1,76 +1,168 @@
 """`reloom.convert`: plan the whole output, then stream it."""
 
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import MISSING, dataclass, fields, replace
+from typing import Any, Literal, overload
 
+from reloom.errors import ReloomError
+from reloom.layouts.base import Layout, Options
 from reloom.layouts.options import require_count
 from reloom.layouts.registry import layout_named, options_for
-from reloom.pipeline.destination import draft_for, require_apart, require_replaceable
+from reloom.pipeline.destination import destination_at, draft_for, require_apart
 from reloom.pipeline.executor import MAX_WORKERS, Progress, Workers, default_workers
+from reloom.pipeline.identity import fingerprint
 from reloom.pipeline.planning import plan_conversion
-from reloom.pipeline.publishing import Publication
+from reloom.pipeline.publishing import Publication, refusing_to_write
+from reloom.pipeline.replacing import require_replaceable
 from reloom.pipeline.report import Report
+from reloom.pipeline.runs import Export, Iterations, export_saves, require_all_exported
 from reloom.pipeline.source import PathLike, open_source
 from reloom.storage.location import Location, noting_files
-from reloom.tensor.dtypes import parse_float_dtype
+from reloom.tensor.dtypes import DType, parse_float_dtype
 
 
+@overload
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    to: str = ...,
+    *,
+    iterations: None = None,
+    watch: Literal[False] = False,
+    **keywords: Any,
+) -> Report: ...
+@overload
+def convert(src: PathLike, dst: PathLike, to: str = ..., **keywords: Any) -> list[Report]: ...
 def convert(
     src: PathLike,
     dst: PathLike,
     to: str = "hf",
     *,
-    from_: str | None = None,
-    config: PathLike | None = None,
-    set: Mapping[str, Any] | None = None,
-    drop: Iterable[str] = (),
-    dtype: object = None,
-    check: bool = False,
-    dry_run: bool = False,
-    overwrite: bool = False,
-    resume: bool = False,
-    workers: int | None = None,
-    ray: str | None = None,
-    progress: Progress | None = None,
-    **layout_options: Any,
-) -> Report:
-    """Converts the checkpoint at `src` into a new folder `dst`, or raises ReloomError and leaves none.
+    iterations: Iterations | None = None,
+    watch: bool = False,
+    **keywords: Any,
+) -> Report | list[Report]:
+    """Converts the checkpoint at `src` into the folder `dst`, or raises ReloomError and leaves it as it was.
 
-    Either may be an fsspec URL. The keywords are the flags of `reloom convert`, with those that each
-    layout declares, such as `tp`. `progress` is called with a step's name, the bytes done and the bytes in all.
+    Either may be an fsspec URL. The keywords are the flags of `reloom convert`: `from_`, `config`, `set`,
+    `drop`, `dtype`, `check`, `dry_run`, `overwrite`, `resume`, `workers`, `ray`, and those that each layout
+    declares, such as `tp`. `progress` is called with a step's name, the bytes done and the bytes in all.
+
+    With `iterations` or `watch`, `src` is a run, each save gets a folder in `dst`, and the result is a list.
     """
-    layout = layout_named(to)
-    options = options_for(layout, layout_options)
-    workers = default_workers() if workers is None else workers
-    require_count("--workers", workers, MAX_WORKERS)
-    wanted_dtype = None if dtype is None else parse_float_dtype(dtype)
-    destination = Location.of(dst)
-    require_apart(destination, Location.of(src))
-    draft = draft_for(destination)
-    if not draft.partial.is_dir() and draft.is_occupied():  # before any download; else the journal decides
-        require_replaceable(destination, overwrite)
+    conversion = Conversion.of(to, **keywords)
+    if iterations is None and not watch:
+        return conversion.run(src, dst)
+    exports = {}
+    for export in conversion.run_on_saves(src, dst, iterations, watch):
+        if watch and export.refusal:
+            warnings.warn(f"{export.save.name} will be tried again: {export.refusal}", stacklevel=2)
+        exports[export.save.name] = export
+    require_all_exported(exports.values())
+    return [export.report for export in exports.values() if export.report]
 
-    drop = [drop] if isinstance(drop, str) else list(drop)
-    with noting_files() as source_files:
-        source = open_source(src, from_=from_, config=config, set=set, drop=drop, download=not dry_run)
-        plan = plan_conversion(source, layout, options, wanted_dtype)
-    require_apart(destination, source.path, source_files)
-    if not dry_run:
-        choices = {"to": layout.name, "from": source.layout.name, "dtype": wanted_dtype, "check": check}
-        with _workers(workers, ray) as running:
-            Publication(
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """All that was asked for, but for the two places."""
+
+    layout: Layout
+    options: Options
+    dtype: DType | None
+    drop: list[str]
+    workers: int
+    from_: str | None = None
+    config: PathLike | None = None
+    set: Mapping[str, Any] | None = None
+    check: bool = False
+    dry_run: bool = False
+    overwrite: bool = False
+    resume: bool = False
+    ray: str | None = None
+    progress: Progress | None = None
+
+    @classmethod
+    def of(
+        cls,
+        to: str,
+        *,
+        dtype: object = None,
+        drop: Iterable[str] = (),
+        workers: int | None = None,
+        **keywords: Any,
+    ) -> "Conversion":
+        layout = layout_named(to)
+        plain = {entry.name for entry in fields(cls) if entry.default is not MISSING}
+        return cls(
+            layout=layout,
+            options=options_for(
+                layout, {name: value for name, value in keywords.items() if name not in plain}
+            ),
+            dtype=None if dtype is None else parse_float_dtype(dtype),
+            drop=[drop] if isinstance(drop, str) else list(drop),
+            workers=require_count(
+                "--workers", default_workers() if workers is None else workers, MAX_WORKERS
+            ),
+            **{name: value for name, value in keywords.items() if name in plain},
+        )
+
+    def run(self, src: PathLike | Location, dst: PathLike | Location) -> Report:
+        destination = destination_at(dst)
+        require_apart(destination, Location.of(src))
+        with refusing_to_write(destination):
+            draft = draft_for(destination)
+            # Before any download. Otherwise the journal or the stored report decides.
+            if not (self.resume or draft.partial.is_dir()) and draft.is_occupied():
+                require_replaceable(destination, self.overwrite)
+        with noting_files():
+            source = open_source(
+                src,
+                from_=self.from_,
+                config=self.config,
+                set=self.set,
+                drop=self.drop,
+                download=not self.dry_run,
+            )
+            plan = plan_conversion(source, self.layout, self.options, self.dtype)
+        require_apart(destination, source.path, source.files)
+        choices = {
+            "to": self.layout.name,
+            "from": source.layout.name,
+            "dtype": self.dtype,
+            "check": self.check,
+        }
+        options = vars(self.options) | choices | {"set": dict(self.set or {}), "drop": sorted(self.drop)}
+        stamps = {str(file): file.stamp() for file in source.files}
+        plan = plan.reporting(fingerprint=fingerprint(stamps, options))
+        if self.dry_run:
+            return plan.report
+        with _workers(self.workers, self.ray) as running:
+            return Publication(
                 plan=plan,
                 draft=draft,
-                source_files=source_files,
-                options=vars(options) | choices | {"set": dict(set or {}), "drop": sorted(drop)},
-                check=check,
-                overwrite=overwrite,
-                resume=resume,
+                stamps=stamps,
+                options=options,
+                check=self.check,
+                overwrite=self.overwrite,
+                resume=self.resume,
                 workers=running,
-                progress=progress or (lambda step, done, total: None),
+                progress=self.progress or (lambda step, done, total: None),
             ).run()
-    return plan.report
+
+    def run_on_saves(
+        self, run: PathLike, dst: PathLike, iterations: Iterations | None, watch: bool
+    ) -> Iterator[Export]:
+        return export_saves(Location.of(run), destination_at(dst), iterations, watch, self._export)
+
+    def _export(self, save: Location, folder: Location) -> Report:
+        try:
+            return replace(self, resume=True).run(save, folder)
+        except ReloomError as refusal:
+            if refusal.code != "cannot_resume" or not self.overwrite:
+                raise
+            return replace(self, resume=False).run(save.afresh(), folder.afresh())
 
 
 def _workers(count: int, ray: str | None) -> AbstractContextManager[Workers]:

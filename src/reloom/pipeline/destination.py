@@ -3,12 +3,19 @@
 import os
 from collections.abc import Iterable
 
-from reloom.errors import ReloomError, some
-from reloom.pipeline.report import REPORT_FILE
-from reloom.pipeline.source import detect
-from reloom.publish.base import PARTIAL, Draft
+from reloom.errors import ReloomError
+from reloom.pipeline.source import PathLike
+from reloom.publish.base import Draft
 from reloom.publish.local import LocalDraft
 from reloom.storage.location import Location
+
+
+def destination_at(dst: PathLike | Location) -> Location:
+    if not isinstance(dst, Location) and not os.fspath(dst).strip():
+        raise ReloomError(
+            "DST is empty, as an unset variable would be. Name the folder to write.", code="usage"
+        )
+    return Location.of(dst)
 
 
 def draft_for(destination: Location) -> Draft:
@@ -29,38 +36,19 @@ def require_apart(destination: Location, source: Location, files: Iterable[Locat
     if outer.startswith(_canonical(source)):
         place = "is" if outer == _canonical(source) else "lies inside"
         raise ReloomError(
-            f"{destination} {place} the source, which reloom never changes. Name another folder."
+            f"{destination} {place} the source, which reloom never changes. Name another folder.",
+            code="overlap",
         )
     for file in (source, *files):
         # A link inside the destination would go with it, and so would a file that is linked to.
         if _canonical(file).startswith(outer) or _canonical(file.parent).startswith(outer):
-            raise ReloomError(f"{destination} holds {file}, which the conversion reads. Name another folder.")
+            raise ReloomError(
+                f"{destination} holds {file}, which the conversion reads. Name another folder.",
+                code="overlap",
+            )
 
 
 def _canonical(location: Location) -> str:
     if location.is_local:
-        return os.path.realpath(location.path).rstrip("/") + "/"
+        return os.path.realpath(location.path).replace(os.sep, "/").rstrip("/") + "/"
     return str(location).replace("s3a://", "s3://", 1).rstrip("/") + "/"
-
-
-def require_replaceable(destination: Location, overwrite: bool) -> None:
-    """Of a destination that exists."""
-    if not overwrite:
-        raise ReloomError(f"{destination} already exists. Add --overwrite to replace it.")
-    destination = Location(destination.path, destination.files.afresh())
-    if not destination.is_dir():
-        raise ReloomError(f"{destination} is a file, and --overwrite replaces only a checkpoint's folder.")
-    names = [name for name in destination.names() if name != PARTIAL]
-    if names and REPORT_FILE not in names and not _is_checkpoint(destination):
-        raise ReloomError(
-            f"{destination} is not a checkpoint, so --overwrite will not delete it. It holds: {some(names)}."
-        )
-
-
-def _is_checkpoint(folder: Location) -> bool:
-    try:
-        layout, _ = detect(folder)
-    except ReloomError:
-        return False
-    # One stray file of weights, as in a folder of downloads, is enough to be recognised.
-    return layout.name != "hf" or (folder / "config.json").is_file()

@@ -4,10 +4,7 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from typing import Protocol, TypeAlias
 
-from reloom.storage.local import keeping_files_open
 from reloom.storage.threads import Item, Result, in_threads
-from reloom.tensor.checks import Check
-from reloom.tensor.foresight import reading
 
 Progress: TypeAlias = Callable[[str, int, int], None]  # the step's name, bytes done, bytes in all
 
@@ -31,14 +28,3 @@ def spread(
     work: Callable[[Item], Result], items: Sequence[Item], workers: Workers
 ) -> Generator[tuple[Item, Result]]:
     return in_threads(work, items, workers) if isinstance(workers, int) else workers.run(work, items)
-
-
-def run_checks(checks: Sequence[Check], workers: int, progress: Progress) -> None:
-    def run(check: Check) -> None:
-        with keeping_files_open(), reading(lambda: [check]):
-            check.run()
-
-    done, total = 0, sum(check.nbytes for check in checks)
-    for check, _ in in_threads(run, checks, workers):
-        done += check.nbytes
-        progress("Checking", done, total)

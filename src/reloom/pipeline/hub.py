@@ -12,13 +12,18 @@ from urllib.parse import quote
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError
 from reloom.layouts.hf.reading import WEIGHT_FILES
-from reloom.pipeline.companions import PATTERNS
+from reloom.pipeline.companions import PATTERNS, module_folders
 from reloom.pipeline.lookalikes import ADAPTER_CONFIG
 from reloom.storage.location import Location
 from reloom.storage.urls import without_credentials
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
 _PADDLE_FILES = ("model_state.pdparams", "model_state.pdparams.index.json")
+
+
+def is_hub_id(path: object) -> bool:
+    hub_id = _HUB_ID.fullmatch(path) if isinstance(path, str) else None
+    return hub_id is not None and not os.path.lexists(hub_id["repo"].partition("/")[0])
 
 
 def locate(
@@ -28,22 +33,23 @@ def locate(
 
     Without `download`, it is the model on the Hub itself, of which only what is asked for is fetched.
     """
-    hub_id = _HUB_ID.fullmatch(path) if isinstance(path, str) else None
-    if hub_id is None or os.path.lexists(hub_id["repo"].partition("/")[0]):
+    if not is_hub_id(path) or not (hub_id := _HUB_ID.fullmatch(str(path))):
         return _snapshot_in(Location.of(path))
     from huggingface_hub import constants
 
     with _asking_the_hub(hub_id[0]):
         if not download and not constants.HF_HUB_OFFLINE:
             return _on_the_hub(hub_id)
-        folder = _download(hub_id, ["config.json", "model_config.json", ADAPTER_CONFIG, *PATTERNS])
+        folder = _download(hub_id, ["config.json", "model_config.json", ADAPTER_CONFIG, "*.py", *PATTERNS])
+        inner = [glob for glob in PATTERNS if "/" in glob] + [f"{name}/*" for name in module_folders(folder)]
+        _download(hub_id, inner)
         for name in (*WEIGHT_FILES, *_PADDLE_FILES) if weights else ():
             if (_download(hub_id, [name], shown=not name.endswith(".json")) / name).is_file():
                 shards = read_json(folder / name).get("weight_map") if name.endswith(".json") else None
                 if isinstance(shards, dict):
                     _download(hub_id, sorted({glob.escape(str(s)) for s in shards.values()}), shown=True)
                 break
-    return folder
+    return folder.afresh()
 
 
 def _snapshot_in(path: Location) -> Location:
@@ -85,7 +91,7 @@ def _download(hub_id: re.Match[str], patterns: Sequence[str], shown: bool = Fals
             hub_id["repo"],
             revision=hub_id["revision"],
             allow_patterns=list(patterns),
-            ignore_patterns="*/*",
+            ignore_patterns=None if all("/" in pattern for pattern in patterns) else "*/*",
             tqdm_class=OneBar,
         )
     finally:
@@ -106,6 +112,8 @@ def _asking_the_hub(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # its errors share no base class, and vary with its HTTP client
         reason = without_credentials(" ".join(str(error).split()))[:300]
-        raise ReloomError(f"{name} is not a path here, and the Hub did not give it: {reason}") from None
+        raise ReloomError(
+            f"{name} is not a path here, and the Hub did not give it: {reason}", code="not_found"
+        ) from None
     finally:
         logger.setLevel(level)

@@ -2,25 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from reloom.errors import ReloomError, some
 from reloom.publish.jobs import Job
-from reloom.storage.location import FileSystem, Location
+from reloom.storage.location import Location
 
 
-def stamps(files: Iterable[Location]) -> dict[str, str]:
-    """The size and version that each file has now."""
-    fresh: dict[FileSystem, FileSystem] = {}
-    found = {}
-    for file in files:
-        if file.files not in fresh:
-            fresh[file.files] = file.files.afresh()
-        found[str(file)] = fresh[file.files].stamp(file.path)
-    return found
+def fingerprint(source: Mapping[str, str], options: Mapping[str, object]) -> str:
+    """Stored in the output, so that a retry knows it for its own. `--check` changes no byte."""
+    deciding = {name: value for name, value in options.items() if name != "check"}
+    return hashlib.sha256(json.dumps([source, deciding], default=str, sort_keys=True).encode()).hexdigest()
 
 
 def identify(source: Mapping[str, str], options: Mapping[str, object], jobs: Sequence[Job]) -> dict[str, Any]:
@@ -34,6 +29,7 @@ def identify(source: Mapping[str, str], options: Mapping[str, object], jobs: Seq
         "source": dict(source),
         "options": json.loads(json.dumps(options, default=str)),  # as the journal will give them back
         "plan": plan.hexdigest(),
+        "code": _code().hex(),
         "bytes": sum(job.size for job in jobs),
     }
 
@@ -42,29 +38,34 @@ def identify(source: Mapping[str, str], options: Mapping[str, object], jobs: Seq
 def _code() -> bytes:
     """Of all that decides an output's bytes. A version number stays the same from commit to commit."""
     package = Path(__file__).parents[1]
-    rooms = (package / room for room in ("layouts", "families", "model", "containers", "tensor"))
+    rooms = (package / room for room in ("layouts", "families", "model", "containers", "tensor", "publish"))
     return hashlib.sha256(
         b"".join(f.read_bytes() for room in rooms for f in sorted(room.rglob("*.py")))
     ).digest()
 
 
-def differing(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+def _differing(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
     return [name for name in {**before, **now} if before.get(name) != now.get(name)]
 
 
+def is_of_this_version(identity: Mapping[str, Any]) -> bool:
+    return identity.get("code") == _code().hex()
+
+
 def require_same(before: Mapping[str, Any], now: Mapping[str, Any], destination: Location) -> None:
-    if options := differing(before["options"], now["options"]):
+    if options := _differing(before["options"], now["options"]):
         change = "the options have changed: " + some(
             f"--{name.strip('_').replace('_', '-')} was {before['options'].get(name) or 'not given'}"
             for name in options
         )
-    elif files := differing(before["source"], now["source"]):
+    elif files := _differing(before["source"], now["source"]):
         change = f"the source has changed: {some(files, 3)}"
     elif before["plan"] != now["plan"]:
-        change = "another version of reloom began it"
+        change = "the output would be another"
     else:
         return
     raise ReloomError(
         f"The conversion to {destination} cannot be resumed, as {change}.\n"
-        "To start again, give --overwrite in place of --resume."
+        "To start again, give --overwrite in place of --resume.",
+        code="cannot_resume",
     )

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 from reloom.errors import ReloomError, some
+from reloom.layouts.registry import saves_in
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import whole_file
@@ -68,15 +69,23 @@ def not_a_checkpoint(path: Location, wanted: str) -> ReloomError:
     """Why no layout recognised `path`."""
     names = path.names()
     if not path.is_dir() and not path.is_file():
-        return ReloomError(f"{path} does not exist.")
+        return ReloomError(f"{path} does not exist.", code="not_found")
+    if saves := saves_in(path):
+        return ReloomError(
+            f"{path} is a run. Name one of its saves, or give --iterations: {some(save.name for save in saves)}.",
+            code="not_a_checkpoint",
+        )
     if pointer := next((file for file in _lfs_pointers(path) if path.is_dir() or file == path), None):
         return _lfs_refusal(pointer)
     if any(name.endswith(".gguf") for name in names) or (path.is_file() and path.head(4) == b"GGUF"):
         return ReloomError(
-            f"{path} is a GGUF model, which reloom does not read. Convert the checkpoint that it was made from."
+            f"{path} is a GGUF model, which reloom does not read. Convert the checkpoint that it was made from.",
+            code="not_a_checkpoint",
         )
     siblings = path.parent.names() if path.name in _CONFIGS else names
     if _CONFIGS & set(siblings) and not any(name.endswith(_WEIGHT_ENDINGS) for name in siblings):
-        return ReloomError(f"{path} has a config but no weights. There is only: {some(siblings)}.")
+        return ReloomError(
+            f"{path} has a config but no weights. There is only: {some(siblings)}.", code="not_a_checkpoint"
+        )
     holds = f" It holds: {some(names) or 'nothing'}." if path.is_dir() else ""
-    return ReloomError(f"{path} is not a checkpoint of {wanted}.{holds}")
+    return ReloomError(f"{path} is not a checkpoint of {wanted}.{holds}", code="not_a_checkpoint")

@@ -1,6 +1,9 @@
 """From an open source to a description of every output file. Nothing here reads or writes a tensor."""
 
+import posixpath
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from reloom.containers.text import json_bytes
 from reloom.errors import ReloomError
@@ -9,6 +12,7 @@ from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.pipeline.report import REPORT_FILE, Report
 from reloom.pipeline.source import Source
+from reloom.pipeline.tokens import NO_TOKENIZER, lacks_tokenizer
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT32, FLOATS, DType
 from reloom.tensor.output import OutputFile, Payload
@@ -22,13 +26,23 @@ class Plan:
     source: Source
     layout: Layout
     model: Model  # as the output should read back
-    files: list[OutputFile]
+    contents: list[OutputFile]
     report: Report
+
+    @cached_property
+    def files(self) -> list[OutputFile]:
+        """`contents`, and the report."""
+        local = [file.path for file in (self.source.root, *self.source.other_folders) if file.is_local]
+        stored = self.report.as_stored(self.source.name, [posixpath.dirname(path) for path in local])
+        return [*self.contents, OutputFile(REPORT_FILE, [json_bytes(stored)])]
+
+    def reporting(self, **changes: Any) -> "Plan":
+        return replace(self, report=replace(self.report, **changes))
 
 
 def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DType | None) -> Plan:
     if layout.write is None:
-        raise ReloomError(f"reloom reads {layout.name} but does not write it.")
+        raise ReloomError(f"reloom reads {layout.name} but does not write it.", code="usage")
     ledger = source.ledger
     remarks = Remarks(dict(ledger.dropped), list(ledger.changes), list(ledger.warnings))
     written = layout.write(
@@ -37,6 +51,8 @@ def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DTy
     model, own = written.model, {file.name for file in written.files}
     files = [OutputFile(name, [Payload(data)]) for name, data in model.companions.items() if name not in own]
     files += written.files
+    if layout.name == "hf" and lacks_tokenizer(model):
+        remarks.warnings.append(NO_TOKENIZER)
     report = Report(
         source=str(source.path),
         source_layout=source.layout.name,
@@ -53,10 +69,11 @@ def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DTy
             name: list(dict.fromkeys(stored for role in roles for stored in model.origins[role]))
             for name, roles in written.roles.items()
         },
+        tensors=len(model.tensors),
+        iteration=source.iteration,
+        left_behind=source.left_behind(),
     )
-    return Plan(
-        source, layout, model, [*files, OutputFile(REPORT_FILE, [json_bytes(report.as_dict())])], report
-    )
+    return Plan(source, layout, model, files, report)
 
 
 def _with_dtype(model: Model, dtype: DType, remarks: Remarks) -> Model:

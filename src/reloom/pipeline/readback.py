@@ -8,6 +8,7 @@ from reloom.pipeline.compare.settings import setting_differences
 from reloom.pipeline.compare.sweep import failures
 from reloom.pipeline.executor import Progress, Workers
 from reloom.pipeline.planning import Plan
+from reloom.pipeline.soundness import NOT_FINITE, FiniteDuplicate
 from reloom.pipeline.source import open_source
 from reloom.storage.location import Location
 from reloom.tensor.checks import Duplicate
@@ -15,9 +16,9 @@ from reloom.tensor.output import Payload
 from reloom.tensor.stored import whole_file
 
 
-def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progress) -> None:
+def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progress) -> list[str]:
     """Raises ReloomError unless `folder` holds `plan.model` bit for bit, and every checksum and every
-    redundant copy, in it and in the source, is right."""
+    redundant copy, in it and in the source, is right. Returns warnings."""
     try:
         output = open_source(folder)
     except StorageError:
@@ -28,9 +29,10 @@ def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progr
         raise _failure(f"the output reads back as {output.layout.name}, not as {plan.layout.name}.")
     for problem in _structural_problems(plan.model, output.model):
         raise _failure(problem)
+    roles = list(plan.model.tensors)
     checks = [
         *(
-            Duplicate(output.model.tensors[role], tensor, f"{role} reads back with other values.")
+            FiniteDuplicate(output.model.tensors[role], tensor, f"{role} reads back with other values.")
             for role, tensor in plan.model.tensors.items()
         ),
         *_companions(plan, folder),
@@ -38,12 +40,21 @@ def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progr
         *output.ledger.thorough_checks,
         *plan.source.ledger.thorough_checks,
     ]
-    for _, complaint in failures(checks, "Reading back", workers, progress):
-        raise _failure(str(complaint))
+    not_finite = set()
+    for index, complaint in failures(checks, "Reading back", workers, progress):
+        if complaint.code != NOT_FINITE:
+            raise _failure(str(complaint))
+        not_finite.add(index)
+    names = some(roles[index] for index in sorted(not_finite))
+    return (
+        [f"NaN or infinite values, as in the source: {names}. `reloom inspect --values` counts them."]
+        if names
+        else []
+    )
 
 
 def _failure(problem: str) -> ReloomError:
-    return ReloomError(f"--check failed: {problem}")
+    return ReloomError(f"--check failed: {problem}", code="check_failed")
 
 
 def _structural_problems(planned: Model, found: Model) -> Iterator[str]:

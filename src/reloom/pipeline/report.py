@@ -1,15 +1,20 @@
 """The account of a conversion, which is returned to the caller and stored as reloom.json."""
 
+import re
 import shlex
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from reloom.containers.text import read_json
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, StorageError
 from reloom.storage.location import Location
 
 REPORT_FILE = "reloom.json"
 FORMAT_VERSION = 1
+
+_FOLDERS = re.compile(r"(?:(?<=file://)|(?<![^\s'\"(=]))(?:[A-Za-z]:)?/(?:[^\s/]+/)+")
+_ABSOLUTE_PATH = re.compile(r"(?:/|[A-Za-z]:[/\\])(?:[^/\\\n]+[/\\])+([^/\\\n]+)[/\\]?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +31,17 @@ class Report:
     load_flags: list[str]  # the arguments with which the target framework loads the output
     config: dict[str, Any]  # in Hugging Face's keys, with those that the target cannot store
     origins: dict[str, list[str]]  # each written tensor, to the source tensors that it was made from
+    tensors: int = 0  # of the model; a layout may store many under one name
+    iteration: str | None = None  # the name of the run's save that was read
+    left_behind: dict[str, str] = field(
+        default_factory=dict
+    )  # the source's other files, each with the reason
+    fingerprint: str = ""  # of the source's files and the options
+    checked: bool = field(default=False, compare=False)  # this call read the output back
+    was_finished: bool = field(default=False, compare=False)  # this call had nothing left to write
 
     def __repr__(self) -> str:
-        return f"<Report {self.source_layout} to {self.layout}: {len(self.origins)} tensors>"
+        return f"<Report {self.source_layout} to {self.layout}: {self.tensors or len(self.origins)} tensors>"
 
     @property
     def load_command(self) -> str:
@@ -37,8 +50,47 @@ class Report:
 
     def as_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION} | {
-            entry.name: getattr(self, entry.name) for entry in fields(self)
+            entry.name: getattr(self, entry.name) for entry in fields(self) if entry.compare
         }
+
+    def as_stored(self, source: str, folders: Sequence[str]) -> dict[str, Any]:
+        """For a folder that may be uploaded: with `source` for the source, and no path of this machine."""
+
+        def relative(text: str) -> str:
+            for folder in sorted(folders, key=len, reverse=True):
+                text = text.replace(f"{folder}/", "") if folder.strip("/") else text
+            return _FOLDERS.sub("", text)
+
+        return self.as_dict() | {
+            "source": relative(source),
+            "warnings": list(map(relative, self.warnings)),
+            "changes": list(map(relative, self.changes)),
+            "dropped": {name: relative(reason) for name, reason in self.dropped.items()},
+            "load_flags": _without_paths(self.load_flags),
+            "config": _without_paths(self.config),
+        }
+
+
+def _without_paths(value: Any) -> Any:
+    """A config may name the folder that training started from, as in `_name_or_path`. Labels are no paths."""
+    if isinstance(value, dict):
+        return {key: item if "label" in str(key) else _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    return path[1] if isinstance(value, str) and (path := _ABSOLUTE_PATH.fullmatch(value)) else value
+
+
+def stored_report(folder: Location) -> dict[str, Any]:
+    """The reloom.json of an output. Empty if there is none, or it is not one."""
+    try:
+        match read_json(folder / REPORT_FILE) if (folder / REPORT_FILE).is_file() else None:
+            case {"format_version": int(), "layout": str(), "files": dict()} as report:
+                return dict(report or {})
+    except StorageError:
+        raise
+    except ReloomError:
+        pass
+    return {}
 
 
 def saved_config(root: Location) -> dict[str, Any]:

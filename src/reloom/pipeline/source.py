@@ -7,15 +7,17 @@ from typing import Any, TypeAlias
 
 from reloom.families.settings import Settings
 from reloom.layouts.base import Layout
+from reloom.layouts.hf.folders import TRAINER_SAVE
 from reloom.layouts.registry import LAYOUTS, layout_named
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.pipeline.companions import companions_in
-from reloom.pipeline.hub import locate
+from reloom.pipeline.companions import companions_in, left_behind
+from reloom.pipeline.hub import is_hub_id, locate
 from reloom.pipeline.lookalikes import blaming_lfs_pointers, is_lfs_pointer, not_a_checkpoint, refuse_adapter
 from reloom.pipeline.report import saved_config
 from reloom.storage.local import keeping_files_open
-from reloom.storage.location import Location
+from reloom.storage.location import FileSystem, Location, noting_files
+from reloom.tensor.lazy import Tensor
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -27,6 +29,27 @@ class Source:
     root: Location  # the checkpoint's top folder
     model: Model
     ledger: Ledger
+    name: str  # as an output may record it: a Hub id, a URL, or the last parts of a local path
+    files: Mapping[Location, bool]  # from `noting_files`
+    other_folders: tuple[Location, ...] = ()  # that settings or companions came from
+
+    @property
+    def iteration(self) -> str | None:
+        """The name of the save, if the checkpoint is one of a run's."""
+        if TRAINER_SAVE.fullmatch(self.root.name):
+            return self.root.name
+        return self.ledger.facts.get("iteration") or self.ledger.facts.get("checkpoint")
+
+    def left_behind(self) -> dict[str, str]:
+        return left_behind(self.root, self.files, self.model.companions)
+
+    def require_unchanged(self) -> None:
+        """Call this after reading values: a file may have been rewritten while it was open."""
+        paths: dict[int, tuple[FileSystem, list[str]]] = {}
+        for file in (file for file, read_later in self.files.items() if read_later):
+            paths.setdefault(id(file.files), (file.files, []))[1].append(file.path)
+        for files, listed in paths.values():
+            files.require_unchanged(listed)
 
 
 def open(
@@ -51,29 +74,43 @@ def open_source(
     spare_drop: Iterable[str] = (),
     by_name: bool = False,
     download: bool = True,
+    ledger: Ledger | None = None,
 ) -> Source:
+    """A caller that gives its own `ledger` closes it itself."""
     location = locate(path, download=download)
     refuse_adapter(location)
-    with blaming_lfs_pointers(location):
-        layout, root = detect(location, from_)
-    companions = companions_in(root)
-    given: Mapping[str, Any] = {}
-    if config is not None:
-        named = locate(config, weights=False)
-        given = layout.read_config(named / "config.json" if named.is_dir() else named)
-        companions = companions_in(named) | companions
-    ledger = Ledger(drop_globs=(drop,) if isinstance(drop, str) else tuple(drop))
-    ledger.spare_globs, ledger.by_name = tuple(spare_drop), by_name
-    with keeping_files_open(), blaming_lfs_pointers(location):
-        model = layout.read(location, Settings(set or {}, given, saved_config(root)), ledger)
-    ledger.close()
-    for folder in model.companion_folders:
-        companions = companions_in(folder) | companions
+    account = ledger or Ledger()
+    account.drop_globs = (drop,) if isinstance(drop, str) else tuple(drop)
+    account.spare_globs, account.by_name = tuple(spare_drop), by_name
+    with noting_files() as files:
+        with blaming_lfs_pointers(location):
+            layout, root = detect(location, from_)
+        given: Mapping[str, Any] = {}
+        others = []
+        if config is not None:
+            others.append(named := locate(config, weights=False))
+            given = layout.read_config(named / "config.json" if named.is_dir() else named)
+        companions: dict[str, Tensor] = {}
+        for folder in (*layout.companion_folders(location), *others, root):  # the last wins
+            companions |= companions_in(folder)
+        with keeping_files_open(), blaming_lfs_pointers(location):
+            model = layout.read(location, Settings(set or {}, given, saved_config(root)), account)
+        for folder in model.companion_folders:
+            companions = companions_in(folder) | companions
+    if ledger is None:
+        account.close()
     for name in filter(lambda name: is_lfs_pointer(companions[name]), companions):
-        ledger.warnings.append(
+        account.warnings.append(
             f"{name} is only a Git LFS pointer, and is carried as one. `git lfs pull` fetches it."
         )
-    return Source(layout, location, root, replace(model, companions=companions), ledger)
+    model = replace(model, companions=companions)
+    return Source(layout, location, root, model, account, _name(path, location, root), files, tuple(others))
+
+
+def _name(given: PathLike | Location, path: Location, root: Location) -> str:
+    if is_hub_id(given):
+        return str(given)
+    return path.path.removeprefix(root.parent.path).lstrip("/") if path.is_local else str(path)
 
 
 def detect(path: Location, layout_name: str | None = None) -> tuple[Layout, Location]:

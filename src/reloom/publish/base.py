@@ -1,7 +1,7 @@
 """What each kind of storage must do, so that a crash at any point loses nothing and shows nothing partial."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,9 +21,10 @@ class Draft(ABC):
         self.destination = destination
         self.partial = partial  # holds the lock, the journal and whatever is staged
         self.journal = Journal()
+        self.warnings: list[str] = []
 
-    def in_use(self) -> ReloomError:
-        return ReloomError(f"Another conversion is writing {self.destination} now.")
+    def in_use(self, remedy: str = "") -> ReloomError:
+        return ReloomError(f"Another conversion is writing {self.destination} now.{remedy}", code="in_use")
 
     def record(self, **changes: Any) -> None:
         self._append(entry_of(changes))
@@ -43,10 +44,6 @@ class Draft(ABC):
     @abstractmethod
     def is_occupied(self) -> bool:
         """Whether anything is at the destination."""
-
-    @abstractmethod
-    def has_taken_over(self) -> bool:
-        """Whether the journal's conversion has begun to replace what was at the destination."""
 
     def is_published(self) -> bool:
         """Whether only `discard` remains to be done. If in doubt False, and every step is gone through again."""
@@ -75,7 +72,8 @@ class Draft(ABC):
         """After the last job. Gives a folder that holds the whole output, if it is staged."""
 
     @abstractmethod
-    def publish(self, replacing: bool) -> None: ...
+    def publish(self, survey: Callable[[], dict[str, str]]) -> None:
+        """`survey` gives the files to remove first, in order. Nothing else in the destination is touched."""
 
     @abstractmethod
     def discard(self) -> None:

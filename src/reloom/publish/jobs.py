@@ -1,7 +1,8 @@
 """Cuts output files into jobs: byte ranges that any thread or machine can produce by itself."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -15,6 +16,7 @@ from reloom.tensor.dtypes import raw
 from reloom.tensor.foresight import reading
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 from reloom.tensor.output import OutputFile, Payload, Trailer
+from reloom.tensor.tally import Tally
 
 JOB_BYTES = 32 << 20
 MIN_JOB_BYTES = 5 << 20  # but for a file's last: the smallest part of a multipart upload
@@ -34,9 +36,10 @@ class Span:
     start: int
     stop: int
     checksum: ChecksumKind | None
+    trim: tuple[int, int] = (0, 0)  # bytes of the first and last element that belong to other jobs
 
     def __len__(self) -> int:
-        return (self.stop - self.start) * self.tensor.dtype.itemsize
+        return (self.stop - self.start) * self.tensor.dtype.itemsize - sum(self.trim)
 
     def __reduce__(self) -> tuple[type["Span"], tuple[object, ...]]:
         """With only its own rows: a stack of experts has tens of thousands of tiles."""
@@ -47,7 +50,7 @@ class Span:
             tensor, start, stop = tensor.narrow(axis, first, last), start - first * row, stop - first * row
             if last - first > 1:
                 break
-        return Span, (self.payload, tensor, start, stop, self.checksum)
+        return Span, (self.payload, tensor, start, stop, self.checksum, self.trim)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +60,7 @@ class Fill:
     size: int
     payloads: Sequence[tuple[int, ChecksumKind]]
     render: Callable[[Sequence[int]], bytes]
+    start: int = 0  # within the trailer
 
     def __len__(self) -> int:
         return self.size
@@ -75,11 +79,19 @@ class Job:
     pieces: list[Piece] = field(default_factory=list)
     needs: set[int] = field(default_factory=set)  # the jobs whose checksums it stores
     wave: int = 0  # above that of every job it needs
+    summed_again: list[Span] = field(
+        default_factory=list
+    )  # starts of payloads, so as not to wait for their jobs
 
     def blocks(self, sums: Sums) -> Generator[bytes | memoryview]:
         """The job's bytes; each block is valid until the next. `sums` holds those of the jobs that it
         needs, from `sums_for`, and gains its own."""
         with keeping_files_open():
+            for span in self.summed_again:
+                start: Sums = {}
+                with reading(partial(_windows, [span])):
+                    deque(_span_blocks(span, start), maxlen=0)
+                sums[span.payload] = start[span.payload] + sums.get(span.payload, [])
             for stretch in _stretches(self.pieces):
                 with reading(partial(_windows, stretch)):
                     for piece in stretch:
@@ -105,6 +117,7 @@ class Task:
     job: Job
     sums: Sums  # from `sums_for`
     write: Writer
+    tally: Tally | None = None  # notes the checksums of what is read from the source
 
     def run(self) -> tuple[str, Sums]:
         sums: Sums = {}
@@ -115,7 +128,8 @@ class Task:
             sums.update({payload: list(spans) for payload, spans in self.sums.items()})
             return attempts.enter_context(closing(self.job.blocks(sums)))
 
-        with ExitStack() as attempts:  # closed here, as they hold this thread's files and buffers
+        # The attempts are closed here, as they hold this thread's files and buffers.
+        with self.tally.in_use() if self.tally else nullcontext(), ExitStack() as attempts:
             return self.write(blocks), self.job.own_sums(sums)
 
 
@@ -141,14 +155,16 @@ def _piece_blocks(piece: Piece, sums: Sums) -> Iterable[bytes | memoryview]:
     if isinstance(piece, Span):
         return _span_blocks(piece, sums)
     if isinstance(piece, Fill):
-        return [piece.render([_joined(kind, sums[payload]) for payload, kind in piece.payloads])]
+        whole = piece.render([_joined(kind, sums[payload]) for payload, kind in piece.payloads])
+        return [whole[piece.start : piece.start + piece.size]]
     return [piece]
 
 
 def _span_blocks(span: Span, sums: Sums) -> Iterator[memoryview]:
-    total = 0
+    total, skipped, left = 0, span.trim[0], len(span)
     for block in span.tensor.blocks(span.start, span.stop):
-        data = raw(block)
+        data = raw(block)[skipped : skipped + left]
+        skipped, left = 0, left - len(data)
         for start in range(0, len(data), BLOCK_BYTES):  # summed and written while still in cache
             piece = data[start : start + BLOCK_BYTES]
             total = checksum(span.checksum, piece, total) if span.checksum else 0

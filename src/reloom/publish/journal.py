@@ -23,7 +23,13 @@ class Journal:
     uploads: dict[str, str] = field(default_factory=dict)  # file to the id of its multipart upload
     staged: bool = True  # written elsewhere first, and not straight to the destination's names
     publishing: bool = False  # the new output is whole, and the old one may be going
-    cleared: bool = False  # whatever is in the destination now is this conversion's
+    cleared: bool = (
+        False  # the old checkpoint is gone, and the new one's names in the destination are its own
+    )
+    doomed: dict[str, str] = field(default_factory=dict)  # the old checkpoint's files, each with its stamp
+    stamps: dict[str, str] = field(
+        default_factory=dict
+    )  # of the new files, by which they are known once moved
 
     @classmethod
     def parse(cls, entries: Iterable[bytes]) -> "Journal":

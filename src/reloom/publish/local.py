@@ -1,9 +1,9 @@
-"""Builds the output in a hidden sibling folder and renames it into place."""
+"""Builds the output in a hidden sibling folder, and renames it, or each of its files, into place."""
 
-import fcntl
+import errno
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,18 @@ from reloom.publish.journal import Done, Journal
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
 
+_REPLACED = "replaced"
+# What a file system answers that cannot flush a folder. Windows does not even open one.
+_NO_FOLDER_SYNC = {
+    errno.EINVAL,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.ENOSYS,
+    errno.EBADF,
+    errno.EACCES,
+    errno.EPERM,
+}
+
 
 class LocalDraft(Draft):
     journal_seconds = 0.5
@@ -22,10 +34,13 @@ class LocalDraft(Draft):
     def __init__(self, destination: Location) -> None:
         self._target = Path(os.path.realpath(destination.path))  # a link to another disk stays one
         if os.path.ismount(self._target):
-            raise ReloomError(f"{destination} is a mount point, and cannot be replaced. Name a folder in it.")
+            raise ReloomError(
+                f"{destination} is a mount point, and cannot be replaced. Name a folder in it.",
+                code="not_replaceable",
+            )
         self._home = self._target.with_name(f".{self._target.name}{PARTIAL}")
-        self._journal, self._replaced = self._home / "journal", self._home / "replaced"
-        super().__init__(destination, Location(str(self._home)))
+        self._journal = self._home / "journal"
+        super().__init__(destination, Location.of(self._home))
 
     @property
     def _folder(self) -> Path:
@@ -33,43 +48,57 @@ class LocalDraft(Draft):
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
         self._home.mkdir(parents=True, exist_ok=True)
         path = self._home / "lock"
-        with open(path, "ab") as lock:
+        lock = FileLock(path, blocking=False)  # where there is no flock, the file's existence is the lock
+        try:
+            lock.acquire()
+        except Timeout:
+            raise self.in_use(f" If none is running on any machine, remove {path}.") from None
+        try:
+            if self._journal.exists():
+                self.journal = Journal.parse(self._journal.read_bytes().splitlines())
+            self._rescue_replaced()
+            yield
+        finally:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                is_mine = os.path.samestat(os.fstat(lock.fileno()), path.stat())  # its last holder removes it
-            except (BlockingIOError, FileNotFoundError):
-                is_mine = False
-            if not is_mine:
-                raise self.in_use()
-            try:
-                if self._journal.exists():
-                    self.journal = Journal.parse(self._journal.read_bytes().splitlines())
-                self._restore()
-                yield
-            finally:
-                self._restore()
                 if not self._journal.exists():
                     self.discard()
-                    path.unlink()
-                    lock.close()  # NFS keeps an open file's folder from being removed
-                    with suppress(OSError):  # it holds the next run's lock
-                        self._home.rmdir()
+                    with suppress(OSError):  # Windows removes it on release
+                        path.unlink()
+            finally:
+                lock.release()
+                with suppress(OSError):  # it holds a journal, or the next run's lock
+                    self._home.rmdir()
 
-    def _restore(self) -> None:
-        """Undoes the first of the two renames that publish, if the second did not follow."""
-        if self._replaced.exists() and self._folder.exists() and not self.is_occupied():
-            self._replaced.rename(self._target)
+    def _rescue_replaced(self) -> None:
+        """reloom 0.1.0 moved a whole destination aside, with the user's own files in it, before it deleted it."""
+        replaced = self._home / _REPLACED
+        if not replaced.exists():
+            return
+        with suppress(OSError):
+            self._target.rmdir()
+        if self.is_occupied():
+            kept = replaced.rename(self._target.with_name(f"{self._target.name}.replaced-{self.journal.run}"))
+            self.warnings.append(f"What an interrupted --overwrite had moved aside is now in {kept.name}.")
+        else:
+            replaced.rename(self._target)
 
     def is_occupied(self) -> bool:
         return self._target.exists()
 
-    def has_taken_over(self) -> bool:
-        return self.is_published()
-
     def is_published(self) -> bool:
-        return self.journal.publishing and not self._folder.exists() and self.is_occupied()
+        return bool(self.journal.stamps) and len(self._placed()) == len(self.journal.stamps)
+
+    def _placed(self) -> list[str]:
+        """The new files that are in the destination already."""
+        return [
+            name
+            for name, stamp in self.journal.stamps.items()
+            if not (self._folder / name).exists() and _stamp(self._target / name) == stamp
+        ]
 
     def cut(self, files: Sequence[OutputFile]) -> list[Job]:
         return plan_jobs(files)
@@ -78,10 +107,12 @@ class LocalDraft(Draft):
         self.journal = journal  # `prepare` stores it
 
     def prepare(self, sizes: Mapping[str, int], jobs: Sequence[Job], last: Collection[str]) -> None:
+        for name in reversed(self._placed()):  # back, so that publishing starts from one state only
+            _move(self._target / name, self._folder / name)
         intact = {name for name, size in sizes.items() if self._has(name, size)}
         done = self.journal.jobs
         self.journal.jobs = {j.number: done[j.number] for j in jobs if j.number in done and j.file in intact}
-        self.journal.publishing = False
+        self.journal.publishing, self.journal.stamps = False, {}
         self._require_room(sum(job.size for job in jobs if job.number not in self.journal.jobs))
         # Stored before any file is made again, and without the torn entry that it may have ended in.
         rewritten = self._journal.with_suffix(".new")
@@ -97,7 +128,7 @@ class LocalDraft(Draft):
     def _require_room(self, needed: int) -> None:
         disk = shutil.disk_usage(self._home)
         # Jobs that were written and not recorded have their room already.
-        written = sum(file.stat().st_blocks * 512 for file in self._folder.rglob("*") if file.is_file())
+        written = sum(_room_taken(file.stat()) for file in self._folder.rglob("*") if file.is_file())
         needed = min(needed, max(0, self.journal.identity["bytes"] - written))
         if disk.total and disk.free < needed:  # some network file systems state no size
             raise StorageError(
@@ -121,27 +152,65 @@ class LocalDraft(Draft):
         _write_durably(self._journal, "ab", entry)
 
     def assemble(self) -> Location:
-        return Location(str(self._folder))
+        return Location.of(self._folder)
 
-    def publish(self, replacing: bool) -> None:
-        for folder, _, _ in os.walk(self._folder):
-            _sync(Path(folder))
+    def publish(self, survey: Callable[[], dict[str, str]]) -> None:
+        _sync_folders(self._folder, self.journal.files)
         _sync(self._home)
-        self.record(publishing=True)
-        if replacing and self.is_occupied():
-            self._target.rename(self._replaced)
-        self._folder.rename(self._target)
-        _sync(self._target.parent)
+        doomed = survey()
+        stamps = {name: _stamp(self._folder / name) for name in self.journal.files}
+        self.record(publishing=True, doomed=doomed, stamps=stamps)
+        if not self.is_occupied():
+            self._folder.rename(self._target)
+            _sync(self._target.parent)
+            return
+        # The folder itself stays, with its mode and all else that it holds. Old files go before any new one comes.
+        self._remove(list(doomed))
+        *first, last = self.journal.files
+        for names in (first, [last]):
+            _sync_folders(self._target, [*doomed, *first])
+            for name in names:
+                _move(self._folder / name, self._target / name)
+        _sync_folders(self._target, [last])
+
+    def _remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            (self._target / name).unlink(missing_ok=True)
+        for folder in sorted(_folders_of(self._target, names) - {self._target}, reverse=True):
+            with suppress(OSError):  # it holds something else
+                folder.rmdir()
 
     def discard(self) -> None:
-        self._restore()
-        if self.is_published():  # this may take long, and until it ends --resume must know what is left to do
-            shutil.rmtree(self._replaced, ignore_errors=True)
+        if not self.is_published():
+            self._remove(self._placed()[::-1])
         self._journal.unlink(missing_ok=True)
         self._journal.with_suffix(".new").unlink(missing_ok=True)
-        for folder in filter(Path.is_dir, list(self._home.iterdir())):
-            shutil.rmtree(folder, ignore_errors=True)
+        for folder in list(self._home.iterdir()):
+            if folder.is_dir() and folder.name != _REPLACED:
+                shutil.rmtree(folder, ignore_errors=True)
         self.journal = Journal()
+
+
+def _stamp(file: Path) -> str:
+    return Location.of(file).stamp() if file.is_file() else ""
+
+
+def _room_taken(status: os.stat_result) -> int:
+    return getattr(status, "st_blocks", status.st_size // 512) * 512  # Windows makes no holes
+
+
+def _move(file: Path, to: Path) -> None:
+    to.parent.mkdir(parents=True, exist_ok=True)
+    file.replace(to)
+
+
+def _folders_of(top: Path, names: Iterable[str]) -> set[Path]:
+    return {top / folder for name in names for folder in Path(name).parents}
+
+
+def _sync_folders(top: Path, names: Iterable[str]) -> None:
+    for folder in filter(Path.is_dir, _folders_of(top, names)):
+        _sync(folder)
 
 
 def _write_range(path: str, offset: int, on_cluster: bool, blocks: Blocks) -> str:
@@ -165,8 +234,13 @@ def _write_durably(path: Path, mode: str, content: bytes) -> None:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    is_folder = path.is_dir()
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if not is_folder or error.errno not in _NO_FOLDER_SYNC:
+            raise

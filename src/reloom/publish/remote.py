@@ -76,9 +76,6 @@ class RemoteDraft(Draft):
         is_folder = files.is_dir(self.destination.path)
         return set(files.names(self.destination.path)) - {PARTIAL} if is_folder else set()
 
-    def has_taken_over(self) -> bool:
-        return self.journal.publishing or self.journal.cleared
-
     def cut(self, files: Sequence[OutputFile]) -> list[Job]:
         return plan_jobs(files, job_bytes=1 << 62)
 
@@ -97,7 +94,7 @@ class RemoteDraft(Draft):
 
     def prepare(self, sizes: Mapping[str, int], jobs: Sequence[Job], last: Collection[str]) -> None:
         self._sizes, self._last = sizes, last
-        folder = Location(self._folder.path, self._files.afresh())
+        folder = self._folder.afresh()
         for job in jobs:
             file = folder / job.file
             if job.number in self.journal.jobs and not (file.is_file() and file.size() == job.size):
@@ -107,18 +104,22 @@ class RemoteDraft(Draft):
         return partial(_write_file, self._files, (self._folder / job.file).path)
 
     def assemble(self) -> Location:
-        return Location(self._folder.path, self._files.afresh())
+        return self._folder.afresh()
 
-    def publish(self, replacing: bool) -> None:
+    def publish(self, survey: Callable[[], dict[str, str]]) -> None:
         if not self.journal.cleared:
-            if self._present() and not (replacing or self.journal.publishing):
-                raise StorageError(
-                    f"{self.destination} has appeared meanwhile. Add --overwrite to replace it."
-                )
-            self.record(publishing=True)
-            self._remove(self.destination.path, but=self.partial.path)  # all, so that old and new never mix
+            doomed = survey()
+            self.record(publishing=True, doomed=doomed)
+            paths = [(self.destination / name).path for name in doomed]
+            for group in (paths[:1], paths[1:-1], paths[-1:]):  # all before any new file, so that none mix
+                at_once(self._remove_file, group)
+            self._remove_emptied(doomed)
             self.record(cleared=True)
         self._in_order(self._place)
+
+    def _remove_emptied(self, names: Iterable[str]) -> None:
+        folders = {str(up) for name in names for up in PurePosixPath(name).parents[:-1]}
+        self._remove_folders((self.destination / folder).path for folder in folders)
 
     def _in_order(self, finish: Callable[[str], None]) -> None:
         at_once(finish, [name for name in self._sizes if name not in self._last])
@@ -136,8 +137,7 @@ class RemoteDraft(Draft):
         own = [(self.destination / name).path for name in self.journal.files]
         if self.journal.cleared and not self._files.afresh().is_file(own[-1]):
             at_once(self._remove_file, own)
-            folders = {str(up) for name in self.journal.files for up in PurePosixPath(name).parents[:-1]}
-            self._remove_folders((self.destination / folder).path for folder in folders)
+            self._remove_emptied(self.journal.files)
         self._remove_file(self._header)
         self.journal = Journal()
         self._remove(self.partial.path, but=(self.partial / "lock").path)
@@ -148,11 +148,7 @@ class RemoteDraft(Draft):
             folder, "listed", partial(self._fs.find, folder, withdirs=True, detail=True)
         )
         doomed = {path: entry for path, entry in found.items() if not (path + "/").startswith(but + "/")}
-        # Trackers, indexes and configs are the smallest, and what is left without them does not load.
-        files = sorted(
-            (entry["size"], path) for path, entry in doomed.items() if entry["type"] != "directory"
-        )
-        at_once(self._remove_file, [path for _, path in files])
+        at_once(self._remove_file, [path for path, entry in doomed.items() if entry["type"] != "directory"])
         self._remove_folders(path for path, entry in doomed.items() if entry["type"] == "directory")
 
     def _remove_file(self, path: str) -> None:

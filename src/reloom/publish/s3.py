@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any
 
 from reloom.errors import ReloomError, StorageError
-from reloom.publish.jobs import JOB_BYTES, Blocks, Job, Writer, plan_jobs
+from reloom.publish.jobs import JOB_BYTES, Blocks, Job, Writer
 from reloom.publish.journal import Journal
+from reloom.publish.parts import plan_equal_jobs
 from reloom.publish.remote import RemoteDraft, at_once
 from reloom.storage.location import Location
 from reloom.storage.remote import RemoteFiles
@@ -38,11 +39,9 @@ class S3Draft(RemoteDraft):
                 f"{huge.name} would have {huge.size:,} bytes; S3's limit is 5 TiB. Shard it more."
             )
         job_bytes = JOB_BYTES
-        while True:
-            jobs = plan_jobs(files, job_bytes)
-            if max(job.part for job in jobs) <= MAX_PARTS:
-                return jobs
+        while max(file.size for file in files) > MAX_PARTS * job_bytes:
             job_bytes *= 2
+        return plan_equal_jobs(files, job_bytes)
 
     def begin(self, journal: Journal, *, replacing: bool, checking: bool) -> None:
         journal.staged = checking  # parts cannot be read back

@@ -1,11 +1,13 @@
-"""Positioned reads of local files."""
+"""Reads of local files, each pinned to what it was when it was first looked at."""
 
+import io
 import os
 import stat
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from reloom.errors import ReloomError, StorageError
 
@@ -13,14 +15,14 @@ _OPEN_FILES_PER_THREAD = 8
 
 
 class _Thread(threading.local):
-    descriptors: dict[str, int] | None = None
+    descriptors: dict[str, io.FileIO] | None = None
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def keeping_files_open() -> Iterator[dict[str, int]]:
+def keeping_files_open() -> Iterator[dict[str, io.FileIO]]:
     """Lets this thread's reads share a few descriptors: opening is slow on cluster file systems."""
     if _thread.descriptors is not None:
         yield _thread.descriptors
@@ -31,62 +33,104 @@ def keeping_files_open() -> Iterator[dict[str, int]]:
     finally:
         _thread.descriptors = None
         for descriptor in descriptors.values():
-            os.close(descriptor)
+            descriptor.close()
 
 
 @contextmanager
-def _refusing(path: str) -> Iterator[None]:
+def _refusing(path: str, was_seen: bool = False) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise ReloomError(f"{path} is missing.") from None
+        if was_seen:  # network file systems lose a file for a moment, which is no reason to give up the work
+            raise StorageError(f"{path} is missing.") from None
+        raise ReloomError(f"{path} is missing.", code="not_found") from None
     except OSError as error:
         raise StorageError(f"{path} cannot be read: {error.strerror}.") from None
     except (OverflowError, ValueError) as error:
         raise ReloomError(f"{path} cannot be read: {error}.") from None
 
 
+class _Pin(NamedTuple):
+    size: int
+    modified: int
+    inode: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "_Pin":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino)
+
+
+def changed(file: object, is_shorter: bool = False) -> ReloomError:
+    how = " is cut short: it" if is_shorter else ""
+    return ReloomError(f"{file}{how} changed while it was being converted or read.", code="source_changed")
+
+
 @dataclass(frozen=True)
 class LocalFiles:
+    _pins: dict[str, _Pin] = field(default_factory=dict, compare=False, repr=False)
+
     is_file = staticmethod(os.path.isfile)
     is_dir = staticmethod(os.path.isdir)
 
+    def __reduce__(self) -> tuple[type["LocalFiles"], tuple[()]]:
+        return LocalFiles, ()  # another machine may number the inodes differently; the driver holds the pins
+
     def afresh(self) -> "LocalFiles":
-        return self
+        return LocalFiles()
 
     def show(self, path: str) -> str:
         return path
 
     def stamp(self, path: str) -> str:
-        with _refusing(path):
-            status = os.stat(path)
-        return f"{status.st_size} {status.st_mtime_ns}"
+        return f"{self.size(path)} {self._pins[path].modified}"
+
+    def require_unchanged(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with _refusing(path, was_seen=True):
+                self._require_pinned(path, os.stat(path))
+
+    def _require_pinned(self, path: str, status: os.stat_result) -> None:
+        if (pin := self._pins.get(path)) and pin != _Pin.of(status):
+            raise changed(path, is_shorter=status.st_size < pin.size)
 
     def names(self, path: str) -> list[str]:
         with _refusing(path):
             return os.listdir(path)
 
     def size(self, path: str) -> int:
-        with _refusing(path):
-            status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
-            raise ReloomError(f"{path} is not a regular file.")
-        return status.st_size
+        if path not in self._pins:
+            with _refusing(path):
+                status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode):
+                raise ReloomError(f"{path} is not a regular file.")
+            self._pins[path] = _Pin.of(status)
+        return self._pins[path].size
 
     def read_ranges(self, path: str, ranges: Iterable[tuple[int, memoryview]]) -> None:
         # Reads, not mmap: a mapped file that shrinks kills the process.
-        with _refusing(path), keeping_files_open() as descriptors:
+        with _refusing(path, was_seen=True), keeping_files_open() as descriptors:
             if path not in descriptors:
                 if len(descriptors) >= _OPEN_FILES_PER_THREAD:
-                    os.close(descriptors.pop(next(iter(descriptors))))
-                descriptors[path] = os.open(path, os.O_RDONLY)
-            descriptor = descriptors[path]
+                    descriptors.pop(next(iter(descriptors))).close()
+                descriptors[path] = self._opened(path)
+            file = descriptors[path]
             for offset, buffer in ranges:
                 done = 0
+                file.seek(offset)
                 while done < len(buffer):
-                    count = os.preadv(descriptor, [buffer[done:]], offset + done)
+                    count = file.readinto(buffer[done:])
                     if not count:
                         raise ReloomError(
-                            f"{path} is cut short: it ends before byte {offset + len(buffer):,}."
+                            f"{path} is cut short: it ends before byte {offset + len(buffer):,}.",
+                            code="damaged",
                         )
                     done += count
+
+    def _opened(self, path: str) -> io.FileIO:
+        file = io.FileIO(path)
+        try:
+            self._require_pinned(path, os.fstat(file.fileno()))
+        except BaseException:
+            file.close()
+            raise
+        return file

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, BinaryIO, Protocol
 
 from reloom.errors import ReloomError
@@ -35,7 +36,10 @@ class FileSystem(Protocol):
         """The path as users know it, without credentials."""
 
     def stamp(self, path: str) -> str:
-        """Text that changes when the file does."""
+        """Text that changes when the file does, as of the first look at it."""
+
+    def require_unchanged(self, paths: Iterable[str]) -> None:
+        """Raises ReloomError if a file is no longer what it was at the first look."""
 
     def is_file(self, path: str) -> bool: ...
     def is_dir(self, path: str) -> bool: ...
@@ -50,8 +54,8 @@ _noted: ContextVar["dict[Location, bool] | None"] = ContextVar("noted", default=
 @contextmanager
 def noting_files() -> Iterator["dict[Location, bool]"]:
     """Collects each file whose size is asked, as every container asks of a file that holds tensors, and
-    whether it may be read later."""
-    noted: dict[Location, bool] = {}
+    whether it may be read later. A block within another adds to the outer one's."""
+    noted = outer if (outer := _noted.get()) is not None else {}
     token = _noted.set(noted)
     try:
         yield noted
@@ -64,7 +68,7 @@ class Location:
     """A file or folder. Layouts and containers touch storage through this class alone."""
 
     path: str
-    files: FileSystem = field(default=LocalFiles(), hash=False)
+    files: FileSystem = field(default_factory=LocalFiles, hash=False)
 
     @classmethod
     def of(cls, path: "str | os.PathLike[str] | Location") -> "Location":
@@ -81,7 +85,7 @@ class Location:
                 "A URL has lost a slash of its `://`, as it does in a pathlib.Path. Give it as text."
             )
         # Links are not resolved: a Hub cache's files are links into a folder of nameless blobs.
-        return cls(os.path.abspath(os.path.expanduser(path)))
+        return cls(os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/"))
 
     def __str__(self) -> str:
         return self.files.show(self.path)
@@ -107,6 +111,13 @@ class Location:
             raise ReloomError(f"{self}: the file name {name!r} leads out of the checkpoint's folder.")
         return Location(posixpath.join(self.path, name), self.files)
 
+    def afresh(self) -> "Location":
+        """The same place, with no memory of what was there."""
+        return Location(self.path, self.files.afresh())
+
+    def stamp(self) -> str:
+        return self.files.stamp(self.path)
+
     def is_file(self) -> bool:
         return self.files.is_file(self.path)
 
@@ -117,10 +128,23 @@ class Location:
         """The sorted entries of a folder; none for anything else."""
         return sorted(self.files.names(self.path)) if self.is_dir() else []
 
+    def matching(self, globs: Iterable[str]) -> list[str]:
+        """The files in this folder whose relative names match. `*` matches no slash."""
+        steps, found = [glob.partition("/") for glob in globs], []
+        for name in self.names() if steps else ():
+            rests = [rest for first, _, rest in steps if fnmatchcase(name, first)]
+            if rests and name != ".git":
+                entry = Location(posixpath.join(self.path, name), self.files)
+                found += [name] if "" in rests and entry.is_file() else []
+                found += (
+                    [f"{name}/{inner}" for inner in entry.matching(filter(None, rests))] if any(rests) else []
+                )
+        return found
+
     def size(self) -> int:
         size = self.files.size(self.path)
         if (noted := _noted.get()) is not None:
-            noted.setdefault(self, True)
+            noted[self] = True
         return size
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
@@ -134,14 +158,16 @@ class Location:
 
     def head(self, length: int) -> bytes:
         """The first `length` bytes, or all of a shorter file."""
-        return self.read(0, min(length, self.size()))
+        return self.read(0, min(length, self.files.size(self.path)))
 
     def read_all(self, limit: int = MAX_TEXT_BYTES) -> bytes:
-        size = self.size()
+        size = self.files.size(self.path)
         if size > limit:
-            raise ReloomError(f"{self} has {size:,} bytes; the limit for such a file is {limit:,}.")
+            raise ReloomError(
+                f"{self} has {size:,} bytes; the limit for such a file is {limit:,}.", code="limit"
+            )
         if (noted := _noted.get()) is not None:
-            noted[self] = False
+            noted.setdefault(self, False)
         return self.read(0, size)
 
     def read_text(self) -> str:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from reloom.errors import ReloomError, StorageError
 from reloom.storage.coalescing import read_coalesced
+from reloom.storage.local import changed
 from reloom.storage.urls import without_credentials
 
 Result = TypeVar("Result")
@@ -125,14 +126,16 @@ class RemoteFiles:
                 for entry in listed
                 if (name := entry["name"].rstrip("/")) != path  # consoles store a folder as an empty object
             }
-            self._entries |= {posixpath.join(path, name): entry for name, entry in found.items()}
+            for name, entry in found.items():
+                if not self._entries.get(known := posixpath.join(path, name)):  # the first look is the pin
+                    self._entries[known] = entry
             self._listings[path] = list(found)
         return self._listings[path]
 
     def size(self, path: str) -> int:
         entry = self._entry(path)
         if entry is None:
-            raise ReloomError(f"{self.show(path)} is missing.")
+            raise ReloomError(f"{self.show(path)} is missing.", code="not_found")
         if entry["type"] == "directory" or entry["size"] is None:
             raise ReloomError(f"{self.show(path)} is not a file of a known size.")
         return int(entry["size"])
@@ -141,6 +144,14 @@ class RemoteFiles:
         entry = self._entry(path) or {}
         version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), "")
         return f"{entry.get('size')} {version}"
+
+    def require_unchanged(self, paths: Iterable[str]) -> None:
+        now = self.afresh()
+        for path in paths:
+            if not now.is_file(path):
+                raise StorageError(f"{self.show(path)} is missing.")
+            if now.stamp(path) != self.stamp(path):
+                raise changed(self.show(path))
 
     def _entry(self, path: str) -> Entry | None:
         if path not in self._entries and posixpath.dirname(path) not in self._listings:
@@ -172,7 +183,9 @@ class RemoteFiles:
         except FileNotFoundError:
             raise StorageError(f"{self.show(path)} is missing.") from None
         if start + len(data) < needed:
-            raise ReloomError(f"{self.show(path)} is cut short: it ends before byte {needed:,}.")
+            raise ReloomError(
+                f"{self.show(path)} is cut short: it ends before byte {needed:,}.", code="damaged"
+            )
         if start + len(data) > stop:
             raise ReloomError(
                 f"{self.show(path)}: the server does not offer ranges. Download the checkpoint."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +24,20 @@ class Check(Protocol):
         """Raises ReloomError if the fact does not hold."""
 
 
+class Region(NamedTuple):
+    file: ByteSource
+    kind: ChecksumKind
+    start: int
+    stop: int
+
+
+class Summed(Check, Protocol):
+    """A check of a checksum. It is spared the bytes that a `Tally` has seen."""
+
+    @property
+    def region(self) -> Region: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Checksum:
     where: str
@@ -36,9 +50,13 @@ class Checksum:
         return self.data.nbytes
 
     @property
-    def covers(self) -> tuple[ByteSource, ChecksumKind] | None:
-        """The file whose bytes are summed. A check that says so is spared those that a `Tally` has seen."""
-        return (self.data.source, self.kind) if isinstance(self.data, Stored) else None
+    def region(self) -> Region | None:
+        data = self.data
+        return (
+            Region(data.source, self.kind, data.offset, data.offset + data.nbytes)
+            if isinstance(data, Stored)
+            else None
+        )
 
     def run(self) -> None:
         found = done = 0
@@ -53,7 +71,8 @@ class Checksum:
         found = self._summed(done, self.data.size, found)
         if found != self.expected:
             raise ReloomError(
-                f"{self.where} is damaged: its checksum is {found:08x}, but {self.expected:08x} was stored."
+                f"{self.where} is damaged: its checksum is {found:08x}, but {self.expected:08x} was stored.",
+                code="damaged",
             )
 
     def _summed(self, start: int, stop: int, so_far: int) -> int:
@@ -76,7 +95,7 @@ class Duplicate:
 
     def run(self) -> None:
         if not same_bits(self.copy, self.original):
-            raise ReloomError(self.complaint)
+            raise ReloomError(self.complaint, code="damaged")
 
 
 def same_bits(left: Tensor, right: Tensor) -> bool:
@@ -85,7 +104,11 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
     if left == right:
         return True
     pairs = paired_blocks(*in_stored_order(left, right))
-    return all(np.array_equal(_words(one), _words(other)) for one, other in pairs)
+    return all(same_block(one, other) for one, other in pairs)
+
+
+def same_block(one: Array, other: Array) -> bool:
+    return np.array_equal(_words(one), _words(other))
 
 
 def in_stored_order(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

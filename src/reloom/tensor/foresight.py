@@ -13,10 +13,10 @@ from reloom.tensor.stored import Deferred, Stored
 
 def reading(things: Callable[[], Iterable[object]]) -> AbstractContextManager[None]:
     """For a block in which this thread reads all of these tensors, or of the tensors in these checks."""
-    return expecting(lambda: [extent for thing in things() for extent in _extents(thing)])
+    return expecting(lambda: [extent for thing in things() for extent in extents(thing)])
 
 
-def _extents(thing: object) -> Iterator[Extent]:
+def extents(thing: object) -> Iterator[Extent]:
     if isinstance(thing, Stored):
         steps = [(size - 1) * stride for size, stride in zip(thing.shape, thing.strides, strict=True)]
         span = (1 + sum(steps)) * thing.dtype.itemsize
@@ -25,7 +25,7 @@ def _extents(thing: object) -> Iterator[Extent]:
             yield (file.files, file.path), thing.offset, thing.offset + span
     else:
         for part in _parts(thing):
-            yield from _extents(part)
+            yield from extents(part)
 
 
 def _parts(thing: object) -> list[Tensor]:

@@ -17,8 +17,8 @@ _SHORTEST_RUN = 64 << 10  # a shorter one is cheaper to read again than to remem
 class Tally:
     """Runs of bytes by source. All noting must end before the first look-up."""
 
-    def __init__(self, kinds: Mapping[ByteSource, ChecksumKind]) -> None:
-        self.kinds = kinds
+    def __init__(self, kinds: Mapping[ByteSource, ChecksumKind], shortest_run: int = _SHORTEST_RUN) -> None:
+        self.kinds, self._shortest_run = kinds, shortest_run
         self.runs: dict[ByteSource, list[Run]] = {source: [] for source in kinds}
 
     @contextmanager
@@ -30,13 +30,18 @@ class Tally:
         finally:
             _thread.tally = None
             for (source, stop), (start, total) in _thread.growing.items():
-                if stop - start >= _SHORTEST_RUN:
+                if stop - start >= self._shortest_run:
                     self.runs[source].append((start, stop, total))
 
     def close(self) -> None:
         self.kinds = {}
         for runs in self.runs.values():
             runs.sort()
+
+    def has_seen(self, source: ByteSource, start: int, stop: int) -> bool:
+        """Whether a run starts between `start` and `stop`."""
+        runs = self.runs.get(source, [])
+        return bisect_left(runs, (start,)) < bisect_left(runs, (stop,))
 
 
 class _Thread(threading.local):

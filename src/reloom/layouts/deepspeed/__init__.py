@@ -19,6 +19,9 @@ def _bert(layers: Layers, summary: str) -> Layout:
         read=partial(reading.read, layers=layers),
         write=partial(bert_writing.write, layers),
         read_config=read_given_config,
+        marks=folders.FILES,
+        files=folders.FILES,
+        saves=folders.saves,
         options=[PAD_VOCAB_MULTIPLE],
     )
 
@@ -32,4 +35,7 @@ DEEPSPEED_ZERO = Layout(
     recognise=folders.recognise_engine,
     read=reading.read,
     read_config=read_given_config,
+    marks=folders.FILES,
+    files=folders.FILES,
+    saves=folders.saves,
 )

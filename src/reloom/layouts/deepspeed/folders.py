@@ -1,15 +1,18 @@
 """Finds the checkpoint that a path stands for: the engine's folder, one tag, any file in it, or a bare file."""
 
+import glob
 import re
 from dataclasses import dataclass
 
 from reloom.errors import ReloomError, some
 from reloom.layouts.bert_config import CONFIG
 from reloom.layouts.deepspeed.names import MARKS, Layers
+from reloom.layouts.saves import Save, ahead_of, tracked_name, unfinished_torch_file
 from reloom.storage.location import Location
 
 TRACKER = "latest"
 MODEL_FILE = "mp_rank_00_model_states.pt"
+FILES = (TRACKER, CONFIG, "config.json")
 
 _STATES = re.compile(r"(mp_rank|(bf16_)?zero_pp_rank|layer|expert|expp_rank)_[0-9].*(model|optim)_states\.pt")
 _RANK_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,9})_mp_rank_00_(model|optim)_states\.pt")
@@ -61,6 +64,27 @@ def _tags(root: Location) -> list[str]:
     names = root.names()
     likely = [name for name in names if TRACKER in names or name.startswith(("global_step", "epoch"))]
     return [name for name in likely if _states(root / name)]
+
+
+def saves(run: Location) -> list[Save]:
+    tags = _tags(run)
+    newest = tracked_name(run / TRACKER) if tags else ""
+    return [
+        Save(
+            run / tag,
+            ahead_of(run / TRACKER, newest, tag) or _unfinished(run / tag, is_tracked=bool(newest)),
+            tuple(glob.escape(f"{tag}/{name}") for name in _states(run / tag)),
+        )
+        for tag in tags
+    ]
+
+
+def _unfinished(tag: Location, is_tracked: bool) -> str:
+    names = _states(tag)
+    # The model's file is written first, and by itself it would read as a save of the module's own weights.
+    if not is_tracked and not any(name.endswith("optim_states.pt") for name in names):
+        return f"there is no {TRACKER} file"
+    return unfinished_torch_file([tag / name for name in names])
 
 
 def root_of(tag: Location) -> Location:

@@ -29,6 +29,8 @@ class _Rank:
     groups: list[Tensor]  # flat
     paddings: Any  # for each group, the elements to skip after each parameter
     old_shapes: Any  # until February 2022, param_shapes was kept here
+    progress: dict[str, float]  # what shows how far training had come, and is the same on every rank
+    sums: tuple[int, ...]  # of the groups, where the file has them
 
 
 def read_masters(
@@ -40,8 +42,11 @@ def read_masters(
     for file, rank in zip(files, ranks, strict=True):
         if rank.stage != first.stage or [g.dtype for g in rank.groups] != [g.dtype for g in first.groups]:
             raise ReloomError(
-                f"{file} and {files[0].name} are not of one save: their stage or groups differ."
+                f"{file} and {files[0].name} are not of one save: their stage or groups differ.",
+                code="damaged",
             )
+    _require_one_step(files, ranks)
+    _compare_with_model_file(first, header, model_file, ledger)
     ledger.facts |= {"stage": first.stage, "ranks": len(ranks)}
     ledger.dropped["optimizer_state_dict"] = "training state, but for the master weights"
     recorded = header.get("param_shapes") or first.old_shapes
@@ -82,7 +87,7 @@ def _read_rank(file: Location, count: int, ledger: Ledger) -> _Rank:
     counts = state.get("partition_count")
     counts = counts if isinstance(counts, list) else [counts]
     if not counts or not all(map(is_count, counts)):
-        raise ReloomError(f"{file} is damaged: it has no partition_count.")
+        raise ReloomError(f"{file} is damaged: it has no partition_count.", code="damaged")
     if len(set(counts)) > 1:
         refuse_parallel("expert", file.parent, "its groups have different numbers of partitions")
     if counts[0] != count:
@@ -92,12 +97,67 @@ def _read_rank(file: Location, count: int, ledger: Ledger) -> _Rank:
     key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
     groups = state.get(key)
     if not isinstance(groups, list) or not 0 < len(groups) <= MAX_GROUPS or not all(map(_is_flat, groups)):
-        raise ReloomError(f"{file} is damaged: {key} is not a list of at most {MAX_GROUPS:,} vectors.")
+        raise ReloomError(
+            f"{file} is damaged: {key} is not a list of at most {MAX_GROUPS:,} vectors.", code="damaged"
+        )
     if len({group.dtype for group in groups}) > 1:
-        raise ReloomError(f"{file} is damaged: {key} has several dtypes.")
+        raise ReloomError(f"{file} is damaged: {key} has several dtypes.", code="damaged")
     require_backed(groups, file)
-    ledger.thorough_checks += saved.checksums(of=groups)
-    return _Rank(stage, groups, state.get("param_alignment_paddings"), saved.content.get("param_shapes"))
+    ledger.thorough_checks += (checksums := saved.checksums(of=groups))
+    paddings, old_shapes = state.get("param_alignment_paddings"), saved.content.get("param_shapes")
+    return _Rank(stage, groups, paddings, old_shapes, _progress(state), tuple(c.expected for c in checksums))
+
+
+def _progress(state: dict[Any, Any]) -> dict[str, float]:
+    """torch's optimizers count steps in each parameter's state, and fused ones in each group."""
+    base = state.get("base_optimizer_state") or state.get("optimizer_state_dict")
+    first = _first(base.get("state") if isinstance(base, dict) else base)
+    group = _first(base.get("param_groups")) if isinstance(base, dict) else {}
+    scaler = state.get("loss_scaler")
+    found = {
+        "step": first.get("step", group.get("step", state.get("base_optimizer_state_step"))),
+        "learning rate": group.get("lr"),
+        "loss scaler's step": scaler.fields.get("cur_iter") if isinstance(scaler, Object) else None,
+    }
+    numbers: dict[str, Any] = {
+        name: v.read().item() if isinstance(v, Tensor) and v.size == 1 else v for name, v in found.items()
+    }
+    return {
+        name: value for name, value in numbers.items() if type(value) in (int, float) and abs(value) < 1e18
+    }
+
+
+def _first(records: Any) -> dict[Any, Any]:
+    listed = records.values() if isinstance(records, dict) else records if isinstance(records, list) else ()
+    return next((record for record in listed if isinstance(record, dict)), {})
+
+
+def _require_one_step(files: Sequence[Location], ranks: Sequence[_Rank]) -> None:
+    seen: dict[tuple[int, ...], Location] = {}
+    for file, rank in zip(files, ranks, strict=True):
+        for name, value in rank.progress.items():
+            if (expected := ranks[0].progress.get(name, value)) != value:
+                raise ReloomError(
+                    f"{file} and {files[0].name} are not of one save: the {name} is {value:.10g} in one "
+                    f"and {expected:.10g} in the other.",
+                    code="damaged",
+                )
+        if rank.sums and (twin := seen.setdefault(rank.sums, file)) != file:
+            raise ReloomError(f"{file} holds the same weights as {twin.name}: one is a copy.", code="damaged")
+
+
+def _compare_with_model_file(rank: _Rank, header: dict[Any, Any], file: Location, ledger: Ledger) -> None:
+    """Only a warning, as a run that was resumed without its optimizer counts this way too."""
+    taken, skipped, step = (
+        header.get("global_steps"),
+        header.get("skipped_steps", 0),
+        rank.progress.get("step"),
+    )
+    if is_count(taken) and is_count(skipped) and step is not None and step not in (taken, taken - skipped):
+        ledger.warnings.append(
+            f"{file.name} is of step {taken}, but the optimizer's files are of step {step:.0f}. Unless the optimizer "
+            "was reset during the run, they are not of one save, and buffers and frozen weights may be stale."
+        )
 
 
 def _is_flat(value: object) -> bool:
@@ -113,7 +173,9 @@ def _shape_groups(recorded: Any, file: Location) -> list[Shapes]:
     for shapes in maps:
         for name in shapes:
             if type(name) is not str or name in seen:
-                raise ReloomError(f"{file} is damaged: it lists {name} twice, or that is not a name.")
+                raise ReloomError(
+                    f"{file} is damaged: it lists {name} twice, or that is not a name.", code="damaged"
+                )
             seen.add(name)
         groups.append({name: _shape(size, f"{file}: {name}") for name, size in shapes.items()})
     return groups
@@ -146,7 +208,9 @@ def _paddings(recorded: Any, groups: list[Shapes], file: Location) -> list[list[
         fits = list(map(len, recorded)) == list(map(len, groups))
         if fits and all(is_count(gap) for gaps in recorded for gap in gaps):
             return recorded
-    raise ReloomError(f"{file} is damaged: param_alignment_paddings does not fit param_shapes.")
+    raise ReloomError(
+        f"{file} is damaged: param_alignment_paddings does not fit param_shapes.", code="damaged"
+    )
 
 
 def _cut_in_order(
@@ -158,7 +222,8 @@ def _cut_in_order(
     if not needed <= vector.size < sum(sizes) + slack:
         raise ReloomError(
             f"{tag}: the ranks hold {vector.size:,} values of a group whose parameters take {needed:,}. "
-            "Its files are damaged, or not of one save."
+            "Its files are damaged, or not of one save.",
+            code="damaged",
         )
     pieces = vector.split([*sizes[:-1], vector.size - needed])
     return {
@@ -173,7 +238,8 @@ def _from_every_rank(shapes: Shapes, vectors: list[Tensor], files: Sequence[Loca
         if vector.size != sum(shares):
             raise ReloomError(
                 f"{file} holds {vector.size:,} values, but its share of the parameters is {sum(shares):,}. "
-                "It is damaged, or of another save, or its weights were offloaded to NVMe."
+                "It is damaged, or of another save, or its weights were offloaded to NVMe.",
+                code="damaged",
             )
     by_parameter = zip(*(vector.split(shares) for vector in vectors), strict=True)
     return {name: _joined(p, shape) for (name, shape), p in zip(shapes.items(), by_parameter, strict=False)}
@@ -201,6 +267,11 @@ def frozen_parameters(
     pieces: dict[str, list[Tensor]] = {name: [] for name in shapes}
     for rank, file in enumerate(files):
         saved = read_torch_file(file) if rank else first
+        step = saved.content.get("global_steps") if isinstance(saved.content, dict) else None
+        if is_count(step) and step != first.content.get("global_steps"):
+            raise ReloomError(
+                f"{file} and {files[0].name} are not of one save: their steps differ.", code="damaged"
+            )
         held = flatten(
             saved.content.get("frozen_param_fragments") if isinstance(saved.content, dict) else {}, file
         )
@@ -210,6 +281,8 @@ def frozen_parameters(
             if not piece or piece.shape != (_share(shape, ranks),):
                 raise ReloomError(f"{file} lacks its share of the frozen parameter {name}.")
             if rank and piece.dtype != pieces[name][0].dtype:
-                raise ReloomError(f"{file} and {files[0].name} are not of one save: {name} has two dtypes.")
+                raise ReloomError(
+                    f"{file} and {files[0].name} are not of one save: {name} has two dtypes.", code="damaged"
+                )
             pieces[name].append(piece)
     return {name: _joined(pieces[name], shape) for name, shape in shapes.items()}

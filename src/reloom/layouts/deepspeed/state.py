@@ -47,7 +47,9 @@ def add_engine_state(tag: Location, ledger: Ledger) -> list[str]:
     if files.optimizers:
         whole = read_masters(files.optimizers, header, file, ledger)
         if is_stage_3 != (ledger.facts["stage"] == 3):
-            raise ReloomError(f"{tag} mixes two saves: {file.name} is not of stage {ledger.facts['stage']}.")
+            raise ReloomError(
+                f"{tag} mixes two saves: {file.name} is not of stage {ledger.facts['stage']}.", code="damaged"
+            )
     elif is_stage_3:
         raise ReloomError(f"{tag} has no *_optim_states.pt files, which in stage 3 hold the weights.")
     elif header.get("param_shapes"):
@@ -105,7 +107,9 @@ def _aliases(
     """The other names of tied parameters, with the values that were stored under one."""
     shared = header.get("shared_params") or {}
     if not isinstance(shared, dict) or not all(type(name) is str for pair in shared.items() for name in pair):
-        raise ReloomError(f"{file} is damaged: shared_params is not a map from names to names.")
+        raise ReloomError(
+            f"{file} is damaged: shared_params is not a map from names to names.", code="damaged"
+        )
     # Old files have no such map, but outside stage 3 tied entries of the module are views of the same bytes.
     by_view = {tensor: name for name, tensor in module.items() if name in whole and tensor.size}
     shared = {name: by_view[tensor] for name, tensor in module.items() if tensor in by_view} | shared

@@ -2,6 +2,7 @@
 
 from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
+from reloom.layouts.hf.folders import FILES, saves
 from reloom.layouts.hf.reading import read, recognise
 from reloom.layouts.hf.writing import write
 from reloom.layouts.options import MAX_SHARD_SIZE
@@ -14,4 +15,7 @@ HF = Layout(
     read=read,
     write=write,
     options=[MAX_SHARD_SIZE],
+    marks=["config.json"],
+    files=FILES,
+    saves=saves,
 )

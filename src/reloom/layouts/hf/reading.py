@@ -44,7 +44,7 @@ def _folder(path: Location) -> Location:
 
 def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     weights = _weights(_folder(path), ledger)
-    read_file = partial(_read_file, ledger=ledger)
+    read_file = partial(read_weights_file, ledger=ledger)
     ledger.add(read_shards(weights, read_file) if weights.name.endswith(".json") else read_file(weights))
     ledger.facts["weights"] = weights.name
     if not ledger.tensors:
@@ -87,7 +87,7 @@ def _index_of(folder: Location, shard: re.Match[str]) -> Location:
     return index
 
 
-def _read_file(file: Location, ledger: Ledger) -> dict[str, Tensor]:
+def read_weights_file(file: Location, ledger: Ledger) -> dict[str, Tensor]:
     if file.name.endswith(".safetensors") or is_safetensors(file):
         return read_safetensors(file).tensors
     saved = read_torch_file(file)

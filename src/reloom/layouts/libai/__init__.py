@@ -2,7 +2,7 @@
 
 from reloom.layouts.base import Layout
 from reloom.layouts.libai.config import read_given_config
-from reloom.layouts.libai.folders import recognise
+from reloom.layouts.libai.folders import FILES, recognise, saves
 from reloom.layouts.libai.reading import read
 from reloom.layouts.libai.writing import write
 
@@ -14,4 +14,7 @@ LIBAI = Layout(
     read=read,
     write=write,
     read_config=read_given_config,
+    marks=FILES,
+    files=FILES,
+    saves=saves,
 )

@@ -1,13 +1,19 @@
 """Finds a run's weights and config from whichever of its folders or files the user names."""
 
+import glob
+
 from reloom.containers.oneflow import MARKER, PICKLE, is_oneflow
 from reloom.containers.torch_file import is_torch_file
 from reloom.errors import ReloomError, some
+from reloom.layouts.saves import Save, ahead_of, tracked_name
 from reloom.storage.location import Location
 
 CONFIG = "config.yaml"
 TRACKER = "last_checkpoint"
 WEIGHTS = "model"
+FILES = (TRACKER, CONFIG)
+
+_IN_WEIGHTS = ("", f"/{PICKLE}", f"/{MARKER}", "/*/meta", "/*/out")
 
 
 def recognise(path: Location) -> Location | None:
@@ -66,3 +72,16 @@ def weights_at(path: Location) -> Location:
     if len(present) != 1:
         raise ReloomError(f"{path} has no {TRACKER}. Name the folder to read: {some(present)}.")
     return path / present[0] / WEIGHTS
+
+
+def saves(run: Location) -> list[Save]:
+    names = _checkpoints(run)
+    newest = tracked_name(run / TRACKER) if names else ""
+    return [
+        Save(
+            run / name,
+            ahead_of(run / TRACKER, newest, name),
+            tuple(f"{glob.escape(name)}/{WEIGHTS}{rest}" for rest in _IN_WEIGHTS),
+        )
+        for name in names
+    ]

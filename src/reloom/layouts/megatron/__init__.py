@@ -16,6 +16,10 @@ MEGATRON = Layout(
     read=dist_reading.read,
     write=dist_writing.write,
     options=[MAX_SHARD_SIZE, *OPTIONS],
+    marks=[folders.TRACKER],
+    files=[folders.TRACKER],
+    saves=folders.saves,
+    companion_folders=folders.tokenizer_folders,
 )
 
 MEGATRON_LEGACY = Layout(
@@ -26,4 +30,8 @@ MEGATRON_LEGACY = Layout(
     read=rank_reading.read,
     write=rank_writing.write,
     options=OPTIONS,
+    marks=[folders.TRACKER],
+    files=[folders.TRACKER],
+    saves=folders.saves,
+    companion_folders=folders.tokenizer_folders,
 )

@@ -4,6 +4,7 @@ import re
 
 from reloom.containers.dcp import METADATA
 from reloom.errors import ReloomError, some
+from reloom.layouts.saves import Save, ahead_of, tracked_name, unfinished_torch_file
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
 
@@ -13,6 +14,15 @@ RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,6})(?:_([0-9]{3,6}))?(?:_([0-9]{3,6}
 
 _ITERATION = re.compile(rf"iter_[0-9]+|{RELEASE}")
 _OWN_FILE = re.compile(rf"{TRACKER}|\.metadata|metadata\.json|common\.pt|run_config\.yaml|.*\.distcp")
+_RANK_FILES = ("mp_rank_*/model_optim_rng.pt", "mp_rank_*/model_rng.pt")
+_IN_A_SAVE = (
+    METADATA,
+    "metadata.json",
+    "common.pt",
+    "run_config.yaml",
+    "__*.distcp",
+    "mp_rank_*/distrib_optim.pt",
+)
 
 
 def recognise_dist(path: Location) -> Location | None:
@@ -60,6 +70,36 @@ def _tracked(run: Location, iterations: list[str]) -> Location:
             f"{run / TRACKER} names {name}, which is missing. There is: {some(iterations) or 'none'}."
         )
     return run / name
+
+
+def tokenizer_folders(path: Location) -> list[Location]:
+    """Where Megatron-Bridge saves the tokenizer."""
+    return [iteration_folder(path) / "tokenizer"]
+
+
+def saves(run: Location) -> list[Save]:
+    names = [name for name in run.names() if _ITERATION.fullmatch(name) and (run / name).is_dir()]
+    newest = tracked_name(run / TRACKER) if names else ""
+    newest = "0" if newest == RELEASE else newest
+    return [
+        Save(
+            run / name,
+            ahead_of(run / TRACKER, newest, name) or _unfinished(run / name),
+            tuple(f"{name}/{glob}" for glob in (*_IN_A_SAVE, *_RANK_FILES)),
+        )
+        for name in names
+    ]
+
+
+def _unfinished(iteration: Location) -> str:
+    names = iteration.names()
+    ranks = list(filter(RANK_FOLDER.fullmatch, names))
+    if not ranks or METADATA in names:  # which torch writes once every rank's data is there
+        return "" if METADATA in names else f"it has no {METADATA}"
+    files = iteration.matching(_RANK_FILES)
+    if empty := set(ranks) - {name.partition("/")[0] for name in files}:
+        return f"{min(empty)} holds no model"
+    return unfinished_torch_file([iteration / name for name in files])
 
 
 def tracker_file() -> OutputFile:

@@ -10,7 +10,7 @@ from reloom.layouts.options import PAD_VOCAB_MULTIPLE, Option, choice, count, sw
 def _parse_stage_layers(flag: str, counts: str | Sequence[int]) -> tuple[int, ...]:
     words = counts.replace(",", " ").split() if isinstance(counts, str) else list(map(str, counts))
     if not words or not all(re.fullmatch("[0-9]{1,6}", word) for word in words):
-        raise ReloomError(f"{flag} {counts} is not a list of layer counts such as 1,3,2.")
+        raise ReloomError(f"{flag} {counts} is not a list of layer counts such as 1,3,2.", code="usage")
     return tuple(map(int, words))
 
 

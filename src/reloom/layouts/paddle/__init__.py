@@ -2,7 +2,7 @@
 
 from reloom.layouts.base import Layout
 from reloom.layouts.options import MAX_SHARD_SIZE
-from reloom.layouts.paddle.folders import recognise
+from reloom.layouts.paddle.folders import CONFIGS, FILES, recognise
 from reloom.layouts.paddle.names import CLASSES
 from reloom.layouts.paddle.reading import read
 from reloom.layouts.paddle.writing import write
@@ -15,4 +15,6 @@ PADDLE = Layout(
     read=read,
     write=write,
     options=[MAX_SHARD_SIZE],
+    marks=CONFIGS,
+    files=FILES,
 )

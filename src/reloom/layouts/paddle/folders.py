@@ -4,12 +4,13 @@ import re
 
 from reloom.containers.safetensors import is_safetensors
 from reloom.errors import ReloomError, some
-from reloom.layouts.shards import INDEX
+from reloom.layouts.shards import INDEX, shard_globs
 from reloom.storage.location import Location
 
 CONFIGS = ("config.json", "model_config.json")
 PDPARAMS = "model_state.pdparams"
 VERSION_KEY = "paddlenlp_version"
+FILES = (*CONFIGS, *shard_globs(PDPARAMS), *shard_globs("model.safetensors"))
 
 # In PaddleNLP's order of preference.
 _USUAL = (f"model.safetensors{INDEX}", "model.safetensors", PDPARAMS + INDEX, PDPARAMS)

@@ -3,7 +3,7 @@
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
 from reloom.layouts.options import MAX_SHARD_SIZE
-from reloom.layouts.tf_bert.folders import recognise
+from reloom.layouts.tf_bert.folders import FILES, recognise, saves
 from reloom.layouts.tf_bert.reading import read
 from reloom.layouts.tf_bert.writing import write
 
@@ -16,4 +16,7 @@ TF_BERT = Layout(
     write=write,
     read_config=read_given_config,
     options=[MAX_SHARD_SIZE],
+    marks=FILES,
+    files=FILES,
+    saves=saves,
 )

@@ -1,14 +1,17 @@
 """Finds the checkpoint that a path stands for: a folder, a prefix, or any file of the prefix."""
 
+import glob
 import re
 
 from reloom.containers.tf_messages import parse_text
 from reloom.containers.tf_table import is_table
 from reloom.errors import ReloomError, some
 from reloom.layouts.bert_config import CONFIG
+from reloom.layouts.saves import Save
 from reloom.storage.location import Location
 
 TRACKER = "checkpoint"
+FILES = (TRACKER, CONFIG)
 
 _FILE = re.compile(r"(?P<prefix>.+)\.(index|meta|(?P<data>data-[0-9]{5}-of-[0-9]{5}))", re.DOTALL)
 _MAX_TRACKER_BYTES = 1_000_000
@@ -57,3 +60,15 @@ def _newest(tracker: Location) -> str:
     text = tracker.read_all(_MAX_TRACKER_BYTES).decode("utf-8-sig", errors="replace")
     # Only the last part counts: the rest is where the run was, before it was moved.
     return re.split(r"[/\\]", parse_text("CheckpointState", text, tracker).model_checkpoint_path)[-1]
+
+
+def saves(run: Location) -> list[Save]:
+    """TensorFlow writes a save's index last."""
+    return [
+        Save(
+            run / prefix,
+            "" if (run / f"{prefix}.index").is_file() else "it has no .index",
+            tuple(glob.escape(prefix) + ending for ending in (".index", ".meta", ".data-[0-9]*-of-[0-9]*")),
+        )
+        for prefix in _prefixes(run)
+    ]

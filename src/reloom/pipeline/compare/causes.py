@@ -26,6 +26,7 @@ Kind: TypeAlias = Literal[
     "offset by one",
     "gate and up swapped",
     "gate and up interleaved differently",
+    "Q/K/V swapped",
     "Q/K/V interleaved differently",
     "rotary pairs ordered differently",
     "layers shifted",
@@ -169,7 +170,7 @@ def _kind_of_move(name: str, original: str) -> Kind:
     if original in _group_of(name, _GATED):
         return "gate and up swapped"
     if original in _group_of(name, _QKV):
-        return "Q/K/V interleaved differently"
+        return "Q/K/V swapped"
     here, there = name.split("."), original.split(".")
     changed = [index for index, pair in enumerate(zip(here, there, strict=False)) if pair[0] != pair[1]]
     if len(here) != len(there) or not all(here[i].isdigit() and there[i].isdigit() for i in changed):

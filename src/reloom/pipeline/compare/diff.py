@@ -8,7 +8,8 @@ import numpy as np
 
 from reloom.layouts.options import require_count
 from reloom.pipeline.compare.causes import Cause, Causes
-from reloom.pipeline.compare.matching import Keyed, keyed_alike
+from reloom.pipeline.compare.files import file_differences
+from reloom.pipeline.compare.matching import Keyed, keyed_alike, without_idle_pooler
 from reloom.pipeline.compare.result import Diff, TensorDifference
 from reloom.pipeline.compare.settings import setting_differences
 from reloom.pipeline.compare.sides import Reading, Side, open_sides
@@ -50,7 +51,12 @@ def diff(
     warnings: list[str] = []
     both = Reading(from_=from_, config=config, set=set, drop=drop)
     sources = open_sides((a, b), both, (for_a, for_b), warnings, accept_misfits=True)
-    left, right = keyed_alike(sources[0].model, sources[1].model)
+    models, idle = zip(
+        *(without_idle_pooler(s.model, other.model) for s, other in (sources, sources[::-1])), strict=True
+    )
+    left, right = keyed_alike(*models)
+    left.passed_over |= idle[0]
+    right.passed_over |= idle[1]
     pairs = {name: (t, right.tensors[name]) for name, t in left.tensors.items() if name in right.tensors}
     stored = [
         (letter, check)
@@ -59,6 +65,8 @@ def diff(
     ]
     progress = progress or (lambda step, done, total: None)
     gaps, damage = _compare(pairs, stored, tolerance, workers, progress)
+    for source in sources:
+        source.require_unchanged()
 
     differing = [name for name, (x, y) in pairs.items() if x.shape != y.shape or gaps.get(name, Gap()).count]
     causes = _explain(Causes(left.tensors, right.tensors), differing[:MAX_EXPLAINED], gaps, workers, progress)
@@ -71,13 +79,14 @@ def diff(
         compared=len(pairs),
         checks=len(stored),
         largest_error=max((gap.largest for gap in gaps.values()), default=0.0),
-        settings=setting_differences(sources[0].model, sources[1].model),
+        settings=setting_differences(*models),
         tensors=tensors,
         only_in_a=[name for name in left.tensors if name not in pairs],
         only_in_b=[name for name in right.tensors if name not in pairs],
         other_dtype=sum(x.dtype != y.dtype for x, y in pairs.values()),
         damage=damage,
         warnings=warnings,
+        files=file_differences(models[0].companions, models[1].companions),
     )
 
 

@@ -25,6 +25,16 @@ class Keyed:
     passed_over: dict[str, str] = field(default_factory=dict)  # name to reason
 
 
+def without_idle_pooler(model: Model, other: Model) -> tuple[Model, dict[str, str]]:
+    """A token tagger is often saved with a pooler that it never calls, and that converting drops."""
+    poolers = [{role for role in side.tensors if role.startswith("pooler.")} for side in (model, other)]
+    if model.family and poolers[0] and not poolers[1]:
+        fitted = fit_to_class(model, remarks := Remarks())
+        if model.tensors.keys() - fitted.tensors.keys() == poolers[0]:
+            return fitted, remarks.dropped
+    return model, {}
+
+
 def keyed_alike(a: Model, b: Model) -> tuple[Keyed, Keyed]:
     if a.architecture and b.architecture:
         left, right = _by_role(a, b), _by_role(b, a)

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from reloom.pipeline.compare.causes import Cause
+from reloom.pipeline.compare.files import FileDifference
 from reloom.pipeline.compare.settings import SettingDifference
 from reloom.pipeline.compare.sides import Side
 from reloom.tensor.boxes import Shape
@@ -42,6 +43,9 @@ class Diff:
     other_dtype: int  # tensors that are stored in different dtypes, which alone is no difference
     damage: list[str]  # wrong checksums and unequal copies
     warnings: list[str]
+    files: list[FileDifference] = field(
+        default_factory=list
+    )  # tokenizer and such, which `equal` does not count
 
     @property
     def equal(self) -> bool:

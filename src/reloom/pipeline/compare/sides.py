@@ -59,7 +59,7 @@ def open_sides(
         except ReloomError as refusal:
             misfit = _by_name(path, options) if accept_misfits else None
             if misfit is None:
-                raise ReloomError(f"{letter}: {refusal}") from None
+                raise ReloomError(f"{letter}: {refusal}", code=refusal.code) from None
             source = misfit
             warnings.append(f"{letter} is compared by name: {str(refusal).splitlines()[0]}")
         warnings += [f"{letter}: {warning}" for warning in source.ledger.warnings]

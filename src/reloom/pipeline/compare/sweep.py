@@ -1,15 +1,15 @@
 """One pass over many checks, on threads and in constant memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import TypeGuard
 
 from reloom.errors import ReloomError, StorageError
 from reloom.pipeline.executor import Progress, Workers, spread
 from reloom.storage.local import keeping_files_open
-from reloom.storage.location import ByteSource
 from reloom.tensor.boxes import cover
-from reloom.tensor.checks import Check, Duplicate, in_stored_order
-from reloom.tensor.checksums import ChecksumKind
+from reloom.tensor.checks import Check, Duplicate, Summed, in_stored_order
 from reloom.tensor.foresight import reading
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.tally import Tally
@@ -22,7 +22,7 @@ def in_pieces(whole: Duplicate) -> list[Duplicate]:
     if whole.nbytes <= TASK_BYTES or whole.copy.shape != whole.original.shape:
         return [whole]
     pieces = windows(*in_stored_order(whole.copy, whole.original))
-    return [Duplicate(copy, original, whole.complaint) for copy, original in pieces]
+    return [replace(whole, copy=copy, original=original) for copy, original in pieces]
 
 
 def windows(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -32,19 +32,21 @@ def windows(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 
 def failures(
-    checks: Sequence[Check], step: str, workers: Workers, progress: Progress
+    checks: Sequence[Check], step: str, workers: Workers, progress: Progress, seen: Tally | None = None
 ) -> Iterator[tuple[int, ReloomError]]:
-    """The index and complaint of each check that fails, as it is found."""
+    """The index and complaint of each check that fails, as it is found. `seen` knows bytes read before."""
     tasks = [
         (index, piece)
         for index, check in enumerate(checks)
         for piece in (in_pieces(check) if isinstance(check, Duplicate) else [check])
     ]
     # Checksums come last, and read only the bytes that the other checks have not.
-    tally = Tally(dict(filter(None, map(_covered, checks))) if isinstance(workers, int) else {})
+    tally = seen or Tally(
+        {c.region.file: c.region.kind for c in summed_in(checks) if isinstance(workers, int)}
+    )
     done, total = 0, sum(check.nbytes for check in checks)
     for sums in (False, True):
-        batches = _batches([task for task in tasks if bool(_covered(task[1])) == sums])
+        batches = _batches([task for task in tasks if _is_summed(task[1]) == sums])
         for batch, found in spread(partial(_run, tally), batches, workers):
             done += sum(check.nbytes for _, check in batch)
             progress(step, done, total)
@@ -52,8 +54,12 @@ def failures(
         tally.close()
 
 
-def _covered(check: Check) -> tuple[ByteSource, ChecksumKind] | None:
-    return getattr(check, "covers", None)
+def summed_in(checks: Iterable[Check]) -> list[Summed]:
+    return list(filter(_is_summed, checks))
+
+
+def _is_summed(check: Check) -> TypeGuard[Summed]:
+    return getattr(check, "region", None) is not None
 
 
 def _batches(tasks: Sequence[tuple[int, Check]]) -> list[list[tuple[int, Check]]]:
@@ -71,7 +77,7 @@ def _batches(tasks: Sequence[tuple[int, Check]]) -> list[list[tuple[int, Check]]
 
 def _run(tally: Tally, batch: list[tuple[int, Check]]) -> list[tuple[int, ReloomError]]:
     found = []
-    with keeping_files_open(), reading(lambda: [check for _, check in batch if not _covered(check)]):
+    with keeping_files_open(), reading(lambda: [check for _, check in batch if not _is_summed(check)]):
         for index, check in batch:
             try:
                 with tally.in_use():

@@ -1,0 +1,81 @@
+"""What can still be shown of a checkpoint that reloom refuses to read as a model."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from reloom.containers.dcp import METADATA, read_dcp
+from reloom.containers.pdparams import read_pdparams
+from reloom.containers.torch_file import read_torch_file
+from reloom.errors import ReloomError
+from reloom.layouts.hf.reading import read_weights_file
+from reloom.model.ledger import Ledger
+from reloom.storage.location import Location
+from reloom.tensor.lazy import Tensor
+
+_CONTAINERS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pdparams", METADATA)
+_MOST_FILES = 1000
+_DEPTH = 4
+
+
+@dataclass
+class Listing(Ledger):
+    """A ledger that remembers each tensor as it was stored."""
+
+    stored: dict[str, Tensor] = field(default_factory=dict)
+    _is_replacing: bool = False
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        super().add(tensors)
+        if not self._is_replacing:
+            self.stored |= tensors
+
+    def replace(self, old: Iterable[str], new: Mapping[str, Tensor]) -> None:
+        self._is_replacing = True
+        try:
+            super().replace(old, new)
+        finally:
+            self._is_replacing = False
+
+
+def tensors_in_files(path: Location) -> dict[str, Tensor]:
+    """Those of every file that opens, whatever its layout, in the nearest level of folders that has any."""
+    if path.is_file():
+        return _tensors_in(path)
+    for depth in range(3):
+        names = path.matching(["*/" * depth + glob for glob in _CONTAINERS])[:_MOST_FILES]
+        files = {name: found for name in names if (found := _tensors_in(path / name))}
+        if files:
+            return {
+                f"{name}: {key}" if len(files) > 1 else key: tensor
+                for name, found in files.items()
+                for key, tensor in found.items()
+            }
+    return {}
+
+
+def _tensors_in(file: Location) -> dict[str, Tensor]:
+    with suppress(ReloomError):
+        if file.name == METADATA:
+            return read_dcp(file.parent, skip=lambda key: False).tensors
+        if file.name.endswith(".pdparams"):
+            return read_pdparams(file)
+        return read_weights_file(file, Ledger())
+    with suppress(ReloomError):
+        return _nested_tensors(read_torch_file(file).content)
+    return {}
+
+
+def _nested_tensors(content: object) -> dict[str, Tensor]:
+    """Those in a pickle's dicts. Each dict is entered once, since it may hold itself."""
+    found, seen, level = {}, set[int](), [("", content)]
+    for _ in range(_DEPTH + 1):
+        inner = []
+        for name, value in level:
+            if isinstance(value, Tensor):
+                found[name.lstrip(".")] = value
+            elif isinstance(value, dict) and id(value) not in seen:
+                seen.add(id(value))
+                inner += [(f"{name}.{key}", item) for key, item in value.items() if type(key) in (str, int)]
+        level = inner
+    return found
