@@ -33,14 +33,16 @@ def megatron_outputs(
 
     Megatron lets missing and unexpected weights pass. They are an error here, unless `lenient`.
     """
-    flags = [*(flag for flag in flags if flag not in _HALF_PRECISION), "--load", str(checkpoint.resolve())]
-    call = {"flags": flags, "inputs": dict(inputs), "lenient": lenient}
+    flags = [flag for flag in flags if flag not in _HALF_PRECISION]
+    call = {"checkpoint": checkpoint.resolve(), "flags": flags, "inputs": dict(inputs)}
     if release == NEWEST:
-        return _on_ranks(f"{_HARNESS}.jobs:outputs", engine, **call)[-1]
+        return _on_ranks(f"{_HARNESS}.jobs:outputs", engine, lenient=lenient, **call)[-1]
     # That wheel has no parser, so the newest one says what the flags mean.
-    settings = _on_ranks(f"{_HARNESS}.jobs:settings", engine, flags=flags, inputs=dict(inputs))[0]
+    settings = _on_ranks(f"{_HARNESS}.jobs:settings", engine, **call)[0]
     older = _worker(release, flags, engine)
-    return older.call(f"{_HARNESS}.older:outputs", _world_size(flags), settings=settings, **call)[-1]
+    return older.call(
+        f"{_HARNESS}.older:outputs", _world_size(flags), settings=settings, lenient=lenient, **call
+    )[-1]
 
 
 def megatron_saves(

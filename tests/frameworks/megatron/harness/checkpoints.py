@@ -1,7 +1,5 @@
 """Looks into a checkpoint, and makes loud what Megatron's loader passes over."""
 
-from pathlib import Path
-
 import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
@@ -12,9 +10,7 @@ from .weights import sharded_state
 RANK_FILE = "model_optim_rng.pt"
 
 
-def iteration_folder(flags):
-    root = Path(flags[-1])
-    assert flags[-2] == "--load"
+def iteration_folder(root):
     latest = (root / "latest_checkpointed_iteration.txt").read_text().strip()
     return root / (latest if latest == "release" else f"iter_{int(latest):07d}")
 

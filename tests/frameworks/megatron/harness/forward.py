@@ -37,7 +37,7 @@ def _run_gpt(chunk, inputs):
     heard = []
     chunk.output_layer.register_forward_hook(lambda layer, args, output: heard.append(output[0].clone()))
     chunk(tokens, positions, forbidden, labels=tokens if chunk.config.mtp_num_layers else None)
-    *predictions, main = (_whole_vocabulary(logits.transpose(0, 1)) for logits in heard)
+    *predictions, main = (whole_vocabulary(logits.transpose(0, 1)) for logits in heard)
     outputs = {"logits": main}
     for depth, logits in enumerate(predictions, 1):
         outputs["mtp_logits" if depth == 1 else f"mtp_logits_{depth}"] = logits
@@ -52,12 +52,12 @@ def _run_bert(chunk, inputs):
         return outputs
     logits, binary = outputs
     binary_head = {} if binary is None else {"seq_relationship_logits": binary}
-    return {"prediction_logits": _whole_vocabulary(logits)} | binary_head
+    return {"prediction_logits": whole_vocabulary(logits)} | binary_head
 
 
 def _padding_mask(inputs):
     return inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
 
 
-def _whole_vocabulary(logits):
+def whole_vocabulary(logits):
     return tensor_parallel.gather_from_tensor_model_parallel_region(logits.contiguous())

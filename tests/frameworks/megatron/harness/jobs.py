@@ -16,9 +16,9 @@ from .weights import randomise
 WEIGHTS_ONLY = ["--skip-train", "--no-load-optim", "--no-load-rng", "--no-save-optim"]
 
 
-def outputs(flags, inputs, lenient):
-    folder, audit = iteration_folder(flags), Audit()
-    start([*_batch_flags(inputs), *flags, *WEIGHTS_ONLY], bert=holds_bert(folder))
+def outputs(checkpoint, flags, inputs, lenient):
+    folder, audit = iteration_folder(checkpoint), Audit()
+    start([*_batch_flags(inputs), *flags, *WEIGHTS_ONLY, "--load", str(checkpoint)], bert=holds_bert(folder))
     chunks, _, _ = set_up() if lenient else set_up(audit.watch)
     if not lenient:
         audit.check(folder)
@@ -40,9 +40,9 @@ def call(function, flags, arguments):
     return pkgutil.resolve_name(function)(**arguments)
 
 
-def settings(flags, inputs):
+def settings(checkpoint, flags, inputs):
     """The plain values that the flags give to the model's config and to its transformer's."""
-    bert = holds_bert(iteration_folder(flags))
+    bert = holds_bert(iteration_folder(checkpoint))
     model = configure([*_batch_flags(inputs), *flags, *WEIGHTS_ONLY], bert=bert).model
     transformer = model.transformer
     values = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)} | vars(

@@ -18,10 +18,10 @@ from .forward import run_pipeline
 from .weights import sharded_state
 
 
-def outputs(flags, inputs, lenient, settings):
+def outputs(checkpoint, flags, inputs, lenient, settings):
     """GPT only, and without virtual stages."""
     assert not settings["virtual_pipeline_model_parallel_size"], "the older judge has no virtual stages"
-    folder, audit = iteration_folder(flags), Audit()
+    folder, audit = iteration_folder(checkpoint), Audit()
     _mend()
     model = _model(settings | {"moe_grouped_gemm": "--moe-grouped-gemm" in flags})  # not yet the default
     if not lenient:

@@ -25,8 +25,9 @@ def configure(flags, *, bert=False):
     with contextlib.redirect_stdout(io.StringIO()):  # a line for each of some 900 arguments
         args = arguments.parse_and_validate_args()
     model = argument_utils.model_config_from_args(args, model_config_cls=BertModelConfig if bert else None)
-    if args.multi_latent_attention:
-        model.transformer.apply_rope_fusion = False  # a Triton kernel; the flags have been judged by now
+    # These are Triton kernels. The flags that ask for them have been validated by now.
+    model.transformer.moe_permute_fusion = False
+    model.transformer.apply_rope_fusion &= not args.multi_latent_attention
     return argument_utils.pretrain_cfg_container_from_args(args, model)
 
 

@@ -29,7 +29,6 @@ class _Linears(Module):
         ub_name=None,
     ):
         super().__init__()
-        assert not fuse_wgrad_accumulation, "fused gradient accumulation has no stand-in"
         self.tp_group, self.tp_size = tp_group, tp_size if tp_group is None else tp_group.size()
         self.parallel_mode, self.sequence_parallel = parallel_mode, sequence_parallel and self.tp_size > 1
         self.use_bias, self.return_bias, self.apply_bias = bias, return_bias, bias and not return_bias

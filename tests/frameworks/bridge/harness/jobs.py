@@ -1,0 +1,71 @@
+"""What the judge asks of Bridge. Each function runs on every rank."""
+
+import torch
+import transformers
+from megatron.bridge import AutoBridge
+from megatron.bridge.training import checkpointing, model_load_save
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.utils import unwrap_model
+
+from tests.frameworks.megatron.harness.checkpoints import Audit, iteration_folder
+from tests.frameworks.megatron.harness.forward import run_pipeline, whole_vocabulary
+
+IN_FLOAT32 = {"bf16": False, "fp16": False} | dict.fromkeys(
+    ["params_dtype", "autocast_dtype", "pipeline_dtype"], torch.float32
+)
+UNFUSED = dict.fromkeys(["apply_rope_fusion", "moe_permute_fusion", "gradient_accumulation_fusion"], False)
+
+
+def import_model(source, out):
+    _create_groups()
+    AutoBridge.import_ckpt(source, out)
+
+
+@torch.no_grad()
+def outputs(checkpoint, hf_config, inputs, lenient, overrides):
+    folder, audit = iteration_folder(checkpoint), Audit()
+    _create_groups(**{name: size for name, size in overrides.items() if name.endswith("_parallel_size")})
+    if not lenient:
+        _watch_loading(audit)
+    overrides = IN_FLOAT32 | UNFUSED | overrides
+    if hf_config:
+        chunks = model_load_save.build_and_load_model(str(folder), _configuration(hf_config, overrides))
+    else:
+        chunks = model_load_save.load_megatron_model(str(folder), mp_overrides=overrides)
+    if not lenient:
+        audit.check(folder)
+    [model] = unwrap_model(chunks)
+    if not hasattr(model, "language_model"):
+        return run_pipeline([model], inputs)
+    # transformers wants to be told where the images are; Bridge finds them by their tokens.
+    logits = model.eval()(**{name: x for name, x in inputs.items() if not name.endswith("token_type_ids")})
+    return {"logits": whole_vocabulary(logits[0] if isinstance(logits, tuple) else logits)}
+
+
+def _create_groups(**sizes):
+    """Bridge seeds the model-parallel generators only where it finds CUDA."""
+    parallel_state.initialize_model_parallel(**sizes)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def _watch_loading(audit):
+    load = checkpointing._load_model_weights_from_checkpoint
+
+    def watched(path, chunks, **options):
+        for chunk in unwrap_model(chunks):
+            audit.watch(chunk)
+        return load(path, chunks, **options)
+
+    checkpointing._load_model_weights_from_checkpoint = watched
+
+
+def _configuration(hf_config, overrides):
+    """A model config or a provider, whichever `import_ckpt` would use for this family."""
+    bridge = AutoBridge.from_hf_config(transformers.AutoConfig.from_pretrained(hf_config))
+    if getattr(bridge._model_bridge, "USE_MODEL_CONFIG_FOR_CONVERSION", False):
+        configuration = bridge.get_model_config()
+    else:
+        configuration = bridge.to_megatron_provider(load_weights=False)
+    for name, value in overrides.items():
+        setattr(configuration, name, value)
+    return configuration
