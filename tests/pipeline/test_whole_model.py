@@ -205,3 +205,13 @@ def test_a_sentence_transformer_embeds_the_same(tmp_path):
     )
     assert torch.equal(before, after) and after.norm(dim=1).tolist() == pytest.approx([1, 1])
     assert json.loads((tmp_path / "there/reloom.json").read_text())["source"] == name
+
+
+def test_a_swap_is_no_interleave_and_a_setting_is_no_tensor(hf_folder, tmp_path):
+    a = hf_folder("llama-tied")
+    keys, values = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "kv")
+    with editing_tensors(b := shutil.copytree(a, tmp_path / "b")) as tensors:
+        tensors[keys], tensors[values] = tensors[values], tensors[keys]
+    assert [tensor.cause.kind for tensor in reloom.diff(a, b).tensors] == ["Q/K/V swapped"] * 2
+    status, printed, _ = run_main("verify", a, a, "--set", "b:rms_norm_eps=0.5", "--tokens", 4)
+    assert status == 1 and "The settings differ (" in printed and "tensors that differ" not in printed

@@ -242,7 +242,7 @@ def test_what_the_released_version_had_moved_aside_is_rescued(meanwhile, source,
     plant(shutil.copytree(source, home / "replaced"), ["README.md"])
     out.mkdir()
     plant(out, meanwhile)
-    reloom.convert(source, out, dtype="bf16", resume=True)
+    reloom.convert(source, out, dtype="bf16", resume=True, overwrite=True)
     assert len(list(tmp_path.glob("out*/README.md"))) == 1 and reloom.open(out).dtype.name == "bfloat16"
 
 

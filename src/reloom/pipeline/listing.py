@@ -39,19 +39,18 @@ class Listing(Ledger):
 
 
 def tensors_in_files(path: Location) -> dict[str, Tensor]:
-    """Those of every file that opens, whatever its layout, in the nearest level of folders that has any."""
+    """Those of every file that opens, whatever its layout, up to two folders down."""
     if path.is_file():
         return _tensors_in(path)
-    for depth in range(3):
-        names = path.matching(["*/" * depth + glob for glob in _CONTAINERS])[:_MOST_FILES]
-        files = {name: found for name in names if (found := _tensors_in(path / name))}
-        if files:
-            return {
-                f"{name}: {key}" if len(files) > 1 else key: tensor
-                for name, found in files.items()
-                for key, tensor in found.items()
-            }
-    return {}
+    globs = ["*/" * depth + glob for depth in range(3) for glob in _CONTAINERS]
+    files = {
+        name: found for name in path.matching(globs)[:_MOST_FILES] if (found := _tensors_in(path / name))
+    }
+    return {
+        f"{name}: {key}" if len(files) > 1 else key: tensor
+        for name, found in files.items()
+        for key, tensor in found.items()
+    }
 
 
 def _tensors_in(file: Location) -> dict[str, Tensor]:

@@ -94,7 +94,6 @@ class Publication:
                 self._warnings.append(
                     "Another version of reloom began this conversion, so it was started again."
                 )
-                self.overwrite |= earlier.publishing  # what is there is its output, or was to be replaced
             draft.discard()
         if draft.journal.cleared or draft.journal.stamps:  # some files there are this conversion's own
             return

@@ -101,3 +101,12 @@ def test_a_node_is_killed_midway(cluster, s3, prefix, large, wanted):
     reloom.convert(f"{prefix}/in", f"{prefix}/out", **LEGACY, ray=cluster.address, progress=kill)
     found = objects(s3, f"{prefix}/out")
     assert busy_when_killed == [True] and same(found | {"reloom.json": b""}, wanted | {"reloom.json": b""})
+
+
+def test_a_ray_without_the_patched_names_is_not_started(tiny, tmp_path, monkeypatch):
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(reloom.ReloomError, match="cannot keep Ray") as refusal:
+        reloom.convert(tiny, tmp_path / "out", ray="local")
+    assert refusal.value.code == "dependency"
