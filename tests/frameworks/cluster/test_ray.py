@@ -8,6 +8,7 @@ from ray.cluster_utils import Cluster
 import reloom
 from reloom import ReloomError
 from reloom.pipeline.cluster import LOCAL_NODE, on_loopback
+from reloom.pipeline.tokens import NO_TOKENIZER
 from reloom.storage.local import LocalFiles
 from reloom.storage.remote import RemoteFiles
 from tests.files import command, editing_tensors
@@ -42,9 +43,9 @@ def wanted(large, tmp_path_factory):
 def test_a_cluster_of_its_own(tiny, tmp_path):
     done = command("convert", tiny, tmp_path / "out", "--ray", "local", "--workers", 1)
     reloom.convert(tiny, tmp_path / "wanted")
-    assert (done.returncode, done.stderr) == (0, "") and contents(tmp_path / "out") == contents(
-        tmp_path / "wanted"
-    )
+    assert (done.returncode, done.stderr) == (0, f"Warning: {NO_TOKENIZER}\n") and contents(
+        tmp_path / "out"
+    ) == contents(tmp_path / "wanted")
 
 
 def test_an_address_where_nothing_listens(tiny, tmp_path):

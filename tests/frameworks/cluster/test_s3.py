@@ -60,7 +60,9 @@ def test_to_the_bucket_and_within_it(options, s3, prefix, large, tmp_path, monke
 @pytest.mark.parametrize("check", [False, True])
 def test_cut_off_at_every_request_while_replacing(check, s3, prefix, tiny, calls, tmp_path):
     reloom.convert(tiny, tmp_path / "wanted", dtype="bf16")
-    old, wanted = contents(tiny) | {"stale/file": b"old"}, contents(tmp_path / "wanted")
+    foreign = {"notes/file": b"mine"}
+    old = contents(tiny) | foreign | {"model-00001-of-00002.safetensors": b"stale"}
+    wanted = contents(tmp_path / "wanted") | foreign
 
     def convert(**more):
         reloom.convert(tiny, out, dtype="bf16", overwrite=True, check=check, workers=1, **more)
@@ -87,6 +89,7 @@ def test_cut_off_at_every_request_while_replacing(check, s3, prefix, tiny, calls
         if not was_cut_off(step):
             break
         seen = objects(s3, out)
+        assert foreign.items() <= seen.items(), step
         assert seen.items() <= old.items() or seen.items() <= wanted.items(), step
         assert seen == wanted or seen.get("config.json") != wanted["config.json"], step
         calls[0].clear()
