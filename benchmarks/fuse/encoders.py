@@ -1,35 +1,43 @@
-"""Times a fused BERT-type encoder beside stock SDPA, other engines and the GEMM floor, in one run.
+"""Times a fused BERT-type encoder beside stock SDPA and other engines, in one run.
 
-    python -m benchmarks.fuse.encoders google-bert/bert-base-uncased
+    python -m benchmarks.fuse.encoders google-bert/bert-base-uncased [--precision int8] [--avx2]
 
-Engines take turns on the same batches, and every round has new lengths. benchmarks/fuse/install-peers makes
-the peers' environment; without it only the engines that need none run.
+Engines take turns on the same batches, and each call counts with its shortest time. benchmarks/fuse/install-peers
+makes the peers' environment; without it only the engines that need none run.
 """
 
 import argparse
-import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from transformers import AutoConfig
 
-ROOT = Path(__file__).resolve().parents[2]
-PEERS_PYTHON = ROOT / ".venvs" / "engines" / "bin" / "python"
-OWN = ["sdpa", "sorted_sdpa", "reloom", "portable", "floor"]
-PEERS = ["bettertransformer", "onnxruntime", "openvino", "ctranslate2"]
+from benchmarks.fuse.workers import exports_of, python_of, started, take_turns
 
-# Calls per round, and the lengths of one call's sequences.
+OWN = ["sdpa", "reloom", "reloom_torch", "sorted_sdpa"]
+PEERS = ["onnxruntime", "openvino", "ctranslate2", "bettertransformer"]
+USUAL = {
+    "float32": ["reloom", "reloom_torch", "onnxruntime", "openvino", "ctranslate2"],
+    "bf16": ["reloom", "openvino"],
+    "int8": ["reloom", "onnxruntime", "openvino", "ctranslate2"],
+}
+# ONNX Runtime has no such switch.
+AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "CT2_FORCE_CPU_ISA": "AVX2",
+}
+# The lengths of each call's sequences.
 WORKLOADS = {
-    "uneven": (1, lambda random: [128, *random.integers(4, 121, 31)]),
-    "8x128": (1, lambda random: [128] * 8),
-    "1x16": (20, lambda random: [16]),
-    "1x8-64": (10, lambda random: [random.integers(8, 65)]),
+    "uneven": lambda random: [[128, *random.integers(4, 121, 31)]],
+    "8x128": lambda random: [[128] * 8],
+    "1x16": lambda random: [[16]] * 10,
+    "1x8-64": lambda random: [[length] for length in random.permutation(range(8, 65, 5))],
 }
 
 
@@ -38,71 +46,65 @@ def batch(random, lengths):
     return np.stack([random.integers(1000, 30000, mask.shape) * mask, mask])
 
 
-def answer(engine, process):
-    line = process.stdout.readline()
-    if not line:
-        sys.exit(f"{engine} stopped; its own message is above")
-    return json.loads(line)
+def peak_flops(scratch, threads, avx2):
+    program, target = scratch / "peak", ["-mavx2", "-mfma"] if avx2 else ["-march=native"]
+    subprocess.run(
+        ["cc", "-O2", "-fopenmp", *target, Path(__file__).with_name("peak.c"), "-o", program], check=True
+    )
+    return float(subprocess.check_output([program], env={"OMP_NUM_THREADS": str(threads)})) * 1e9
 
 
-def measure(workers, workload, rounds, scratch):
-    """Each engine's seconds per call in every round but the first, which warms up."""
-    calls, lengths = WORKLOADS[workload]
-    random, path = np.random.default_rng(0), scratch / "batches.npz"
-    seconds = {engine: [] for engine in workers}
-    for _ in range(rounds + 1):
-        np.savez(path, *(batch(random, lengths(random)) for _ in range(calls)))
-        for engine, process in workers.items():
-            time.sleep(0.05)  # until the last engine's threads have stopped spinning
-            print(path, file=process.stdin, flush=True)
-            seconds[engine].append(answer(engine, process))
-    return {engine: times[1:] for engine, times in seconds.items()}
-
-
-def report(workload, seconds, scratch):
-    print(f"\n{workload:18}{'ms':>9}{'x SDPA':>9}{'range':>13}{'max error':>11}")
-    for engine, times in seconds.items():
-        ratios = [stock / own for stock, own in zip(seconds["sdpa"], times, strict=True)]
-        output = scratch / f"{engine}.npy"
-        error = (
-            f"{np.abs(np.load(output) - np.load(scratch / 'sdpa.npy')).max():.0e}" if output.exists() else ""
-        )
-        print(
-            f"{engine:18}{statistics.median(times) * 1e3:9.1f}{statistics.median(ratios):9.2f}"
-            f"{f'{min(ratios):.2f}-{max(ratios):.2f}':>13}{error:>11}",
-            flush=True,
-        )
+def flops(config, lengths):
+    """Of the products on real tokens."""
+    width = config.hidden_size
+    per_token = 8 * width**2 + 4 * width * config.intermediate_size
+    return config.num_hidden_layers * sum(length * (per_token + 4 * length * width) for length in lengths)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--precision", choices=USUAL, default="float32", help="stock SDPA stays in float32")
+    parser.add_argument("--avx2", action="store_true", help="limit every engine to AVX2")
     parser.add_argument("--engines", nargs="+", choices=OWN + PEERS)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    with_peers = options.dtype == "float32" and PEERS_PYTHON.exists()
-    engines = dict.fromkeys(["sdpa", *(options.engines or OWN + PEERS * with_peers)])
-    exports = ROOT / "build" / "fuse" / options.model.replace("/", "--")
-    exports.mkdir(parents=True, exist_ok=True)
+    absent = ["onnxruntime"] * options.avx2 + PEERS * (not python_of("engines").exists())
+    engines = options.engines or ["sdpa", *(each for each in USUAL[options.precision] if each not in absent)]
+    arguments = options.model, options.precision, options.threads, exports_of(options.model)
+    commands = {
+        engine: [
+            python_of("engines") if engine in PEERS else sys.executable,
+            "benchmarks.fuse.engines",
+            engine,
+            *arguments,
+        ]
+        for engine in engines
+    }
 
-    with ExitStack() as stack:
-        scratch, workers = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
-        for engine in engines:
-            python = PEERS_PYTHON if engine in PEERS else sys.executable
-            command = [python, "-Wignore", Path(__file__).with_name("engines.py"), engine]
-            command += [options.model, options.dtype, str(options.threads), exports]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            workers[engine] = stack.enter_context(process)
-        for engine, process in workers.items():
-            answer(engine, process)
+    with tempfile.TemporaryDirectory() as folder, started(commands, AVX2 if options.avx2 else {}) as workers:
+        scratch, config = Path(folder), AutoConfig.from_pretrained(options.model)
+        peak = peak_flops(scratch, options.threads, options.avx2)
         print(
-            f"{options.model}, {options.dtype}, {options.threads} threads, median of {options.rounds} rounds"
+            f"{options.model}, {options.precision}, {options.threads} threads, peak {peak / 1e9:.0f} GFLOP/s"
         )
         for workload in options.workloads:
-            report(workload, measure(workers, workload, options.rounds, scratch), scratch)
+            random = np.random.default_rng(0)
+            calls = WORKLOADS[workload](random)
+            np.savez(path := scratch / "batches.npz", *(batch(random, lengths) for lengths in calls))
+            rounds = [take_turns(workers, str(path)) for _ in range(options.rounds)]
+            seconds = {engine: np.min([each[engine] for each in rounds], axis=0).mean() for engine in engines}
+            work = np.mean([flops(config, lengths) for lengths in calls])
+            print(f"\n{workload:18}{'ms':>9}{'x ' + engines[0]:>10}{'of peak':>9}{'max error':>11}")
+            outputs = {engine: np.load(scratch / f"{engine}.npy") for engine in engines}
+            for engine, own in seconds.items():
+                gain, error = seconds[engines[0]] / own, np.abs(outputs[engine] - outputs[engines[0]]).max()
+                print(
+                    f"{engine:18}{own * 1e3:9.2f}{gain:10.2f}{work / own / peak:9.0%}{error:11.0e}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

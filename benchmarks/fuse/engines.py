@@ -5,40 +5,35 @@ another environment, so this file imports nothing of reloom's at the top.
 """
 
 import copy
-import json
 import os
-import sys
-import time
 from pathlib import Path
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoModel
+
+from benchmarks.fuse.workers import serve, timed
 
 INPUTS = ["input_ids", "attention_mask"]
 
 
-def load(name, dtype="float32", attention="sdpa"):
+def load(name, attention="sdpa"):
     model = AutoModel.from_pretrained(name, attn_implementation=attention, add_pooling_layer=False)
     # A copy, so that no engine reads its weights from a mapped file.
-    return copy.deepcopy(model).to(getattr(torch, dtype)).eval()
+    return copy.deepcopy(model).eval()
 
 
 def calling(model):
     return lambda ids, mask: model(torch.from_numpy(ids), attention_mask=torch.from_numpy(mask))[0]
 
 
-def sdpa(name, dtype, threads, folder):
-    return calling(load(name, dtype))
+def sdpa(name, precision, threads, folder):
+    return calling(load(name))
 
 
-def sorted_sdpa(name, dtype, threads, folder):
+def sorted_sdpa(name, precision, threads, folder):
     """Stock SDPA on length-sorted batches of four, the best that can be done without any library."""
-    model = load(name, dtype)
+    model = load(name)
     run = calling(model)
 
     def in_fours(ids, mask):
@@ -54,40 +49,22 @@ def sorted_sdpa(name, dtype, threads, folder):
     return in_fours
 
 
-def reloom(name, dtype, threads, folder):
+def reloom(name, precision, threads, folder):
     from reloom import fuse
 
-    return calling(fuse(load(name, dtype)))
+    return calling(fuse(load(name), precision=None if precision == "float32" else precision))
 
 
-def portable(name, dtype, threads, folder):
-    """reloom without oneDNN."""
-    torch.backends.mkldnn.enabled = False
-    return reloom(name, dtype, threads, folder)
+def reloom_torch(name, precision, threads, folder):
+    """reloom as it is installed without a compiler."""
+    os.environ["RELOOM_KERNELS"] = "torch"
+    return reloom(name, precision, threads, folder)
 
 
-def floor(name, dtype, threads, folder):
-    """Only the matrix products of the linear layers, on real tokens, with prepacked weights."""
-    config, dtype = AutoConfig.from_pretrained(name), getattr(torch, dtype)
-    width, wide = config.hidden_size, config.intermediate_size
-    sizes = [(3 * width, width), (width, width), (wide, width), (width, wide)] * config.num_hidden_layers
-    weights = [torch.ops.mkldnn._reorder_linear_weight(torch.randn(size, dtype=dtype), 256) for size in sizes]
-    inputs = {size: torch.randn(1024, size, dtype=dtype) for size in (width, wide)}
-
-    def products(ids, mask):
-        tokens = int(mask.sum())
-        for part in np.array_split(range(tokens), -(-tokens // 1024)):
-            rows = {size: each[: len(part)] for size, each in inputs.items()}
-            for weight, (_, size) in zip(weights, sizes, strict=True):
-                torch.ops.mkldnn._linear_pointwise.default(rows[size], weight, None, "none", [], "")
-
-    return products
-
-
-def bettertransformer(name, dtype, threads, folder):
+def bettertransformer(name, precision, threads, folder):
     from optimum.bettertransformer import BetterTransformer
 
-    return calling(BetterTransformer.transform(load(name, dtype, "eager")))
+    return calling(BetterTransformer.transform(load(name, "eager")))
 
 
 class Exportable(torch.nn.Module):
@@ -101,8 +78,9 @@ class Exportable(torch.nn.Module):
         return self.model(input_ids, attention_mask=attention_mask)[0]
 
 
-def onnxruntime(name, dtype, threads, folder):
+def onnxruntime(name, precision, threads, folder):
     import onnxruntime
+    from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
     onnxruntime.disable_telemetry_events()
@@ -117,14 +95,17 @@ def onnxruntime(name, dtype, threads, folder):
         optimised = optimize_model(str(plain), "bert", config.num_attention_heads, config.hidden_size)
         optimised.save_model_to_file(str(path))
         plain.unlink()
+    if precision == "int8":
+        unrounded, path = path, folder / "int8.onnx"
+        if not path.exists():
+            quantize_dynamic(unrounded, path, per_channel=True, extra_options={"DefaultTensorType": 1})
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda *arrays: session.run(None, dict(zip(INPUTS, arrays, strict=True)))[0]
 
 
-def openvino(name, dtype, threads, folder):
-    sys.modules["openvino_telemetry"] = None  # OpenVINO then uses its own do-nothing stand-in
+def openvino(name, precision, threads, folder):
     import openvino
 
     path = folder / "openvino.xml"
@@ -132,12 +113,25 @@ def openvino(name, dtype, threads, folder):
         model = Exportable(load(name)).eval()
         converted = openvino.convert_model(model, example_input=model.example)
         openvino.save_model(converted, path, compress_to_fp16=False)
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    if precision == "int8":
+        unrounded, path = path, folder / "openvino-int8.xml"
+        if not path.exists():
+            import nncf
+
+            # Static scales, as is usual for OpenVINO. Random tokens calibrate them well enough to be timed.
+            ids = np.random.default_rng(0).integers(1000, 30000, (8, 1, 32))
+            samples = nncf.Dataset([(each, np.ones_like(each)) for each in ids])
+            options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(ids)}
+            quantised = nncf.quantize(openvino.Core().read_model(unrounded), samples, **options)
+            openvino.save_model(quantised, path, compress_to_fp16=False)
+    # Beside int8, OpenVINO is left to pick bfloat16 for the rest where that is faster.
+    hint = {"INFERENCE_PRECISION_HINT": "f32"} if precision == "float32" else {}
+    settings = hint | {"INFERENCE_NUM_THREADS": threads}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda *arrays: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
 
 
-def ctranslate2(name, dtype, threads, folder):
+def ctranslate2(name, precision, threads, folder):
     import ctranslate2
 
     class Converter(ctranslate2.converters.TransformersConverter):
@@ -147,7 +141,7 @@ def ctranslate2(name, dtype, threads, folder):
     path = folder / "ctranslate2"
     if not path.exists():
         Converter(name).convert(str(path))
-    encoder = ctranslate2.Encoder(str(path), compute_type="float32", intra_threads=threads)
+    encoder = ctranslate2.Encoder(str(path), compute_type=precision, intra_threads=threads)
 
     def run(ids, mask):
         sequences = [row[:length].tolist() for row, length in zip(ids, mask.sum(axis=1), strict=True)]
@@ -156,26 +150,23 @@ def ctranslate2(name, dtype, threads, folder):
     return run
 
 
-def serve(engine, name, dtype, threads, folder):
-    """For each file of batches named on stdin, prints the seconds per batch and saves the last output."""
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # the engines' own chatter
+def start(engine, name, precision, threads, folder):
     torch.set_num_threads(int(threads))
-    run = globals()[engine](name, dtype, int(threads), Path(folder))
-    print("null", file=answers)
-    for line in sys.stdin:
-        path = Path(line.strip())
-        batches = list(np.load(path).values())
-        with torch.inference_mode():
-            start = time.perf_counter()
-            for ids, mask in batches:
-                hidden = run(ids, mask)
-            seconds = (time.perf_counter() - start) / len(batches)
-        if hidden is not None:
-            real = torch.as_tensor(hidden).float().numpy()[mask.astype(bool)]
-            np.save(path.with_name(f"{engine}.npy"), real)
-        print(json.dumps(seconds), file=answers)
+    run = globals()[engine](name, precision, int(threads), Path(folder))
+
+    @torch.inference_mode()
+    def respond(path):
+        """The seconds that each batch of the file takes. The last one's output is saved beside it."""
+        seconds = []
+        for ids, mask in list(np.load(path).values()):
+            taken, hidden = timed(run, ids, mask)
+            seconds.append(taken)
+        real = torch.as_tensor(hidden).float().numpy()[mask.astype(bool)]
+        np.save(Path(path).with_name(f"{engine}.npy"), real)
+        return seconds
+
+    return respond
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[1:])
+    serve(start)

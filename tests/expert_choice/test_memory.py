@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from reloom.kernels.fast_linear import onednn_takes
+from reloom.kernels.native.library import instruction_sets
+from reloom.kernels.native.operands import copied_bytes
 from tests.expert_choice.reference import LARGE, error, inputs_for, make_layer, reference
 
 
@@ -26,7 +28,13 @@ class Sizes(TorchDispatchMode):
 
 
 def packed_bytes(layer):
-    return sum(linear.packed_bytes for pair in layer._packs for linear in pair)
+    for_onednn = sum(linear.packed_bytes for pair in layer._packs for linear in pair)
+    return for_onednn + sum(map(copied_bytes, layer.parameters()))
+
+
+@pytest.fixture(params=["native"] * bool(instruction_sets()) + ["torch"])
+def each_path(request, monkeypatch):
+    monkeypatch.setenv("RELOOM_KERNELS", request.param)
 
 
 @pytest.mark.parametrize("sizes", [(24, 40, 8), (192, 352, 8)])
@@ -42,7 +50,7 @@ def test_no_tensor_is_larger_than_the_input(sizes):
 
 @pytest.mark.skipif(not onednn_takes(torch.ones(1)), reason="needs oneDNN")
 @torch.no_grad()
-def test_packed_weights_exist_only_in_evaluation_and_are_not_saved():
+def test_packed_weights_exist_only_in_evaluation_and_are_not_saved(each_path):
     layer = make_layer(LARGE)
     x, gate = inputs_for(layer, 4, 64)
     layer(x, gate)
@@ -83,12 +91,14 @@ def take_a_step(layer):
         lambda layer: layer.load_state_dict(make_layer(LARGE, seed=1).state_dict(), assign=True),
         lambda layer: layer.bmm_weight1[1, 100, 50].add_(100),
         lambda layer: layer.bmm_weight1.data[2].mul_(2),
+        lambda layer: layer.bmm_weight1.data[1, 100, 50].add_(100),
+        lambda layer: layer.bmm_weight1.detach().numpy()[1, 100, 50:51].fill(100),
         lambda layer: layer.bmm_bias0.data.add_(1),
         lambda layer: layer.reset_parameters(),
     ],
 )
 @torch.no_grad()
-def test_inference_follows_changes_to_the_weights(change):
+def test_inference_follows_changes_to_the_weights(change, each_path):
     layer = make_layer(LARGE).eval()
     x, gate = inputs_for(layer, 4, 64)
     before = layer(x, gate)

@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -6,8 +7,12 @@ from huggingface_hub import constants
 
 from reloom.fusion import sdpa
 from reloom.fusion.block import Block
+from reloom.fusion.native_run import NativeRun
 from reloom.fusion.stack import LayerForward
 from reloom.kernels import fast_linear
+from reloom.kernels.choice import VARIABLE
+from reloom.kernels.native import launch
+from tests.fusion.tiny import HAS_KERNELS
 
 
 @pytest.fixture(autouse=True)
@@ -19,22 +24,28 @@ def offline(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def ran(monkeypatch):
-    """Counts what ran: fused `layers`, `packings` of a batch, `sdpa` in decoders and `onednn` products."""
+    """Counts what ran: fused `layers`, `packings` of a batch, `sdpa` in decoders, `native` calls, `onednn` products.
+
+    The path is pinned, so that no test depends on a timing. Setting RELOOM_KERNELS tests another.
+    """
+    monkeypatch.setenv(VARIABLE, os.environ.get(VARIABLE) or ("native" if HAS_KERNELS else "torch"))
     counts = Counter()
     fast_linear._onednn_works(torch.float32)
     monkeypatch.setattr(fast_linear, "MIN_MULTIPLICATIONS", 0)
 
-    def count(owner, attribute, name):
+    def count(owner, attribute, name, amount=lambda *_: 1):
         original = getattr(owner, attribute)
 
         def counting(*args, **kwargs):
-            counts[name] += 1
+            counts[name] += amount(*args)
             return original(*args, **kwargs)
 
         monkeypatch.setattr(owner, attribute, counting)
 
     count(Block, "bind", "layers")
+    count(NativeRun, "__call__", "layers", lambda run: len(run.layers))
     count(LayerForward, "run", "packings")
+    count(launch, "run", "native")
     count(sdpa, "_attend", "sdpa")
     count(fast_linear, "_onednn", "onednn")
     return counts

@@ -296,6 +296,7 @@ def test_compilers_see_the_stock_model():
 
 @pytest.mark.skipif(not HAS_ONEDNN, reason="nothing is packed without oneDNN")
 def test_one_copy_of_the_linear_weights_at_most(monkeypatch):
+    monkeypatch.setenv("RELOOM_KERNELS", "torch")
     fused = pair("albert")[1]
     packed, reorder = [], torch.ops.mkldnn._reorder_linear_weight
 

@@ -1,4 +1,6 @@
 import pytest
+import torch
+from transformers import AutoConfig, AutoModel
 
 import reloom
 from reloom.bettertransformer import BetterTransformer, BetterTransformerManager
@@ -26,20 +28,20 @@ def test_keeping_the_original():
     assert_agree(model, fused)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "error"), [("deberta-v2", ValueError), ("convbert", NotImplementedError)]
-)
+@pytest.mark.parametrize(("model_type", "error"), [("glpn", ValueError), ("convbert", NotImplementedError)])
 def test_refusals_have_the_types_that_callers_catch(model_type, error):
+    with torch.device("meta"):
+        model = AutoModel.from_config(AutoConfig.for_model(model_type))
     with pytest.raises(error, match=model_type) as caught:
-        BetterTransformer.transform(tiny(model_type))
+        BetterTransformer.transform(model)
     assert isinstance(caught.value, reloom.ReloomError)
 
 
 def test_the_manager_gives_the_old_answers():
     manager = BetterTransformerManager
     names = {*SERVED, "deberta-v2", "glpn", "unheard-of"}
-    assert set(filter(manager.supports, names)) == SERVED
-    assert set(filter(manager.cannot_support, names)) == {"deberta-v2", "glpn"}
+    assert set(filter(manager.supports, names)) == {*SERVED, "deberta-v2"}
+    assert set(filter(manager.cannot_support, names)) == {"glpn"}
     both = {"blenderbot", "bloom", "codegen", "gpt2", "gptj", "gpt_neo", "gpt_neox", "opt", "pegasus", "t5"}
     assert names - set(filter(manager.requires_nested_tensor, names)) == both | {"bark"}
     assert names - set(filter(manager.requires_strict_validation, names)) == both | {"blip-2"}

@@ -31,6 +31,7 @@ def both(loader, name):
         "google-bert/bert-base-uncased",
         "distilbert/distilbert-base-uncased",
         "FacebookAI/roberta-base",
+        "answerdotai/ModernBERT-base",
         MINILM,
         "sentence-transformers/all-mpnet-base-v2",
     ],
@@ -66,7 +67,7 @@ def test_generation(loader, name, prefix, ran):
     found, wanted = (model.generate(**inputs, **options) for model in (fused, stock))
     assert torch.equal(found.sequences, wanted.sequences)
     assert_same(*(torch.stack(each.logits).softmax(-1) for each in (found, wanted)))
-    assert bool(ran["onednn"]) == HAS_ONEDNN
+    assert ran["native"] + ran["onednn"] >= HAS_ONEDNN
 
 
 def test_vit(ran):
@@ -74,6 +75,14 @@ def test_vit(ran):
     pixels = torch.rand(1, 3, 224, 224, generator=torch.Generator().manual_seed(0)) * 2 - 1
     ran.clear()
     assert_same(run(fused, pixels).logits, run(stock, pixels).logits)
+    assert ran["layers"] == 12
+
+
+def test_dinov2(ran):
+    stock, fused = both(AutoModel, "facebook/dinov2-small")
+    pixels = torch.rand(1, 3, 224, 224, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    ran.clear()
+    assert_same(run(fused, pixels).pooler_output, run(stock, pixels).pooler_output)
     assert ran["layers"] == 12
 
 

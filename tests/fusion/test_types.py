@@ -9,8 +9,11 @@ import transformers
 import reloom
 from reloom.fusion import packing
 from reloom.fusion.table import TABLE
+from reloom.kernels.choice import VARIABLE
+from reloom.kernels.native import launch
 from tests.fusion.tiny import (
     BATCH,
+    HAS_KERNELS,
     HAS_ONEDNN,
     LAYERS,
     LENGTH,
@@ -34,6 +37,7 @@ xlm-roberta yolos
 """
 WITH_OWN_ATTENTION = {"bloom", "fsmt", "gpt_neo", "prophetnet"}
 LEFT_PADDED = MASK.sort(dim=1).values
+RIGHT_PADDED = LEFT_PADDED.flip(1)
 
 
 def of_kind(*kinds):
@@ -49,7 +53,7 @@ def inputs_for(model_type):
     """A model's inputs, and which positions of its encoder's output are real (None for all)."""
     pixels = {"pixel_values": torch.randn(BATCH, 3, 16, 16)}
     targets = {"decoder_input_ids": text()["input_ids"][:, 4:9]}
-    if model_type in ("deit", "vit", "vit_mae", "vit_msn", "yolos"):
+    if model_type in ("deit", "dinov2", "vit", "vit_mae", "vit_msn", "yolos"):
         return pixels, None
     if model_type == "vilt":
         return text() | pixels, torch.cat([MASK, torch.ones(BATCH, 17)], dim=1)
@@ -60,6 +64,8 @@ def inputs_for(model_type):
         return inputs, torch.arange(LENGTH) < frames
     if model_type == "whisper":
         return {"input_features": torch.randn(BATCH, 8, 2 * LENGTH)} | targets, None
+    if model_type in ("deberta-v2", "gemma3_text"):  # holes send these to their stock code
+        return text(RIGHT_PADDED), RIGHT_PADDED
     return text() | (targets if TABLE[model_type].kind == "encoder-decoder" else {}), MASK
 
 
@@ -71,6 +77,12 @@ def test_the_table_has_every_type_that_bettertransformer_served():
     *of_kind("encoder", "encoder-decoder"),
     ("bert", {"attention": "eager", "hidden_act": "mish", "chunk_size_feed_forward": 1}),
     ("bert", {"num_hidden_layers": 12, "intermediate_size": WIDTH}),
+    ("deberta-v2", {"share_att_key": False, "position_buckets": -1, "max_relative_positions": 6}),
+    ("deberta-v2", {"pos_att_type": ["p2c"], "conv_kernel_size": 3}),
+    ("deberta-v2", {"relative_attention": False, "pos_att_type": None}),
+    ("dinov2", {"use_swiglu_ffn": True}),
+    ("gemma3_text", {"use_bidirectional_attention": True}),
+    ("modernbert", {"attention": "eager", "mlp_bias": True, "norm_bias": True, "attention_bias": True}),
     ("hubert", {"do_stable_layer_norm": True}),
     ("roformer", {"rotary_value": True}),
     ("t5", {"feed_forward_proj": "gated-gelu", "attention": "eager"}),
@@ -79,7 +91,11 @@ def test_the_table_has_every_type_that_bettertransformer_served():
 )
 def test_encoders(model_type, settings, ran, monkeypatch):
     stock, fused = pair(model_type, **settings)
+    native_only = any(shape.native_only for shape in TABLE[model_type].stacks.values())
+    if native_only and not HAS_KERNELS:
+        pytest.skip("only the native kernels fuse this type")
     inputs, real = inputs_for(model_type)
+    is_chained = model_type != "yolos" and "conv_kernel_size" not in settings
     seq2seq = stock.config.is_encoder_decoder
     prefix = "encoder_" * seq2seq
     depth = {"albert": 8}.get(model_type, settings.get("num_hidden_layers", LAYERS))
@@ -93,13 +109,14 @@ def test_encoders(model_type, settings, ran, monkeypatch):
         assert_same(found[0], wanted[0], None if seq2seq else real)
         if wanted.get("pooler_output") is not None:
             assert_same(found.pooler_output, wanted.pooler_output)
-        assert (ran["layers"], ran["packings"]) == (depth, depth if model_type == "yolos" else 1)
-        if real is not None:  # padding was skipped, so it holds nothing of its own
+        assert (ran["layers"], ran["packings"]) == (depth, 1 if is_chained else depth)
+        if real is not None and TABLE[model_type].kind != "decoder":  # skipped padding is all alike
             padding = states[:, 1:][real[:, 1:] == 0]
             assert (padding == padding[0]).all()
 
     check()
-    assert bool(ran["onednn"]) == HAS_ONEDNN
+    if "hidden_act" not in settings:
+        assert (bool(ran["native"]), bool(ran["onednn"])) == (HAS_KERNELS, HAS_ONEDNN and not HAS_KERNELS)
 
     if model_type != "vilt":  # which fails without a mask, fused or not
         unmasked = inputs | {"attention_mask": None} if "attention_mask" in inputs else inputs
@@ -111,8 +128,17 @@ def test_encoders(model_type, settings, ran, monkeypatch):
         assert_same(found, stock_states, real)
     assert ran["layers"] == depth
 
-    monkeypatch.setattr(packing, "TOKENS_PER_THREAD", 20)  # a batch too large to run at once
+    for module in launch, packing:  # a batch too large to run at once
+        monkeypatch.setattr(module, "TOKENS_PER_THREAD", 10)
     check()
+
+    monkeypatch.setenv(VARIABLE, "torch")  # an install without a compiler
+    if native_only:
+        assert_same(run(fused, **inputs)[0], wanted[0], real)
+        assert "only the native kernels" in str(reloom.fusion_report(fused))
+        return
+    check()
+    assert (ran["native"], bool(ran["onednn"])) == (0, HAS_ONEDNN)
 
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # another CPU or torch
     check()
@@ -131,10 +157,14 @@ def test_encoders(model_type, settings, ran, monkeypatch):
 )
 def test_decoders(model_type, settings, ran, monkeypatch):
     stock, fused = pair(model_type, "ForCausalLM", **settings)
+    ran.clear()
     assert_agree(stock, fused)
-    assert ran["onednn"] >= 4 * LAYERS * HAS_ONEDNN
+    assert ran["layers"] == LAYERS or ran["native"] + ran["onednn"] >= 4 * LAYERS * HAS_ONEDNN
     assert ran["sdpa"] == LAYERS * (model_type in WITH_OWN_ATTENTION)
     assert_generates_alike(stock, fused, text(LEFT_PADDED))
+    assert_agree(stock, fused, torch.ones_like(MASK), attention_mask=None)
+    monkeypatch.setenv(VARIABLE, "torch")
+    assert_agree(stock, fused)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert_agree(stock, fused, torch.ones_like(MASK), attention_mask=None)
 
@@ -184,9 +214,15 @@ def test_clip(attention, padded, ran):
     assert (ran["layers"], ran["packings"]) == (2 * LAYERS, 2)
 
 
-@pytest.mark.parametrize("tower", ["clip_text_model", "clip_vision_model"])
+@pytest.mark.parametrize(
+    "tower", ["clip_text_model", "clip_vision_model", "siglip_text_model", "siglip_vision_model"]
+)
 def test_a_lone_clip_tower(tower, ran):
-    stock, fused = pair(tower)
+    if tower == "siglip_text_model":
+        stock = randomised(transformers.SiglipTextModel(config_of(transformers.SiglipTextConfig)))
+    else:
+        stock = tiny(tower)
+    fused = reloom.fuse(copy.deepcopy(stock))
     inputs = text() if "text" in tower else {"pixel_values": torch.randn(2, 3, 16, 16)}
     ran.clear()
     assert_same(run(fused, **inputs)[0], run(stock, **inputs)[0])

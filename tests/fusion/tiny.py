@@ -2,14 +2,18 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from torch import nn
 
 import reloom
 from reloom.kernels import fast_linear
+from reloom.kernels.native.library import instruction_sets
 
+HAS_KERNELS = bool(instruction_sets())
 HAS_ONEDNN = fast_linear._onednn_works(torch.float32)
+needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="the native kernels are not built")
 WIDTH, WIDE, HEADS, LAYERS, VOCABULARY, LENGTH = 48, 56, 2, 3, 90, 13
 # Right padding, none, left padding, holes, a repeated length and a single token.
 MASK = torch.tensor(
@@ -46,14 +50,32 @@ _SPEECH = {
     "num_conv_pos_embedding_groups": 2,
 }
 _GROUPED = {"num_key_value_heads": 1, "head_dim": 16}
+_WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 _OWN = {
     "albert": {"embedding_size": 20, "num_hidden_layers": 4, "num_hidden_groups": 2, "inner_group_num": 2},
     "codegen": {"rotary_dim": 4, "n_head": 4},
+    "deberta-v2": {
+        "relative_attention": True,
+        "pos_att_type": ["c2p", "p2c"],
+        "position_buckets": 8,
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+        "pooler_hidden_size": WIDTH,
+    },
+    "dinov2": {"mlp_ratio": 2, "drop_path_rate": 0.1},
     "electra": {"embedding_size": 20},
+    "eurobert": _GROUPED | {"mask_token_id": 3},
+    "gemma3_text": _GROUPED | _WINDOWED | {"query_pre_attn_scalar": 11},
     "gpt_neo": {"attention_types": [[["global", "local", "local"], 1]], "window_size": 4},
     "gptj": {"rotary_dim": 4},
     "hubert": _SPEECH,
     "llama": _GROUPED,
+    "modernbert": {
+        "local_attention": 10,
+        "global_attn_every_n_layers": 2,
+        "cls_token_id": 0,
+        "sep_token_id": 2,
+    },
     "prophetnet": {"pad_token_id": 0},  # its cached decoding works with no other
     "qwen2": _GROUPED,
     "qwen3": _GROUPED,

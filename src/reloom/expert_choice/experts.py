@@ -1,6 +1,9 @@
 """Runs every expert's MLP on that expert's tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -8,7 +11,13 @@ from torch import Tensor
 
 from reloom.expert_choice.arguments import ActType, Weights
 from reloom.expert_choice.gradient_memory import empty_gradient
+from reloom.kernels.choice import fastest, pinned
 from reloom.kernels.fast_linear import ACTIVATIONS, FastLinear, onednn_takes, unpacked_linear
+from reloom.kernels.native import linears
+from reloom.kernels.native.library import Library, Unsupported, library_for
+from reloom.kernels.native.operands import release_copies
+from reloom.kernels.private import is_being_transformed, may_be_batched_gradient
+from reloom.kernels.stamps import make_watchable
 
 Packs: TypeAlias = Sequence[tuple[FastLinear, FastLinear]]  # one pair for each expert
 
@@ -21,27 +30,60 @@ def run_experts(
 ) -> Sequence[Tensor]:
     """Each expert's outputs for `[experts, slots, hidden]`, times `[experts, slots, 1]`, in the input's dtype.
 
-    With `packs`, inference on a CPU keeps prepacked weights there.
+    With `packs`, inference on a CPU keeps a reordered copy of the weights.
     """
-    weight0, bias0, weight1, bias1 = weights
     present = [tensor for tensor in (taken, *weights) if tensor is not None]
-    linear: Callable[..., Tensor] = _batched
-    if (
-        all(onednn_takes(tensor.detach()) and tensor.is_contiguous() for tensor in present)
-        and taken.numel() > 0
-        and weight0.shape[1] * weight0.shape[2] >= MIN_EXPERT_ELEMENTS
-    ):
-        if packs is not None and all(map(onednn_takes, present)):
-            return _prepacked(taken, shares, weights, act_type, packs)
-        linear = _TunedProduct.apply
+    batched = partial(_differentiable, _batched, taken, shares, weights, act_type)
+    if is_being_transformed() or not taken.is_cpu or not taken.numel() or (pin := pinned()) == "stock":
+        return batched()
+    if weights[0].shape[1] * weights[0].shape[2] < MIN_EXPERT_ELEMENTS:
+        return batched()
+    learns = torch.is_grad_enabled() and any(each.requires_grad for each in present)
+
+    def choose(name: str, own: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        work = name, weights[0].shape, taken.dtype
+        if pin or fastest(work, taken.shape[1], lambda: {name: own, "stock": batched}) == name:
+            return own()
+        return batched()
+
+    if packs is not None and not learns:
+        with suppress(Unsupported):
+            return choose("native", partial(_native, library_for(pin), taken, shares, weights, act_type))
+    if not all(onednn_takes(tensor.detach()) and tensor.is_contiguous() for tensor in present):
+        return batched()
+    if packs is not None and not learns:
+        return choose("torch", partial(_prepacked, taken, shares, weights, act_type, packs))
+    return _differentiable(_TunedProduct.apply, taken, shares, weights, act_type)
+
+
+def release_packs(weights: Iterable[Tensor], packs: Packs) -> None:
+    for linear in chain(*packs):
+        linear.release()
+    for weight in weights:
+        release_copies(weight)
+
+
+def _differentiable(
+    linear: Callable[..., Tensor], taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType
+) -> Sequence[Tensor]:
+    weight0, bias0, weight1, bias1 = weights
     outputs = linear(ACTIVATIONS[act_type](linear(taken, weight0, bias0)), weight1, bias1)
     return (outputs * shares).to(taken.dtype).unbind()
+
+
+def _native(
+    library: Library, taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType
+) -> Sequence[Tensor]:
+    outputs = linears.mlps(library, taken, weights[:2], weights[2:], act_type)
+    return outputs.mul_(shares).to(taken.dtype).unbind()
 
 
 def _prepacked(
     taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType, packs: Packs
 ) -> Sequence[Tensor]:
     weight0, bias0, weight1, bias1 = weights
+    make_watchable(weight0)
+    make_watchable(weight1)
     inputs = taken.unbind()
     products = [
         (
@@ -78,7 +120,7 @@ class _TunedProduct(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         is_plain = (
             not torch.is_grad_enabled()
-            and not torch._C._functorch.is_legacy_batchedtensor(gradient)
+            and not may_be_batched_gradient(gradient)
             and all(map(onednn_takes, (gradient, x, weight)))
         )
         of_x = of_weight = None

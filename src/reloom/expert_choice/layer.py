@@ -19,6 +19,7 @@ from reloom.expert_choice.arguments import (
     check_options,
     parameter_shapes,
 )
+from reloom.expert_choice.experts import release_packs
 from reloom.expert_choice.functional import mix
 from reloom.expert_choice.gradient_memory import release_gradient_memory
 from reloom.expert_choice.paddle import read_layer, write_layer
@@ -115,9 +116,7 @@ class ExpertChoiceMoE(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         if mode:
-            for up, down in self._packs:
-                up.release()
-                down.release()
+            release_packs(self.parameters(), self._packs)
         else:
             release_gradient_memory()
         return super().train(mode)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from reloom.errors import ReloomError
 from reloom.expert_choice.arguments import Options
-from reloom.kernels.fast_linear import is_being_transformed
+from reloom.kernels.private import assert_in_graph, is_being_transformed
 
 Length = TypeVar("Length", int, Tensor)
 
@@ -70,9 +70,10 @@ def _empty_slots(lengths: Tensor, capacity: int, experts: int, options: Options)
     slots = torch.minimum(_slots(lengths, experts, options), lengths)
     if options.capacity is None and options.capacity_factor is None:
         starved = (slots == 0) & (lengths > 0)
-        if is_being_transformed() or lengths.is_meta:
-            torch._assert_async(~starved.any(), f"A sequence's unpadded length {_NO_CAPACITY}")
-        elif starved.any():
+        is_deferred = (is_being_transformed() or lengths.is_meta) and assert_in_graph(
+            ~starved.any(), f"A sequence's unpadded length {_NO_CAPACITY}"
+        )
+        if not (is_deferred or lengths.is_meta) and starved.any():
             row = int(starved.nonzero()[0])
             raise ReloomError(
                 f"Sequence {row}, of {int(lengths[row])} tokens without padding, {_NO_CAPACITY}"

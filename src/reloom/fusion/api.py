@@ -1,16 +1,24 @@
 """What users call: fuse, unfuse, and the two questions about them."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from torch import nn
 
 from reloom.errors import ReloomError, some
+from reloom.fusion.dispatch import native_obstacle
+from reloom.fusion.operators import LinearForward
 from reloom.fusion.override import override_of, remove_override
 from reloom.fusion.plan import Plan
 from reloom.fusion.stack import LayerForward
 from reloom.fusion.table import refusal
+from reloom.kernels.choice import VARIABLE, pinned
+from reloom.kernels.native.launch import release_workspace
+from reloom.kernels.native.library import library_for
+from reloom.kernels.native.operands import Precision, release_copies, rounds_to
+from reloom.kernels.private import is_being_transformed
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,14 +26,15 @@ Model = TypeVar("Model", bound=nn.Module)
 _LEFT = "_reloom_left"
 
 
-def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
+def fuse(model: Model, *, skip_padding: bool | None = None, precision: Precision | None = None) -> Model:
     """Speeds up a transformers model, or a module that holds some, in place, and returns it.
 
     The fast path applies in eval mode when no gradient is needed; otherwise the stock code runs. Encoders
     skip padding and leave zeros there, unless the model is known to read it. `skip_padding` overrules that
-    choice. If the model is refused, with `ReloomError`, it is unchanged.
+    choice. `precision`, "bf16" or "int8", rounds the layers' products on a CPU; the parameters keep their own.
+    If the model is refused, with `ReloomError`, it is unchanged.
     """
-    plan = Plan.of(model, skip_padding)
+    plan = Plan.of(model, skip_padding, precision)
     unfuse(model)
     for override in plan.overrides.values():
         override.install()
@@ -34,10 +43,13 @@ def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
 
 
 def unfuse(model: Model) -> Model:
-    """Undoes `fuse` in place, frees the packed weights, and returns the model."""
+    """Undoes `fuse` in place, frees its copies of the weights, and returns the model."""
     for module in model.modules():
         remove_override(module)
         vars(module).pop(_LEFT, None)
+    for parameter in model.parameters():
+        release_copies(parameter)
+    release_workspace()
     return model
 
 
@@ -64,10 +76,14 @@ def can_fuse(model: str | nn.Module) -> Verdict:
 
 @dataclass(frozen=True)
 class FusionReport:
-    """By module name: what each fused module became, and why each of the others runs its stock code."""
+    """By module name: what each fused module became, and why each of the others runs its stock code.
+
+    `kernels` says which code the fused modules compute with, and why.
+    """
 
     fused: dict[str, str]
     left: dict[str, str]
+    kernels: str = ""
 
     def __str__(self) -> str:
         lines = []
@@ -75,18 +91,55 @@ class FusionReport:
             for text, count in Counter(entries.values()).items():
                 names = (name or "the model" for name, each in entries.items() if each == text)
                 lines.append(f"{title} {count}: {text} ({some(names, 2)})")
+        if self.kernels:
+            lines.append(f"kernels: {self.kernels}")
         return "\n".join(lines) or "nothing is fused"
 
 
 def fusion_report(model: nn.Module) -> FusionReport:
     """What is fused in `model` now, and what is left."""
-    report = FusionReport({}, {})
+    fused, left, products = {}, {}, []
     for name, module in model.named_modules():
         for inner, why in vars(module).get(_LEFT, {}).items():
-            report.left[f"{name}.{inner}".strip(".")] = why
+            left[f"{name}.{inner}".strip(".")] = why
         override = override_of(module)
-        if isinstance(override, LayerForward) and (why := override.obstacle() or override.watch.obstacle()):
-            report.left[name] = why
+        if isinstance(override, LayerForward) and (why := _why_stock(override)):
+            left[name] = why
         elif override is not None:
-            report.fused[name] = override.description
-    return report
+            fused[name] = override.description
+            if isinstance(override, LayerForward | LinearForward):
+                products.append(override)
+    return FusionReport(fused, left, "; ".join(dict.fromkeys(filter(None, _kernels(products)))))
+
+
+def _why_stock(layer: LayerForward) -> str | None:
+    why = layer.obstacle() or layer.watch.obstacle()
+    if why is None and layer.shape.native_only and (obstacle := native_obstacle(layer)):
+        return f"only the native kernels fuse such a layer, and {obstacle}"
+    return why
+
+
+def _kernels(products: list[LayerForward | LinearForward]) -> Iterator[str | None]:
+    if not products:
+        return
+    pin = pinned()
+    if pin == "stock" or is_being_transformed():
+        why = f"{VARIABLE} is 'stock'" if pin == "stock" else "reloom cannot tell if this torch is tracing"
+        yield f"the stock code, because {why}"
+        return
+    asked = next((each.precision for each in products if each.precision), None)
+    obstacles = [native_obstacle(each) for each in products]
+    if not all(obstacles):
+        library = library_for(pin)
+        precision = rounds_to(library, asked)
+        yield (
+            f"native, {library.name}" + (f", {precision}" if precision else "") + (", pinned" if pin else "")
+        )
+        if precision != asked:
+            yield f"precision={asked!r} is ignored, because {library.name} has no such products"
+    for product, obstacle in zip(products, obstacles, strict=True):
+        if obstacle:
+            ignored = f" and without precision={product.precision!r}" if product.precision else ""
+            yield f"torch's ops, not the native kernels{ignored}, because {obstacle}"
+        elif isinstance(product, LayerForward) and product.detour:
+            yield f"the last call took another path, because {product.detour}"

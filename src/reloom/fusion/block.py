@@ -1,6 +1,6 @@
 """One encoder layer's arithmetic on rows of tokens, read from the layer's own modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from reloom.errors import ReloomError, some
-from reloom.fusion.operators import activation_name, is_rms_norm, rms_norm, weight_and_bias
+from reloom.fusion.operators import activation_name, resembles_rms_norm, rms_norm, weight_and_bias
 from reloom.fusion.override import has_foreign_forward, is_stock
 from reloom.fusion.packing import Dense
 from reloom.fusion.shapes import Shape
@@ -24,6 +24,11 @@ Step = Callable[[Tensor, Dense, Tensor | None], Tensor]
 class Block:
     """Raises `ReloomError` unless `shape` accounts for every module and parameter of `layer`."""
 
+    # Most shapes have none of these, and no pickle from reloom 0.1 does.
+    head_norms: Sequence[nn.Module] = ()
+    output_norms: Sequence[nn.Module] = ()
+    gains: Sequence[Any] = ()
+
     def __init__(self, layer: nn.Module, shape: Shape) -> None:
         _check_is_stock(layer)
         self.shape = shape
@@ -31,11 +36,19 @@ class Block:
         projections = [f"{shape.attention}.{name}" for name in shape.projections]
         ups = list(shape.gated_up) if shape.gated_up and not _has(layer, shape.up) else [shape.up]
         self.qkv = _Product(layer, *projections)
+        if not shape.native_only and len({each.weight.shape for each in self.qkv.modules}) > 1:
+            raise ReloomError(f"expected {some(projections)} to have the same shape")
         self.attention_out = _Product(layer, shape.attention_out)
         self.up = _Product(layer, ups[0])
         self.ungated = _Product(layer, ups[1]) if len(ups) > 1 else None
         self.down = _Product(layer, shape.down)
-        self.attention_norm = _norm_at(layer, shape.attention_norm)
+        self.attention_norm = _part(layer, shape.attention_norm)
+        if not (shape.native_only and type(self.attention_norm) is nn.Identity):  # ModernBERT's first layer
+            _norm_at(layer, shape.attention_norm)
+        head_norms = [f"{shape.attention}.{name}" for name in shape.head_norms]
+        self.head_norms = [_norm_at(layer, path) for path in head_norms]
+        self.output_norms = [_norm_at(layer, path) for path in shape.output_norms]
+        self.gains = [_part(layer, path) for path in shape.output_gains]
         self.feed_forward_norm = _norm_at(layer, shape.feed_forward_norm)
         self.activation = _part(layer, shape.activation)
         self.fused_activation = activation_name(self.activation)
@@ -44,9 +57,21 @@ class Block:
 
         known = [*projections, *ups, shape.attention_out, shape.down, shape.activation]
         known += [shape.attention_norm, shape.feed_forward_norm]
+        known += [*head_norms, *shape.output_norms, *shape.optional]
+        known += shape.output_gains
+        for path in shape.output_gains:
+            _part(layer, f"{path}.lambda1")
         if shape.positions == "bias_table":
             known.append(f"{shape.attention}.relative_attention_bias")
         _check_nothing_else(layer, known)
+
+    @property
+    def scale(self) -> float:
+        """Of the attention scores."""
+        settings, size = vars(self.attention), self.head_size
+        if self.shape.positions == "disentangled":
+            size *= 1 + sum(term in settings["pos_att_type"] for term in ("c2p", "p2c"))
+        return float(settings.get("scaling", settings.get("scale", size**-0.5)))
 
     def bind(self, like: Tensor | None) -> Step:
         """The layer as a function, with its weights as they are now. `like` is as for `FastLinear.bind`."""
@@ -56,9 +81,7 @@ class Block:
             _bind_norm(self.attention_norm),
             _bind_norm(self.feed_forward_norm),
         )
-        settings = vars(self.attention)
-        scale = settings.get("scaling", settings.get("scale", self.head_size**-0.5))
-        turned = 3 if settings.get("rotary_value") else 2
+        scale, turned = self.scale, 3 if vars(self.attention).get("rotary_value") else 2
         # In float16, T5 keeps its last linear in float32.
         up_dtype, down_dtype = self.up.dtype, self.down.dtype
 
@@ -91,12 +114,6 @@ class Block:
             return rows.clamp_(-_FLOAT16_LIMIT, _FLOAT16_LIMIT)
         return rows
 
-    def release(self) -> None:
-        """Frees the packed weights."""
-        for product in (self.qkv, self.attention_out, self.up, self.ungated, self.down):
-            if product is not None:
-                product.linear.release()
-
 
 class _Product:
     """One or more of the layer's linears, applied to the same input as a single product."""
@@ -106,8 +123,6 @@ class _Product:
         for path, module in zip(paths, self.modules, strict=True):
             if type(module) is not nn.Linear:
                 raise ReloomError(f"expected a Linear at {path}, found {type(module).__name__}")
-        if len({module.weight.shape for module in self.modules}) > 1:
-            raise ReloomError(f"expected {some(paths)} to have the same shape")
         self.linear = FastLinear()
 
     @property
@@ -146,7 +161,7 @@ def _part(layer: nn.Module, path: str) -> Any:
 
 def _norm_at(layer: nn.Module, path: str) -> nn.Module:
     norm: nn.Module = _part(layer, path)
-    if type(norm) is not nn.LayerNorm and not is_rms_norm(norm):
+    if type(norm) is not nn.LayerNorm and not resembles_rms_norm(norm):
         raise ReloomError(f"expected a LayerNorm at {path}, found {type(norm).__name__}")
     return norm
 

@@ -1,5 +1,7 @@
 """Faster linears, activations and norms, which fit into any model without touching its control flow."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,19 +10,27 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from reloom.fusion.override import Override, is_stock
-from reloom.kernels.fast_linear import Activation, FastLinear, is_being_transformed
+from reloom.kernels import fast_linear
+from reloom.kernels.choice import fastest, pinned
+from reloom.kernels.fast_linear import Activation, FastLinear
+from reloom.kernels.native import linears
+from reloom.kernels.native.library import Unsupported, library_for
+from reloom.kernels.native.operands import Precision, is_plain
+from reloom.kernels.private import PARAMETERS, is_being_transformed
+from reloom.kernels.stamps import make_watchable
 
 # Spelled out in transformers as eight separate ops, each a pass over the widest tensor of the layer.
 _SLOW_TANH_GELUS = {"NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu"}
 _ACTIVATIONS: dict[str, Activation] = {
     "GELUActivation": "gelu",
     "GELUTanh": "gelu_tanh",
+    "QuickGELUActivation": "quick_gelu",
     "ReLU": "relu",
     "SiLU": "silu",
     "SiLUActivation": "silu",
     **dict.fromkeys(_SLOW_TANH_GELUS, "gelu_tanh"),
 }
-_RMS_NORMS = {"T5LayerNorm", "LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm"}
+_RMS_NORMS = {"T5LayerNorm", "LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "EuroBertRMSNorm"}
 
 
 def activation_name(activation: object) -> Activation | None:
@@ -33,17 +43,34 @@ def is_rms_norm(module: nn.Module) -> bool:
     return type(module).__name__ in _RMS_NORMS and is_stock(module)
 
 
+def resembles_rms_norm(module: nn.Module) -> bool:
+    """Enough for a layer, whose trial run checks the arithmetic."""
+    settings = vars(module)
+    return is_rms_norm(module) or (
+        type(module).__name__.endswith("RMSNorm")
+        and list(settings[PARAMETERS]) == ["weight"]
+        and isinstance(settings.get("variance_epsilon", settings.get("eps")), float)
+    )
+
+
+def rms_settings(norm: Any) -> tuple[Tensor, float, float]:
+    """The gain, the epsilon, and what is added to the gain."""
+    settings = vars(norm)
+    offset = 1.0 if "Gemma" in type(norm).__name__ else 0.0
+    return settings[PARAMETERS]["weight"], settings.get("variance_epsilon", settings.get("eps")), offset
+
+
 def weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
     """Reads around `Module.__getattr__`, which costs a short input several percent of its time."""
-    own = module._parameters
+    own = module.__dict__[PARAMETERS]
     return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (module.weight, module.bias)
 
 
-def fast_operator(module: nn.Module) -> Override | None:
+def fast_operator(module: nn.Module, precision: Precision | None) -> Override | None:
     if not is_stock(module):
         return None
     if type(module) in (nn.Linear, Conv1D):
-        return LinearForward(module)
+        return LinearForward(module, precision)
     if type(module).__name__ in _SLOW_TANH_GELUS:
         return TanhGeluForward(module)
     return RmsNormForward(module) if is_rms_norm(module) else None
@@ -61,6 +88,7 @@ class _Operator(Override):
             or module.training
             or type(module) is not self.kind  # a parametrization was added
             or is_being_transformed()
+            or pinned() == "stock"
             or (torch.is_grad_enabled() and any(t.requires_grad for t in (*args, *module.parameters())))
         ):
             return self.stock(*args, **kwargs)
@@ -72,14 +100,38 @@ class _Operator(Override):
 
 class LinearForward(_Operator):
     description = "fast linear"
+    precision: Precision | None = None  # what a pickle from reloom 0.1 gets
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, precision: Precision | None) -> None:
         super().__init__(module)
-        self.linear = FastLinear()
+        self.linear, self.precision = FastLinear(), precision
 
     def fast(self, x: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self.module)
-        return self.linear(x, weight.T if self.kind is Conv1D else weight, bias)
+        ordinary: Callable[[], Tensor] = partial(self.stock, x)
+        if not (is_plain(weight) and is_plain(x) and weight.dim() == 2) or x.is_nested:
+            return ordinary()
+        transposed, pin = self.kind is Conv1D, pinned()
+        rows = x.numel() // max(weight.shape[not transposed], 1)
+        if rows * weight.numel() < fast_linear.MIN_MULTIPLICATIONS and not self.precision:
+            return ordinary()
+
+        def choose(name: str, own: Callable[[], Tensor]) -> Tensor:
+            work = name, weight.shape, weight.dtype, transposed
+            return (
+                own
+                if pin or fastest(work, rows, lambda: {name: own, "stock": ordinary}) == name
+                else ordinary
+            )()
+
+        try:
+            native = partial(linears.linear, library_for(pin), x, weight, bias, self.precision, transposed)
+            return native() if self.precision else choose("native", native)
+        except Unsupported:
+            if not fast_linear.onednn_takes(x):
+                return ordinary()
+        make_watchable(weight)
+        return choose("torch", partial(self.linear, x, weight.T if transposed else weight, bias))
 
 
 class TanhGeluForward(_Operator):
@@ -99,7 +151,7 @@ class RmsNormForward(_Operator):
 def rms_norm(module: Any, x: Tensor) -> Tensor:
     weight = module.weight
     # In half precision each family rounds at places of its own.
-    if x.dtype is weight.dtype is torch.float32:
+    if x.dtype is weight.dtype is torch.float32 and type(module).__name__ in _RMS_NORMS:
         return torch.rms_norm(x, weight.shape, weight, module.variance_epsilon)
     normed: Tensor = type(module).forward(module, x)
     return normed

@@ -12,7 +12,7 @@ from torch import Tensor
 from reloom.kernels.fast_linear import MAX_ROWS, kernel_rows
 
 # markuplm masks with -10000, which bfloat16 rounds to -9984. The others use their dtype's minimum.
-_MASKED = -9000.0
+MASKED = -9000.0
 TOKENS_PER_THREAD = 512
 
 
@@ -25,7 +25,7 @@ def real_tokens(mask: Tensor, batch: int) -> Tensor | None:
     if keys.dtype is torch.bool:
         return keys
     real = keys == 0
-    return real if bool((real | (keys <= _MASKED)).all()) else None
+    return real if bool((real | (keys <= MASKED)).all()) else None
 
 
 class Dense:

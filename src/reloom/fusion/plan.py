@@ -1,7 +1,7 @@
 """Walks a model and decides, without changing it, what each module becomes."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -11,9 +11,12 @@ from reloom.fusion.operators import fast_operator
 from reloom.fusion.override import Override, has_foreign_forward
 from reloom.fusion.probe import check_against_stock
 from reloom.fusion.sdpa import sdpa_attention
-from reloom.fusion.shapes import Shape
+from reloom.fusion.shapes import Shape, for_config
 from reloom.fusion.stack import LayerForward, StackForward, layers_of
-from reloom.fusion.table import Row, refusal, row_of
+from reloom.fusion.table import Row, row_of
+from reloom.fusion.unlisted import guess_row
+from reloom.fusion.watch import check_libraries
+from reloom.kernels.native.operands import Precision
 
 # Their loss, or the usual decoding of their logits, runs over padded positions too.
 _HEADS_THAT_READ_PADDING = ("ForQuestionAnswering", "ForCTC", "ForXVector", "ForAudioFrameClassification")
@@ -26,11 +29,13 @@ class _Scope:
     row: Row
     config: Any
     reads_padding: bool
+    in_layer: bool = False
 
 
 @dataclass
 class Plan:
     skip_padding: bool | None
+    precision: Precision | None
     overrides: dict[str, Override] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     _names: dict[nn.Module, str] = field(default_factory=dict)
@@ -38,13 +43,16 @@ class Plan:
     _stacks: int = 0
 
     @classmethod
-    def of(cls, model: nn.Module, skip_padding: bool | None) -> "Plan":
+    def of(cls, model: nn.Module, skip_padding: bool | None, precision: Precision | None = None) -> "Plan":
+        if precision not in (None, *get_args(Precision)):
+            raise ReloomError(f'precision must be "bf16", "int8" or None, not {precision!r}')
         if not isinstance(model, nn.Module):
             hint = "; pass its `.model`" if isinstance(getattr(model, "model", None), nn.Module) else ""
             raise ReloomError(f"expected a transformers model, found a {type(model).__name__}{hint}")
         if not any(isinstance(module, PreTrainedModel) for module in model.modules()):
             raise ReloomError(f"this {type(model).__name__} is not a transformers model and holds none")
-        plan = cls(skip_padding, _names={module: name for name, module in model.named_modules()})
+        check_libraries()
+        plan = cls(skip_padding, precision, _names={module: name for name, module in model.named_modules()})
         plan._visit(model, None)
         return plan
 
@@ -56,14 +64,17 @@ class Plan:
             self._visit_inside(module, scope)
             return
         config = module.config
-        row = row_of(config.model_type)
-        if row is None:
-            reason = str(refusal(config.model_type))
+        listed = row_of(config.model_type)
+        is_same_type = scope is not None and scope.config.model_type == config.model_type
+        try:
+            row = listed or (scope.row if scope is not None and is_same_type else guess_row(module))
+        except ReloomError as error:
             if scope is None:
-                raise ReloomError(reason)
-            self.left[self._names[module]] = reason
+                raise
+            self.left[self._names[module]] = str(error)
             return
-        reads_padding = _reads_padding(module) or (scope is not None and scope.reads_padding)
+        # Nothing says what an unlisted type does with padded positions.
+        reads_padding = not listed or _reads_padding(module) or (scope is not None and scope.reads_padding)
         stacks_before = self._stacks
         self._visit_inside(module, _Scope(row, config, reads_padding))
         if row.kind == "encoder" and scope is None and self._stacks == stacks_before:
@@ -76,9 +87,12 @@ class Plan:
         name = self._names[module]
         if scope is not None:
             classes = [kind.__name__ for kind in type(module).__mro__]
+            precision = self.precision if scope.in_layer else None  # heads and poolers keep their own
             if shape := next((scope.row.stacks[each] for each in classes if each in scope.row.stacks), None):
-                self._add_stack(module, shape, scope)
-            elif override := fast_operator(module) or sdpa_attention(module):
+                self._add_stack(module, for_config(shape, scope.config), scope)
+            elif isinstance(module, nn.ModuleList):
+                scope = replace(scope, in_layer=True)
+            elif override := fast_operator(module, precision) or sdpa_attention(module):
                 self.overrides[name] = override
             elif has_foreign_forward(module):
                 self.left[name] = "its `forward` has been replaced"
@@ -108,14 +122,17 @@ class Plan:
         probed = set()
         for layer in layers:
             try:
-                forward = LayerForward(layer, shape, scope.config, skip)
-                if type(layer) not in probed:
+                forward = LayerForward(layer, shape, scope.config, skip, self.precision)
+                if type(layer) not in probed and not shape.guessed:  # guessing has tried them all
                     check_against_stock(forward)
                     probed.add(type(layer))
             except ReloomError as error:
                 raise ReloomError(f"cannot fuse {self._names[layer]}: {error}") from None
             self.overrides[self._names[layer]] = forward
-            self._seen.update(layer.modules())
+            # Where the kernels cannot run such a layer, its stock code does, with fast operators.
+            self._seen.update([layer] if shape.native_only else layer.modules())
+            for child in layer.children():
+                self._visit(child, replace(scope, in_layer=True))
         if layers and StackForward.suits(stack, shape):
             self.overrides[name] = StackForward(stack, shape, scope.config)
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.cache_utils import EncoderDecoderCache
 
 from reloom.fusion.override import Override, argument_names, is_stock
-from reloom.kernels.fast_linear import is_being_transformed
+from reloom.kernels.private import is_being_transformed
 
 
 class _SdpaForward(Override):

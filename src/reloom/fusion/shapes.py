@@ -20,12 +20,22 @@ class Shape:
     feed_forward_norm: str
     norm_first: bool = False
     gated_up: tuple[str, str] | None = None  # stands in for `up` in gated variants; the first is activated
-    positions: Literal["rotary", "bias", "bias_table"] | None = None
+    positions: Literal["rotary", "rope", "bias", "bias_table", "disentangled"] | None = None
     returns: tuple[Literal["hidden", "bias", "nothing"], ...] | None = None  # None for a bare tensor
     time_first: bool = False  # takes [time, batch, width], and a [batch, time] mask that is true on padding
     clamps_float16: bool = False
     may_be_causal: bool = False
-    loop: Literal["plain", "albert_groups", "adds_between_layers"] = "plain"
+    loop: Literal["plain", "configured_depth", "albert_groups", "adds_between_layers"] = "plain"
+    # Only the native kernels know these layers, and each may get its own mask and positions.
+    native_only: bool = False
+    joined_gate: bool = False  # `up` gives the activated half, then the other
+    head_norms: tuple[str, ...] = ()  # of queries and of keys, inside `attention`
+    output_norms: tuple[str, ...] = ()  # of attention's and the feed-forward's results, before the sums
+    output_gains: tuple[str, ...] = ()  # in the same places
+    optional: tuple[str, ...] = ()  # parts that act only in training, or that only some configs have
+    masks_mix_padding: bool = False  # its masks join padding with a window, or with causality
+    is_decoder: bool = False  # fused only while its cache is absent or empty
+    guessed: bool = False  # matched to a model type that is not listed
 
 
 BERT = Shape(
@@ -159,3 +169,79 @@ T5 = Shape(
     returns=("hidden", "bias", "nothing"),
     clamps_float16=True,
 )
+SIGLIP = replace(CLIP, may_be_causal=False)
+DINOV2 = replace(
+    VIT,
+    layers="layer",
+    attention_norm="norm1",
+    feed_forward_norm="norm2",
+    output_gains=("layer_scale1", "layer_scale2"),
+    optional=("drop_path",),
+    native_only=True,
+)
+DEBERTA = replace(
+    BERT,
+    layers="encoder.layer",
+    projections=("query_proj", "key_proj", "value_proj"),
+    positions="disentangled",
+    returns=("hidden", "nothing"),
+    optional=("attention.self.pos_key_proj", "attention.self.pos_query_proj"),
+    masks_mix_padding=True,
+    native_only=True,
+)
+MODERNBERT = Shape(
+    layers="layers",
+    attention="attn",
+    projections=("Wqkv",),
+    head_size="head_dim",
+    attention_out="attn.Wo",
+    attention_norm="attn_norm",
+    up="mlp.Wi",
+    joined_gate=True,
+    activation="mlp.act",
+    down="mlp.Wo",
+    feed_forward_norm="mlp_norm",
+    norm_first=True,
+    positions="rope",
+    optional=("attn.out_drop",),
+    masks_mix_padding=True,
+    native_only=True,
+)
+JINA = Shape(
+    layers="layers",
+    attention="self_attn",
+    projections=("q_proj", "k_proj", "v_proj"),
+    head_size="head_dim",
+    attention_out="self_attn.o_proj",
+    attention_norm="post_attention_layernorm",
+    up="mlp.fc1",
+    activation="mlp.activation_fn",
+    down="mlp.fc2",
+    feed_forward_norm="post_mlp_layernorm",
+    positions="rope",
+    loop="configured_depth",
+    native_only=True,
+)
+NOMIC = replace(
+    JINA, gated_up=("mlp.gate_proj", "mlp.up_proj"), activation="mlp.act_fn", down="mlp.down_proj"
+)
+DINOV2_SWIGLU = replace(DINOV2, gated_up=NOMIC.gated_up, activation=NOMIC.activation, down=NOMIC.down)
+EUROBERT = replace(
+    NOMIC, attention_norm="input_layernorm", feed_forward_norm="post_attention_layernorm", norm_first=True
+)
+LLAMA = replace(EUROBERT, may_be_causal=True, masks_mix_padding=True, is_decoder=True)
+QWEN3 = replace(LLAMA, head_norms=("q_norm", "k_norm"))
+GEMMA3 = replace(
+    QWEN3,
+    feed_forward_norm="pre_feedforward_layernorm",
+    output_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+)
+
+
+def for_config(shape: Shape, config: object) -> Shape:
+    """The variant of `shape` that these settings build."""
+    if shape is DINOV2 and getattr(config, "use_swiglu_ffn", False):
+        return DINOV2_SWIGLU
+    if shape is DEBERTA and getattr(config, "conv_kernel_size", 0) > 0:
+        return replace(DEBERTA, loop="adds_between_layers")
+    return shape

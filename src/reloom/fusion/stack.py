@@ -1,31 +1,41 @@
-"""Runs a stack of encoder layers on tokens that are packed once.
+"""Runs a stack of layers on tokens that are packed once.
 
-The model's own loop stays in charge. When nothing looks between the layers, the first one runs them all and
-the others hand its result on. Otherwise each packs and unpacks for itself, so packed rows never leave here.
+The model's own loop stays in charge. When nothing looks between the layers, each only notes its arguments and
+hands its input on, and the last runs them all. Otherwise each packs and unpacks for itself, so packed tokens
+never leave here.
 """
 
 from collections import deque
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from reloom.errors import ReloomError
-from reloom.fusion.block import Block, Step
+from reloom.fusion.block import Block
+from reloom.fusion.dispatch import run_fastest
 from reloom.fusion.override import Override, argument_names, is_stock, override_of
-from reloom.fusion.packing import arrange
+from reloom.fusion.paths import Call
+from reloom.fusion.probe import check_on_real_input
 from reloom.fusion.shapes import Shape
-from reloom.fusion.watch import Watch, has_hooks, recorded
-from reloom.kernels.fast_linear import is_being_transformed, onednn_takes
+from reloom.fusion.watch import Watch, attention_backend, has_hooks, recorded
+from reloom.kernels.native.operands import Precision
+from reloom.kernels.private import is_being_transformed
 
-_NEEDS_STOCK_CODE = ("encoder_hidden_states", "cache", "past_key_values", "softcap")
+_NEEDS_STOCK_CODE = ("encoder_hidden_states", "past_key_values", "softcap", "query_states")
+# All that a layer of an unlisted type may be given.
+_UNDERSTOOD = {"hidden_states", "attention_mask", "position_embeddings", "position_ids", "cache", "use_cache"}
+_UNDERSTOOD |= {"is_causal", "output_hidden_states", "output_attentions", "return_dict"}
 
 
 def layers_of(stack: Any, shape: Shape) -> list[nn.Module]:
     """The layers in the order that the stack calls them."""
-    members = list(getattr(stack, shape.layers))
+    members = list(attrgetter(shape.layers)(stack))
+    if shape.loop == "configured_depth":
+        return members[: stack.config.num_hidden_layers]
     if shape.loop != "albert_groups":
         return members
     depth, groups = stack.config.num_hidden_layers, stack.config.num_hidden_groups
@@ -38,8 +48,8 @@ class _Pass:
 
     stack: "StackForward"
     started: bool = False
-    result: Any = None
-    owed: deque["LayerForward"] = field(default_factory=deque)  # have run, but have yet to be called
+    calls: list[Call] = field(default_factory=list)  # noted, but not yet run
+    owed: deque["LayerForward"] = field(default_factory=deque)  # the rest of their chain
 
 
 _current: ContextVar[_Pass | None] = ContextVar("reloom_stack_pass", default=None)
@@ -78,6 +88,11 @@ class StackForward(Override):
         """Every layer, if `first` may run them all at once; or else `first` alone."""
         layers = layers_of(self.module, self.shape)
         groups = self.module.albert_layer_groups if self.shape.loop == "albert_groups" else ()
+        if self.shape.positions == "disentangled":
+            # DeBERTa's encoder always collects every layer's output. Only the model knows if anyone reads them.
+            groups = (self.module.encoder,)
+            if self.module.z_steps > 1:
+                return [first]
         if layers[0] is not first.module or recorded() or any(map(has_hooks, (*layers, *groups))):
             return [first]
         chain = [first]
@@ -90,103 +105,97 @@ class StackForward(Override):
 
 
 class LayerForward(Override):
-    def __init__(self, module: nn.Module, shape: Shape, config: Any, skip_padding: bool) -> None:
+    # What a pickle from reloom 0.1 gets, too.
+    precision: Precision | None = None
+    # For an unlisted type: the sizes of input that it has passed a trial on, or how it failed one.
+    checked: frozenset[object] = frozenset()
+    mismatch: str | None = None
+    # On the first layer of a chain: why the native kernels did not run its last call.
+    detour: str | None = None
+
+    def __init__(
+        self, module: nn.Module, shape: Shape, config: Any, skip_padding: bool, precision: Precision | None
+    ) -> None:
         super().__init__(module)
         self.block = Block(module, shape)
         self.watch = Watch(module)
-        self.shape, self.config, self.skip_padding = shape, config, skip_padding
+        self.shape, self.config, self.skip_padding, self.precision = shape, config, skip_padding, precision
         self.names = argument_names(module)
         self.description = f"fused layer, {'skips' if skip_padding else 'computes'} padding"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_being_transformed():
             return self.stock(*args, **kwargs)
-        given = dict(zip(self.names, args, strict=False), **kwargs)
+        call = Call(self, dict(zip(self.names, args, strict=False), **kwargs))
         this = _current.get()
         if this is not None and this.owed:
-            handed = this.result if self.shape.returns is None else this.result[0]
-            if this.owed.popleft() is not self or given[self.names[0]] is not handed:
+            handed = this.calls[0].given[self.names[0]]
+            if this.owed.popleft() is not self or call.given[self.names[0]] is not handed:
                 raise _broken_loop()
-            return this.result
+            this.calls.append(call)
+            return self._output(call, handed) if this.owed else self.run(this.calls)
         may_chain = this is not None and not this.started
         if this is not None:
             this.started = True
-        if self.obstacle() or not self.watch.allows_fusing() or not self._understands(given):
+        if not (self._understands(call) and not self.obstacle() and self.watch.allows_fusing()):
             return self.stock(*args, **kwargs)
-        if this is None or not may_chain:
-            return self.run([self], given)
-        chain = this.stack.chain_from(self)
-        this.result = self.run(chain, given)
+        self.add_position_bias(call)
+        if self.shape.guessed and not check_on_real_input(call):
+            return self.stock(*args, **kwargs)
+        if this is None or not may_chain or len(chain := this.stack.chain_from(self)) == 1:
+            return self.run([call])
+        this.calls.append(call)
         this.owed.extend(chain[1:])
-        return this.result
+        return self._output(call, call.given[self.names[0]])
 
     def obstacle(self) -> str | None:
         """Other attention backends have masks and keywords of their own."""
-        backend = self.config._attn_implementation
-        return None if backend in ("sdpa", "eager", None) else f"its attention is set to {backend!r}"
+        backend = attention_backend(self.config)
+        return self.mismatch if backend in ("sdpa", "eager", None) else f"its attention is set to {backend!r}"
 
-    def _mask(self, given: dict[str, Any]) -> Any:
-        if not self.shape.time_first:
-            return given.get("attention_mask")
-        padding = given.get("encoder_padding_mask")
-        return None if padding is None else ~padding[:, None, None]
-
-    def _understands(self, given: dict[str, Any]) -> bool:
-        shape, hidden, mask = self.shape, given.get(self.names[0]), self._mask(given)
-        bias, angles = given.get("position_bias"), given.get("sinusoidal_pos")
+    def _understands(self, call: Call) -> bool:
+        shape, given = self.shape, call.given
+        hidden, cache = given.get(self.names[0]), given.get("cache")
+        if cache is not None and not (
+            shape.is_decoder
+            and type(cache) is DynamicCache
+            and not cache.offloading
+            and not cache.get_seq_length(self.block.attention.layer_idx)
+        ):
+            return False
         if type(hidden) is not Tensor or hidden.dim() != 3 or not hidden.numel() or hidden.is_meta:
             return False
-        if mask is not None:
-            batch, length = hidden.shape[1::-1] if shape.time_first else hidden.shape[:2]
-            if type(mask) is not Tensor or mask.dim() != 4 or mask.shape[3] != length:
-                return False
-            if mask.shape[0] not in (1, batch) or mask.shape[2] not in (1, length):
-                return False
-            takes_booleans = shape.time_first or self.config._attn_implementation == "sdpa"
-            if not (mask.is_floating_point() or (takes_booleans and mask.dtype is torch.bool)):
-                return False
-        tensors = [each for each in (hidden, mask, bias, angles) if each is not None]
-        return not (
+        if shape.guessed and any(
+            value is not None and name not in _UNDERSTOOD for name, value in given.items()
+        ):
+            return False
+        return call.has_known_mask and not (
             given.get("output_attentions")
             or "attentions" in recorded()
             or any(given.get(name) is not None for name in _NEEDS_STOCK_CODE)
             or (given.get("is_causal") and not shape.may_be_causal)
-            or (bias is not None and shape.positions not in ("bias", "bias_table"))
-            or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+            or (given.get("position_bias") is not None and shape.positions not in ("bias", "bias_table"))
+            or call.needs_gradient
         )
 
-    def run(self, chain: list["LayerForward"], given: dict[str, Any]) -> Any:
-        """What the last layer of `chain` returns, when this one, the first, is called with `given`."""
-        shape, attention = self.shape, self.block.attention
-        hidden = given[self.names[0]]
-        if shape.time_first:
-            hidden = hidden.transpose(0, 1)
-        batch, length = hidden.shape[:2]
-        bias = given.get("position_bias")
-        if bias is None and shape.positions == "bias_table" and attention.has_relative_attention_bias:
-            bias = attention.compute_bias(length, length, device=hidden.device)
-        causal = bool(given.get("is_causal")) and self.config._attn_implementation == "sdpa"
-        angles = given.get("sinusoidal_pos") if shape.positions == "rotary" else None
-        if angles is not None:
-            angles = angles[:, 0].expand(batch, length, -1)
+    def add_position_bias(self, call: Call) -> None:
+        """T5's first layer makes the bias, and hands it to the others."""
+        attention, given = self.block.attention, call.given
+        owns_table = self.shape.positions == "bias_table" and attention.has_relative_attention_bias
+        if owns_table and given.get("position_bias") is None:
+            length = call.hidden.shape[1]
+            given["position_bias"] = attention.compute_bias(length, length, device=call.hidden.device)
 
-        steps: list[Step] = []
-        results = []
-        for part, tokens in arrange(hidden, self._mask(given), bias, causal, self.skip_padding):
-            rows = tokens.pack(hidden[part])
-            if not steps:
-                like = rows if onednn_takes(rows) else None
-                steps = [layer.block.bind(like) for layer in chain]
-            part_angles = None if angles is None else tokens.pack(angles[part])
-            for step in steps:
-                rows = step(rows, tokens, part_angles)
-            results.append(tokens.unpack(rows))
-        hidden = results[0] if len(results) == 1 else torch.cat(results)
+    def run(self, calls: list[Call]) -> Any:
+        """What this layer, the last of `calls`, returns."""
+        hidden = run_fastest(calls)
+        return self._output(calls[0], hidden.transpose(0, 1) if self.shape.time_first else hidden)
 
-        if shape.time_first:
-            hidden = hidden.transpose(0, 1)
-        outputs = {"hidden": hidden, "bias": bias, "nothing": None}
-        return hidden if shape.returns is None else tuple(outputs[name] for name in shape.returns)
+    def _output(self, call: Call, hidden: Tensor) -> Any:
+        if self.shape.returns is None:
+            return hidden
+        outputs = {"hidden": hidden, "bias": call.given.get("position_bias"), "nothing": None}
+        return tuple(outputs[name] for name in self.shape.returns)
 
 
 def _broken_loop() -> ReloomError:

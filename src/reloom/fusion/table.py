@@ -28,7 +28,8 @@ class Row:
 
     @property
     def summary(self) -> str:
-        layers = "encoder layers" + (" without padding" if self.skips_padding else "")
+        layers = "layers" if self.kind == "decoder" else "encoder layers"
+        layers += " without padding" if self.skips_padding else ""
         parts = [layers] if self.stacks else []
         if self.kind != "encoder":
             parts.append("each sub-model" if self.kind == "composite" else "decoder operators")
@@ -73,33 +74,47 @@ TABLE: dict[str, Row] = {
     ),
     "codegen": _decoder(),
     "data2vec-text": Row("encoder", {"Data2VecTextEncoder": shapes.BERT}),
+    "deberta-v2": Row("encoder", {"DebertaV2Model": shapes.DEBERTA}),
     "deit": Row("encoder", {"DeiTModel": shapes.VIT}, skips_padding=False),
+    "dinov2": Row("encoder", {"Dinov2Encoder": shapes.DINOV2}, skips_padding=False),
     "distilbert": Row("encoder", {"Transformer": shapes.DISTILBERT}),
     "electra": Row("encoder", {"ElectraEncoder": shapes.BERT}),
     "encoder-decoder": Row("composite"),
     "ernie": Row("encoder", {"ErnieEncoder": shapes.BERT}),
+    "eurobert": Row("encoder", {"EuroBertModel": shapes.EUROBERT}),
     "fsmt": Row("encoder-decoder", {"FSMTEncoder": shapes.FSMT}),
+    "gemma3_text": Row("decoder", {"Gemma3TextModel": shapes.GEMMA3}, nested=False, strict=False),
     "gpt2": _decoder(),
     "gpt_neo": _decoder(),
     "gpt_neox": _decoder(),
     "gptj": _decoder(),
+    "gte": Row("encoder", {"GteModel": shapes.NOMIC}),
     "hubert": _speech("Hubert"),
+    "jina_embeddings_v3": Row("encoder", {"JinaEmbeddingsV3Model": shapes.JINA}),
     "layoutlm": Row("encoder", {"LayoutLMEncoder": shapes.BERT}),
     "llama": _decoder(),
     "m2m_100": Row("encoder-decoder", {"M2M100Encoder": shapes.MBART}),
     "marian": Row("encoder-decoder", {"MarianEncoder": shapes.BART}),
     "markuplm": Row("encoder", {"MarkupLMEncoder": shapes.BERT}),
     "mbart": Row("encoder-decoder", {"MBartEncoder": shapes.MBART}),
+    "modernbert": Row("encoder", {"ModernBertModel": shapes.MODERNBERT}),
     "mpnet": Row("encoder", {"MPNetEncoder": shapes.MPNET}),
+    "nomic_bert": Row("encoder", {"NomicBertModel": shapes.NOMIC}),
     "opt": _decoder(),
     "pegasus": Row("encoder-decoder", {"PegasusEncoder": shapes.MBART}, nested=False, strict=False),
     "prophetnet": Row("encoder-decoder", {"ProphetNetEncoder": shapes.PROPHETNET}),
     "qwen2": _decoder(),
-    "qwen3": _decoder(),
+    "qwen3": Row("decoder", {"Qwen3Model": shapes.QWEN3}, nested=False, strict=False),
     "rembert": Row("encoder", {"RemBertEncoder": shapes.BERT_IN_TUPLES}),
     "roberta": Row("encoder", {"RobertaEncoder": shapes.BERT}),
     "roc_bert": Row("encoder", {"RoCBertEncoder": shapes.BERT}),
     "roformer": Row("encoder", {"RoFormerEncoder": shapes.ROFORMER}),
+    "siglip": Row(
+        "composite",
+        {"SiglipEncoder": shapes.SIGLIP},
+        skips_padding=False,
+        parts=("siglip_text_model", "siglip_vision_model"),
+    ),
     "splinter": Row("encoder", {"SplinterEncoder": shapes.BERT}),
     "t5": Row("encoder-decoder", {"T5Stack": shapes.T5}, nested=False, strict=False),
     "tapas": Row("encoder", {"TapasEncoder": shapes.BERT_IN_TUPLES}),
@@ -114,7 +129,6 @@ TABLE: dict[str, Row] = {
 }
 
 REFUSED = {
-    "deberta-v2": "its attention scores include content-to-position and position-to-content terms",
     "glpn": "a convolution sits inside its feed-forward block, and another shrinks its keys and values",
 }
 
@@ -135,5 +149,5 @@ def refusal(model_type: str) -> str | None:
     return (
         f"model type {model_type!r} cannot be fused: reloom has no description of its layers"
         + (f" (the nearest name is {close[0]!r})" if close else "")
-        + "; `reloom fusable` lists the types that can"
+        + "; `reloom fusable` lists the types that it knows, and a model of another is fused if its layers match one"
     )

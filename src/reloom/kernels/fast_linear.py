@@ -4,18 +4,19 @@ oneDNN's ops are private to torch. They give no gradient without raising, ignore
 dtypes, so `FastLinear` decides on every call and its callers need not.
 """
 
-import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+from reloom.kernels.private import is_being_transformed
+from reloom.kernels.stamps import make_watchable, stamp_of
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "quick_gelu"]
 # Takes the input, an activation and a tensor to add.
 Product = Callable[[Tensor, Activation | None, Tensor | None], Tensor]
 
@@ -24,6 +25,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
     "silu": F.silu,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 _POST_OPS: dict[Activation | None, tuple[str, list[float], str]] = {
     None: ("none", [], ""),
@@ -39,8 +41,6 @@ MIN_MULTIPLICATIONS = 400_000
 MAX_ROWS = 4096
 # The layout chosen for this many rows was as fast as any other at every row count.
 _PACK_FOR_ROWS = 256
-# Every run of watched values is a cache miss on every call.
-_SAMPLED_RUNS, _RUN_BYTES = 8, 64
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -54,16 +54,6 @@ def kernel_rows(rows: int) -> int:
         return rows
     step = 4 if rows <= 32 else 8 if rows <= 128 else max(16, 1 << (rows.bit_length() - 5))
     return -(-rows // step) * step
-
-
-def is_being_transformed() -> bool:
-    """Whether a compiler, tracer or functional transform is watching, and so must see ordinary ops."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 class FastLinear:
@@ -132,11 +122,12 @@ class FastLinear:
         for weight in weights:
             if not _is_plain(weight, dtype):
                 return None
-        packed = self._packed
-        if packed is None or not packed.is_current(weights):
-            if any(weight.dim() != 2 for weight in weights):
+            if weight.dim() != 2:
                 return None
-            packed = self._pack(weights)
+            make_watchable(weight)
+        packed, stamps = self._packed, list[object](map(stamp_of, weights))
+        if packed is None or packed.stamps != stamps:
+            packed = self._pack(weights, stamps)
         if bias is None or (
             _is_plain(bias, dtype) and bias.shape == (packed.outputs,) and bias.is_contiguous()
         ):
@@ -153,7 +144,7 @@ class FastLinear:
         """Frees the packed copy. The next call makes a new one."""
         self._packed = None
 
-    def _pack(self, weights: Sequence[Tensor]) -> "_Packed":
+    def _pack(self, weights: Sequence[Tensor], stamps: list[object]) -> "_Packed":
         self._packed = None
         owner = weakref.ref(self)
 
@@ -161,48 +152,20 @@ class FastLinear:
             if (linear := owner()) is not None:
                 linear.release()
 
-        sources = [_Source(weight, on_free=release) for weight in weights]
+        watchers: list[object] = [weakref.ref(weight.untyped_storage(), release) for weight in weights]
         with torch.no_grad():
-            joined = weights[0].contiguous() if len(weights) == 1 else torch.cat(list(weights))
+            # Always a copy, because oneDNN asks for a writable pointer, which would change the stamp.
+            joined = torch.cat(list(weights)).contiguous()
             weight = torch.ops.mkldnn._reorder_linear_weight(joined, _PACK_FOR_ROWS)
-        self._packed = packed = _Packed(weight, len(joined), sources)
+        self._packed = packed = _Packed(weight, len(joined), stamps, watchers)
         return packed
-
-
-class _Source:
-    """Enough about a weight to tell that it has changed, without keeping it alive."""
-
-    __slots__ = ("identity", "sample", "storage", "window")
-
-    def __init__(self, weight: Tensor, on_free: Callable[[object], None]) -> None:
-        self.storage = weakref.ref(weight.untyped_storage(), on_free)
-        self.identity = _identity(weight)
-        # Edits through `.data`, such as merging a LoRA, leave the version alone, so some values are watched
-        # too. `Tensor.numpy()` would keep the storage alive; `matches` checks the address before reading it.
-        last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
-        span = (last + 1) * weight.element_size()
-        memory = (ctypes.c_char * span).from_address(weight.data_ptr())
-        run = min(span, _RUN_BYTES)
-        runs = np.frombuffer(memoryview(memory), dtype=f"V{run}", offset=span % run)
-        self.window = runs[:: -(len(runs) // _SAMPLED_RUNS + 1)]  # from the end, where new tokens' rows are
-        self.sample = self.window.tobytes()
-
-    def matches(self, weight: Tensor) -> bool:
-        return _identity(weight) == self.identity and self.window.tobytes() == self.sample
-
-
-def _identity(weight: Tensor) -> tuple[object, ...]:
-    version = 0 if weight.is_inference() else weight._version
-    return weight.data_ptr(), version, weight.dtype, weight.shape, weight.stride()
 
 
 class _Packed(NamedTuple):
     weight: Tensor
     outputs: int
-    sources: list[_Source]
-
-    def is_current(self, weights: Sequence[Tensor]) -> bool:
-        return len(weights) == len(self.sources) and all(map(_Source.matches, self.sources, weights))
+    stamps: list[object]
+    watchers: list[object]  # weak references, which free this when a source is freed
 
 
 def _joined_bias(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor | None:
@@ -221,7 +184,7 @@ def onednn_takes(x: Tensor) -> bool:
         not is_being_transformed()
         and _is_plain(x, x.dtype)
         and not torch.is_autocast_enabled("cpu")
-        and torch._C._get_mkldnn_enabled()
+        and bool(torch.backends.mkldnn.enabled)
         and _onednn_works(x.dtype)
     )
 
@@ -253,7 +216,7 @@ def _onednn_works(dtype: torch.dtype) -> bool:
     try:
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, _PACK_FOR_ROWS)
         pairs = [(_onednn(packed, bias, x, *case), _portable([weight], bias, x, *case)) for case in cases]
-    except (AttributeError, RuntimeError):
+    except (AttributeError, RuntimeError, TypeError):
         return False
     return all(torch.allclose(found, wanted, atol=tolerance, rtol=tolerance) for found, wanted in pairs)
 
@@ -279,6 +242,8 @@ def _portable(
 def _onednn(
     packed: Tensor, bias: Tensor | None, x: Tensor, activation: Activation | None, add: Tensor | None
 ) -> Tensor:
+    if activation is not None and activation not in _POST_OPS:
+        return ACTIVATIONS[activation](_onednn(packed, bias, x, None, None))
     rows = x.numel() // x.shape[-1]
     if x.dim() >= 2 and rows <= MAX_ROWS and rows == kernel_rows(rows):
         if add is None:

@@ -1,0 +1,141 @@
+"""Runs a chain of layers in one native call: gathers their weights, masks and positions for the kernels."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reloom.fusion import lowering, relative, spans
+from reloom.fusion.operators import weight_and_bias
+from reloom.fusion.paths import Call
+from reloom.fusion.watch import attention_backend
+from reloom.kernels.native import launch, linears
+from reloom.kernels.native.library import Library, Unsupported
+from reloom.kernels.native.operands import Operands, Precision, is_plain
+
+
+class NativeRun:
+    """Making one raises `Unsupported` if the kernels cannot do these calls. Calling it does them."""
+
+    def __init__(self, calls: Sequence[Call], library: Library, precision: Precision | None) -> None:
+        first = calls[0]
+        self.library, self.precision, self.hidden = library, precision, first.hidden
+        linears.check_input(self.hidden)
+        self.operands = Operands(library, self.hidden.dtype, precision)
+        self.layers = layers = tuple([lowering.describe(call.layer.block, self.operands) for call in calls])
+
+        self.size = self.hidden.shape[0], self.hidden.shape[1]
+        self.tensors: dict[Hashable, Tensor | None] = {"hidden": self.hidden.float()}
+        self.caches: list[tuple[Call, tuple[Hashable, Hashable]]] = []
+        self._sights: list[spans.Sight] = []
+        self._numbers: dict[Hashable, int] = {}
+        self._buckets: dict[int, Tensor] = {}
+        if first.layer.shape.native_only:
+            wirings = tuple([self._wire(number, call, layers[number]) for number, call in enumerate(calls)])
+        else:  # every layer gets the same arguments
+            wirings = (self._wire(0, first, layers[0]),) * len(calls)
+        self.batch, keys = spans.arrange(self.size, self._sights, first.layer.shape, first.layer.skip_padding)
+        self.tensors.update((("spans", number), each) for number, each in enumerate(keys))
+        if self._buckets and self.batch.places is not None and _has_holes(self.batch):
+            raise Unsupported("relative positions span a hole in the mask")
+        self.program = lowering.program_for(self.hidden.shape[2], layers, wirings)
+
+    def __call__(self) -> Tensor:
+        result = self.tensors["result"] = self._blank(self.hidden.shape[2])
+        for call, names in self.caches:
+            self.tensors.update(
+                (name, self._blank(call.layer.block.qkv.modules[1].weight.shape[0])) for name in names
+            )
+        launch.run(self.library, self.program, self.batch, self.tensors)
+        for (layer, given), names in self.caches:
+            stored: Any = [self.tensors.pop(name) for name in names]
+            heads = (
+                each.to(self.hidden.dtype).view(*self.size, -1, layer.block.head_size) for each in stored
+            )
+            given["cache"].update(
+                *(each.transpose(1, 2) for each in heads), layer.block.attention.layer_idx, kwargs={}
+            )
+        return result.to(self.hidden.dtype)
+
+    def _blank(self, width: int) -> Tensor:
+        make = self.hidden.new_empty if self.batch.places is None else self.hidden.new_zeros
+        return make((*self.size, width), dtype=torch.float32)
+
+    def _wire(self, number: int, call: Call, layer: lowering.Layer) -> lowering.Wiring:
+        given, shape = call.given, call.layer.shape
+        terms: dict[str, Hashable] = {}
+        if (bias := given.get("position_bias")) is not None:
+            heads = layer.attention.output.matrix.inputs // layer.head_size
+            self.tensors["bias"] = _expanded(bias, self.size[0], heads, self.size[1], self.size[1])
+            terms["score_bias"] = "bias"
+        if shape.positions == "disentangled" and call.layer.block.attention.relative_attention:
+            terms = {name: (name, number) for name in ("relative_keys", "relative_queries")}
+            self.tensors.update(zip(terms.values(), self._relative_tables(call, layer), strict=True))
+        cache = None
+        if given.get("cache") is not None:
+            self.caches.append((call, cache := (("keys", number), ("values", number))))
+        return lowering.Wiring(self._sight(call), self._angles(call, layer), tuple(terms.items()), cache)
+
+    def _sight(self, call: Call) -> Hashable:
+        mask, causal = call.mask, call.is_causal
+        if (key := ("mask", id(mask), causal)) not in self._numbers:
+            self._numbers[key] = len(self._sights)
+            if not call.has_known_mask or call.needs_gradient or not (mask is None or mask.is_cpu):
+                raise Unsupported("a layer's mask is of an unknown form, or needs a gradient")
+            is_sdpa = attention_backend(call.layer.config) == "sdpa" and "position_bias" not in call.given
+            zeros = is_sdpa and mask is not None and mask.dtype is torch.bool
+            if mask is not None and call.layer.shape.positions == "disentangled":
+                mask = mask.bool()
+            self._sights.append(spans.Sight(mask, causal, zeros))
+        return "spans", self._numbers[key]
+
+    def _angles(self, call: Call, layer: lowering.Layer) -> tuple[Hashable, Hashable] | None:
+        angles = call.given.get("position_embeddings" if layer.rotation == "halves" else "sinusoidal_pos")
+        if layer.rotation is None or (angles is None and layer.rotation != "halves"):
+            return None
+        number = self._numbers.setdefault(("angles", id(angles)), len(self._numbers))
+        names = ("cosines", number), ("sines", number)
+        if names[0] not in self.tensors:
+            if layer.rotation != "halves" and isinstance(
+                angles, Tensor
+            ):  # sines, then cosines, one for a pair
+                angles = angles[:, 0].repeat_interleave(2, dim=-1).chunk(2, dim=-1)[::-1]
+            if not isinstance(angles, tuple) or len(angles) != 2:
+                raise Unsupported("the rotary positions are not cosines and sines")
+            for name, values in zip(names, angles, strict=True):
+                self.tensors[name] = _expanded(values, *self.size, layer.head_size)
+        return names
+
+    def _relative_tables(self, call: Call, layer: lowering.Layer) -> list[Tensor]:
+        def project(linear: nn.Linear, x: Tensor) -> Tensor:
+            return linears.linear(self.library, x, *weight_and_bias(linear), self.precision)
+
+        positions, embeddings = call.given.get("relative_pos"), call.given.get("rel_embeddings")
+        if not isinstance(embeddings, Tensor):
+            raise Unsupported("there are no relative embeddings")
+        if id(positions) not in self._buckets:
+            self._buckets[id(positions)] = relative.buckets_by_distance(positions, self.size[1])
+        tables = relative.tables(
+            call.layer.block.attention, embeddings, self._buckets[id(positions)], project
+        )
+        if any(len(table) != layer.attention.output.matrix.inputs for table in tables):
+            raise Unsupported("the sizes of the weights do not fit together")
+        return tables
+
+
+def _expanded(tensor: Any, *size: int) -> Tensor:
+    """As float32, with leading axes of 1 repeated."""
+    if not (isinstance(tensor, Tensor) and is_plain(tensor)) or tensor.dim() != len(size):
+        raise Unsupported("a table of positions is not a plain CPU tensor")
+    if tensor.shape[-1] != size[-1] or any(
+        own not in (1, full) for own, full in zip(tensor.shape, size, strict=True)
+    ):
+        raise Unsupported(f"a table of positions has the shape {tuple(tensor.shape)}")
+    return tensor.float().expand(size)
+
+
+def _has_holes(batch: launch.Batch) -> bool:
+    assert batch.places is not None
+    same_sequence = (batch.places // batch.length).diff() == 0
+    return bool((same_sequence & (batch.places.diff() > 1)).any())

@@ -1,0 +1,62 @@
+"""Which code computes: whichever is measured to be fastest here, unless RELOOM_KERNELS pins one."""
+
+import math
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from time import perf_counter
+
+import torch
+
+from reloom.errors import ReloomError
+from reloom.kernels.native.build import INSTRUCTION_SETS
+
+VARIABLE = "RELOOM_KERNELS"
+_PINS = ("native", "torch", "stock", *(name for sets in INSTRUCTION_SETS.values() for name in sets))
+# Another way must win every round by this much, so that noise seldom decides.
+_ROUNDS, _MARGIN = 5, 0.97
+
+_pin: ContextVar[str | None] = ContextVar("reloom_pin", default=None)
+_chosen: dict[Hashable, str] = {}
+
+
+def pinned() -> str | None:
+    """ "native" or one of its instruction sets, "torch" or "stock"; None to measure."""
+    pin = _pin.get() or os.environ.get(VARIABLE, "").strip().lower()
+    if pin and pin not in _PINS:
+        raise ReloomError(f"{VARIABLE} is {pin!r}, but must be one of {', '.join(_PINS)}, or unset.")
+    return pin or None
+
+
+@contextmanager
+def pinning(pin: str) -> Iterator[None]:
+    token = _pin.set(pin)
+    try:
+        yield
+    finally:
+        _pin.reset(token)
+
+
+def fastest(work: Hashable, tokens: int, trials: Callable[[], Mapping[str, Callable[[], object]]]) -> str:
+    """The name of the fastest trial, or of the first in a tie.
+
+    It is measured once in a process for each kind of `work`, number of threads and fourfold range of `tokens`.
+    """
+    key = work, min(tokens, 1024).bit_length() + 1 >> 1, torch.get_num_threads()
+    return _chosen.get(key) or _chosen.setdefault(key, _measure(trials()))
+
+
+def _measure(trials: Mapping[str, Callable[[], object]]) -> str:
+    usual, *rivals = trials
+    seconds = dict.fromkeys(trials, math.inf)
+    for turn in range(_ROUNDS):
+        if not rivals or torch.are_deterministic_algorithms_enabled():
+            return usual
+        for name in (usual, *rivals):
+            start = perf_counter()
+            trials[name]()
+            seconds[name] = min(seconds[name], perf_counter() - start)
+        if turn:  # the first warms up
+            rivals = [name for name in rivals if seconds[name] < _MARGIN * seconds[usual]]
+    return min(rivals, key=seconds.__getitem__, default=usual)

@@ -1,0 +1,79 @@
+// The one inner loop, behind both linear layers and attention: sums[row] = sum over k of scalars[row, k] * vectors[k].
+#pragma once
+#include "worker.h"
+
+// Steps are in words.
+typedef struct {
+    int64_t rows, strips, depth;
+    const void *scalars;
+    int64_t scalar_row_step, scalar_depth_step;
+    const void *vectors;
+    int64_t vector_strip_step, vector_depth_step;
+    float *sums;
+    int64_t sum_row_step, sum_strip_step;
+    int accumulates;    // adds to what `sums` holds
+    int64_t lookahead;  // if not 0, the scalars this much further on are fetched from memory meanwhile
+    // For int8: each block's scale and offset, laid out as `vectors` are; and each row's sum in each block.
+    const float *ranges, *block_sums;
+    int64_t blocks;
+} Multiplication;
+
+enum { MOST_ROWS = 8, LINE_WORDS = 16, BLOCK_WORDS = INT8_BLOCK / 4 };
+
+#define UNROLLED _Pragma("GCC unroll 8")
+#define FOR_TILE(r, s) UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int s = 0; s < strips; s++)
+
+// `format`, `rows` and `strips` are constants, so that `sum` lives in registers.
+INLINE void tile(int format, int rows, int strips, const Multiplication *m, int64_t first_row) {
+    int64_t real_rows = least(rows, m->rows - first_row);  // the others repeat the last, and are dropped
+    const uint32_t *scalars[MOST_ROWS];
+    UNROLLED for (int r = 0; r < rows; r++)
+        scalars[r] = (const uint32_t *)m->scalars + (first_row + least(r, real_rows - 1)) * m->scalar_row_step;
+
+    int64_t block_depth = format == INT8 ? BLOCK_WORDS : m->depth;
+    for (int64_t block = 0, k = 0; k < m->depth; block++) {
+        Floats sum[MOST_ROWS][TILE_STRIPS];
+        FOR_TILE(r, s) sum[r][s] = splat(0);
+        for (int64_t end = least(k + block_depth, m->depth); k < end;) {
+            if (m->lookahead) {
+                UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(scalars[r] + m->lookahead + k, 0, 2);
+            }
+            for (int64_t stop = m->lookahead ? least(k + LINE_WORDS, end) : end; k < stop; k++) {
+                const uint32_t *vectors = (const uint32_t *)m->vectors + k * m->vector_depth_step;
+                Words x[TILE_STRIPS];
+                UNROLLED for (int s = 0; s < strips; s++) x[s] = *(const Words *)(vectors + s * m->vector_strip_step);
+                FOR_TILE(r, s) {
+                    const uint32_t *w = scalars[r] + k * m->scalar_depth_step;
+                    if (format == FLOAT32) sum[r][s] += (Floats)x[s] * *(const float *)w;
+                    if (format == BFLOAT16) sum[r][s] = dot_bfloat16(sum[r][s], x[s], *w + (Words){0});
+                    if (format == INT8) sum[r][s] = (Floats)dot_int8((Ints)sum[r][s], x[s], *w + (Words){0});
+                }
+            }
+        }
+        float *sums = m->sums + first_row * m->sum_row_step;
+        __asm__("" : "+r"(sums));  // or the compiler works out every address ahead, and spills them
+        FOR_TILE(r, s) {
+            if (r >= real_rows) continue;
+            Floats *total = (Floats *)(sums + r * m->sum_row_step + s * m->sum_strip_step), value = sum[r][s];
+            if (format == INT8) {
+                const Floats *range = (const Floats *)(m->ranges + s * m->vector_strip_step) + 2 * block;
+                value = __builtin_convertvector((Ints)value, Floats) * range[0] +
+                        range[1] * m->block_sums[(first_row + r) * m->blocks + block];
+            }
+            *total = m->accumulates || block ? *total + value : value;
+        }
+    }
+}
+
+INLINE void tiles(int format, int strips, const Multiplication *m) {
+    // With few registers, the emulated dot products need some for themselves.
+    int rows = REGISTERS == 16 && format != FLOAT32 ? 4 : strips * 2 > TILE_STRIPS ? 6 : MOST_ROWS;
+    for (int64_t row = 0; row < m->rows; row += rows) tile(format, rows, strips, m, row);
+}
+
+INLINE void multiply(int format, const Multiplication *m) {
+    if (m->strips == 1) tiles(format, 1, m);
+    else if (m->strips == 2) tiles(format, 2, m);
+    else if (TILE_STRIPS > 2 && m->strips == 3) tiles(format, 3, m);
+    else if (TILE_STRIPS > 2) tiles(format, 4, m);
+}

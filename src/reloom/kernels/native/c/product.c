@@ -1,0 +1,83 @@
+// A linear layer: target = activation(weight @ source + bias) * gain * times + plus.
+#include "functions.h"
+#include "multiply.h"
+
+#ifndef TR
+#define TR 96
+#endif
+#ifndef GT
+#define GT 128
+#endif
+#ifndef DP
+#define DP 768
+#endif
+#ifndef LA
+#define LA 8
+#endif
+// A task is TASK_ROWS outputs for GROUP_STRIPS of tokens. DEPTH words of those tokens stay in the second cache
+// while the weights stream past, BAND_ROWS at a time.
+enum { TASK_ROWS = TR, BAND_ROWS = 24, GROUP_STRIPS = GT / LANES, DEPTH = DP };
+
+INLINE void finish_as(int64_t activation, const Step *step, Floats *strip, int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; row++) {
+        Floats value = strip[step->target + row];
+        if (step->row_scales) value *= step->row_scales[row];
+        if (step->bias) value += parameter(step, step->bias, row);
+        value = activate(activation, value);
+        if (step->gain) value *= parameter(step, step->gain, row);
+        if (step->times != ABSENT) value *= strip[step->times + row];
+        if (step->plus != ABSENT) value += strip[step->plus + row];
+        strip[step->target + row] = value;
+    }
+}
+
+static void finish(const Step *restrict step, Floats *restrict strip, int64_t first, int64_t end) {
+    if (step->activation == IDENTITY) finish_as(IDENTITY, step, strip, first, end);
+    else if (step->activation == GELU) finish_as(GELU, step, strip, first, end);
+    else finish_as(step->activation, step, strip, first, end);
+}
+
+// Outputs [first, end) of strips [strip, end_strip), from the words at `k` on.
+INLINE void band(int format, const Worker *worker, const Step *step, int64_t first, int64_t end, int64_t strip,
+                 int64_t end_strip, int64_t k) {
+    int64_t words = pieces(step->width, 1 << format), blocks = pieces(step->width, INT8_BLOCK);
+    int64_t strip_step = worker->call->features * LANES, block = k / BLOCK_WORDS;
+    for (int64_t left = pieces(end_strip - strip, TILE_STRIPS); left; left--) {
+        Multiplication m = {
+            .rows = end - first, .strips = pieces(end_strip - strip, left), .depth = least(DEPTH, words - k),
+            .scalars = (const uint32_t *)step->weight + first * words + k,
+            .scalar_row_step = words, .scalar_depth_step = 1, .lookahead = LA * words,
+            .vectors = features(worker, strip, step->source + k),
+            .vector_strip_step = strip_step, .vector_depth_step = LANES,
+            .sums = (float *)features(worker, strip, step->target + first),
+            .sum_row_step = LANES, .sum_strip_step = strip_step, .accumulates = k > 0,
+        };
+        if (format == INT8) {
+            m.ranges = (const float *)features(worker, strip, step->source + words + 2 * block);
+            m.block_sums = step->block_sums + first * blocks + block;
+            m.blocks = blocks;
+        }
+        multiply(format, &m);
+        for (int64_t done = strip + m.strips; strip < done; strip++)
+            if (k + DEPTH >= words) finish(step, features(worker, strip, 0), first, end);
+    }
+}
+
+void step_product(Worker *worker, const Step *step) {
+    int64_t groups = pieces(worker->strips, GROUP_STRIPS), words = pieces(step->width, 1 << step->format);
+    int64_t rows = groups * step->outputs >= 4 * TASK_ROWS * worker->threads ? TASK_ROWS : BAND_ROWS;
+    int64_t row_tasks = pieces(step->outputs, rows), tiles = pieces(worker->strips, TILE_STRIPS);
+    FOR_TASKS(task, worker, groups * row_tasks) {
+        int64_t group = task / row_tasks, first = task % row_tasks * rows, end = least(first + rows, step->outputs);
+        int64_t strip = tiles * group / groups * TILE_STRIPS;
+        int64_t end_strip = least(tiles * (group + 1) / groups * TILE_STRIPS, worker->strips);
+        for (int64_t k = 0; k < words; k += DEPTH) {
+            for (int64_t row = first; row < end; row += BAND_ROWS) {
+                int64_t stop = least(row + BAND_ROWS, end);
+                if (step->format == FLOAT32) band(FLOAT32, worker, step, row, stop, strip, end_strip, k);
+                else if (step->format == BFLOAT16) band(BFLOAT16, worker, step, row, stop, strip, end_strip, k);
+                else band(INT8, worker, step, row, stop, strip, end_strip, k);
+            }
+        }
+    }
+}

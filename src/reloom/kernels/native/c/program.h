@@ -1,0 +1,57 @@
+// What Python hands over: a list of steps, and one batch to run them on. ../abi.py mirrors these records.
+//
+// Tokens lie in the lanes of a vector, so weights are only ever broadcast, and are read where torch keeps
+// them. A strip is one vector of tokens for every feature of the workspace. A step names its operands by
+// their first feature.
+#pragma once
+#include <stdint.h>
+
+enum Kind { LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND };
+// A 32-bit word of a product's operand holds 1, 2 or 4 consecutive features.
+enum Format { FLOAT32, BFLOAT16, INT8 };
+enum Activation { IDENTITY, GELU, GELU_TANH, RELU, SILU, QUICK_GELU };
+enum { ABSENT = -1, INT8_BLOCK = 128 };  // this many features of a token share one int8 scale
+
+typedef struct {
+    int64_t kind;
+    int64_t source, target;
+    int64_t width;        // the features read; for NORM, ROTATE and ATTEND, those of one head
+    int64_t outputs;      // PRODUCT: the features written
+    int64_t heads, key_heads;
+    int64_t format;       // CONVERT, PRODUCT
+    int64_t activation;   // PRODUCT
+    int64_t times, plus;  // features that multiply, then are added to, the result. ROTATE: cosines, sines
+    int64_t centred;      // NORM: subtracts the mean
+    int64_t adjacent;     // ROTATE: pairs neighbours, rather than the two halves of a head
+    int64_t argument;     // LOAD, STORE: the tensor. ATTEND: each token's span of keys
+    int64_t score_bias, relative_keys, relative_queries;  // ATTEND: arguments too
+    int64_t halved;       // `bias` and `gain` hold bfloat16
+    double epsilon, gain_offset, scale;
+    const void *weight, *bias, *gain;
+    const float *row_scales, *block_sums;  // of int8 weights: [outputs], and [outputs, blocks]
+} Step;
+
+typedef struct {
+    void *data;
+    int64_t strides[4];  // in elements
+} Argument;
+
+typedef struct {
+    const Step *steps;
+    int64_t step_count, features;
+    const Argument *arguments;
+    int64_t sequences, length;  // of the padded batch
+    const int64_t *places;      // each packed token's `sequence * length + position`; null if none is left out
+    const int64_t *starts;      // each sequence's first packed token, then the total; null with `places`
+    int64_t longest, head_size;
+    int64_t capacity;  // the most tokens to run at once; at least `longest`
+    int64_t threads;
+    char *memory;  // `reloom_memory` bytes, aligned to 64
+    // torch's own OpenMP runtime, so that there is one pool of threads.
+    void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
+    void (*barrier)(void);
+    int (*thread_number)(void), (*thread_count)(void);
+} Call;
+
+int64_t reloom_memory(const Call *call);
+void reloom_run(const Call *call);

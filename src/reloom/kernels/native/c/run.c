@@ -1,0 +1,54 @@
+// The entry points: one parallel region runs every step on every part of the batch.
+#include "worker.h"
+
+static void (*const STEPS[])(Worker *, const Step *) = {
+    [LOAD] = step_load,       [STORE] = step_store,     [NORM] = step_norm,     [ROTATE] = step_rotate,
+    [CONVERT] = step_convert, [PRODUCT] = step_product, [ATTEND] = step_attend,
+};
+
+// A thread takes its own share in order, which keeps its caches and prefetches useful. Then it helps the others.
+int64_t next_task(Worker *worker, int64_t count) {
+    for (; worker->emptied < worker->threads; worker->emptied++) {
+        int64_t owner = (worker->number + worker->emptied) % worker->threads;
+        int64_t first = count * owner / worker->threads, end = count * (owner + 1) / worker->threads;
+        atomic_long *taken = &worker->queues[owner].taken[worker->turn];
+        if (first + atomic_load_explicit(taken, memory_order_relaxed) >= end) continue;
+        int64_t task = first + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
+        if (task < end) return task;
+    }
+    worker->emptied = 0;
+    worker->turn ^= 1;
+    atomic_store_explicit(&worker->queues[worker->number].taken[worker->turn], 0, memory_order_relaxed);
+    worker->call->barrier();
+    return ABSENT;
+}
+
+static int64_t workspace_vectors(const Call *call) { return pieces(call->capacity, LANES) * call->features; }
+
+static void work(void *shared) {
+    const Call *call = shared;
+    Worker worker = {.call = call, .number = call->thread_number(), .threads = call->thread_count()};
+    worker.queues = (Queue *)call->memory;
+    worker.workspace = (Floats *)(worker.queues + call->threads);
+    worker.scratch = worker.workspace + workspace_vectors(call) + worker.number * attention_scratch(call);
+    for (int64_t first = 0, end = 0; first < call->sequences; first = end) {
+        worker.first_token = start_of(call, first);
+        while (end < call->sequences && start_of(call, end + 1) - worker.first_token <= call->capacity) end++;
+        worker.first_sequence = first;
+        worker.sequences = end - first;
+        worker.tokens = start_of(call, end) - worker.first_token;
+        worker.strips = pieces(worker.tokens, LANES);
+        for (int64_t i = 0; worker.tokens && i < call->step_count; i++)
+            STEPS[call->steps[i].kind](&worker, &call->steps[i]);
+    }
+}
+
+__attribute__((visibility("default"))) int64_t reloom_memory(const Call *call) {
+    int64_t vectors = workspace_vectors(call) + call->threads * attention_scratch(call);
+    return call->threads * sizeof(Queue) + vectors * sizeof(Floats);
+}
+
+__attribute__((visibility("default"))) void reloom_run(const Call *call) {
+    memset(call->memory, 0, call->threads * sizeof(Queue));
+    call->parallel(work, (void *)call, call->threads, 0);
+}

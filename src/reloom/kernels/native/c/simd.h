@@ -1,0 +1,95 @@
+// All that differs between instruction sets. The other files use the compiler's vector types.
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+// A product keeps the sums of up to TILE_STRIPS strips in registers.
+#if defined(__AVX512F__)
+#include <immintrin.h>
+enum { LANES = 16, TILE_STRIPS = 4, REGISTERS = 32 };
+#define X86(name) _mm512_##name
+typedef __m512i Bits;
+#elif defined(__AVX2__)
+#include <immintrin.h>
+enum { LANES = 8, TILE_STRIPS = 2, REGISTERS = 16 };
+#define X86(name) _mm256_##name
+typedef __m256i Bits;
+#else
+#include <arm_neon.h>
+enum { LANES = 4, TILE_STRIPS = 4, REGISTERS = 32 };
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4)));
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats pick(Ints where, Floats yes, Floats no) {
+    return (Floats)((where & (Ints)yes) | (~where & (Ints)no));
+}
+
+// Both give NaN where `x` is NaN.
+#ifdef X86
+INLINE Floats at_least(Floats x, Floats limit) { return X86(max_ps)(limit, x); }
+INLINE Floats at_most(Floats x, Floats limit) { return X86(min_ps)(limit, x); }
+#else
+INLINE Floats at_least(Floats x, Floats limit) { return vmaxq_f32(x, limit); }
+INLINE Floats at_most(Floats x, Floats limit) { return vminq_f32(x, limit); }
+#endif
+
+// Writes lanes [from, to) alone: another thread may own the others.
+INLINE void store_lanes(Floats *target, Floats x, int from, int to) {
+#ifdef __AVX512F__
+    _mm512_mask_storeu_ps(target, (1u << to) - (1u << from), x);
+#else
+    if (to - from == LANES) *target = x;
+    else
+        for (int lane = from; lane < to; lane++) ((float *)target)[lane] = x[lane];
+#endif
+}
+
+#ifdef __AVX512BF16__
+enum { HAS_BFLOAT16_DOT = 1 };
+INLINE Floats dot_bfloat16(Floats sum, Words x, Words w) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
+}
+#else
+enum { HAS_BFLOAT16_DOT = 0 };
+INLINE Floats dot_bfloat16(Floats sum, Words x, Words w) {
+    sum += (Floats)(x << 16) * (Floats)(w << 16);
+    return sum + (Floats)(x & 0xffff0000) * (Floats)(w & 0xffff0000);
+}
+#endif
+
+// Weights are within +-127. So are inputs, before INT8_ZERO is added to them.
+#if defined(__AVX512VNNI__)
+enum { INT8_ZERO = 128 };
+INLINE Ints dot_int8(Ints sum, Words x, Words w) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));  // GCC 12 copies the intrinsic's sum twice
+    return sum;
+}
+#elif defined(X86)
+enum { INT8_ZERO = 0 };
+INLINE Ints dot_int8(Ints sum, Words x, Words w) {
+    // One operand must be unsigned. Moving the weight's sign to the input keeps the pairs from saturating.
+#ifdef __AVX512F__
+    Bits signed_x = _mm512_mask_sub_epi8((Bits)x, _mm512_movepi8_mask((Bits)w), (Bits){0}, (Bits)x);
+#else
+    Bits signed_x = _mm256_sign_epi8((Bits)x, (Bits)w);
+#endif
+    Bits pairs = X86(maddubs_epi16)(X86(abs_epi8)((Bits)w), signed_x);
+    return sum + (Ints)X86(madd_epi16)(pairs, X86(set1_epi16)(1));
+}
+#else
+enum { INT8_ZERO = 0 };
+INLINE Ints dot_int8(Ints sum, Words x, Words w) {
+    int8x16_t a = (int8x16_t)x, b = (int8x16_t)w;
+#ifdef __ARM_FEATURE_DOTPROD
+    return vdotq_s32(sum, a, b);
+#else
+    return vpadalq_s16(sum, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#endif
+}
+#endif

@@ -1,0 +1,71 @@
+"""Runs a program on a batch, in one native call."""
+
+import ctypes
+from array import array
+from collections import deque
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from reloom.kernels.native import abi
+from reloom.kernels.native.library import Library
+from reloom.kernels.native.program import Program
+from reloom.kernels.private import address_of
+
+# A larger batch runs in parts, which keeps the workspace in the cache.
+TOKENS_PER_THREAD = 256
+_WORKSPACE_BYTES = 32 << 20
+
+# One workspace is kept between calls, because faulting in fresh pages can take longer than using them.
+_spare: deque[tuple[NDArray[np.uint8], int]] = deque(maxlen=1)
+
+
+class Batch(NamedTuple):
+    """Which tokens of `[sequences, length]` are computed. c/program.h explains the fields."""
+
+    sequences: int
+    length: int
+    longest: int
+    places: Tensor | None = None
+    starts: Tensor | None = None
+
+
+def run(library: Library, program: Program, batch: Batch, tensors: Mapping[Hashable, Tensor | None]) -> None:
+    """The caller vouches for the tensors' shapes. All are float32, but spans of keys, which are int32."""
+    arguments = array("q", bytes(8 * abi.ARGUMENT_WORDS * len(program.tensors)))
+    for name, number in program.tensors.items():
+        if (tensor := tensors[name]) is not None:
+            words = array("q", (address_of(tensor), *tensor.stride()))
+            arguments[number * abi.ARGUMENT_WORDS : number * abi.ARGUMENT_WORDS + len(words)] = words
+    sequences, length, longest, places, starts = batch
+    threads = torch.get_num_threads()
+    part = min(TOKENS_PER_THREAD * threads, max(_WORKSPACE_BYTES // (256 * program.features), 1) * 64)
+    call = abi.Call(
+        *(ctypes.addressof(program.steps), len(program.steps), program.features, arguments.buffer_info()[0]),
+        *(sequences, length, *(0 if each is None else address_of(each) for each in (places, starts))),
+        *(longest, program.head_size, max(longest, min(part, sequences * longest)), threads, 0),
+        *library.openmp,
+    )
+    memory, call.memory = workspace = _workspace(library.memory(call))
+    library.run(call)
+    if len(memory) <= 2 * _WORKSPACE_BYTES:
+        _spare.append(workspace)
+
+
+def _workspace(size: int) -> tuple[NDArray[np.uint8], int]:
+    """Memory that no other call is using, and an aligned address in it."""
+    try:
+        if len((spare := _spare.pop())[0]) >= size + 64:
+            return spare
+    except IndexError:
+        pass
+    memory = np.empty(size + 64, np.uint8)
+    return memory, memory.ctypes.data + -memory.ctypes.data % 64
+
+
+def release_workspace() -> None:
+    _spare.clear()

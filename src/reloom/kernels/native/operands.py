@@ -1,0 +1,172 @@
+"""Describes weights to the kernels, in plain numbers from which a program can be built and cached.
+
+A weight is read where torch keeps it. Only one that needs another precision or order is copied.
+"""
+
+import weakref
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, UntypedStorage
+
+from reloom.kernels.native import abi
+from reloom.kernels.native.library import Library, Unsupported
+from reloom.kernels.private import address_of
+from reloom.kernels.stamps import make_watchable, stamp_of
+
+Precision = Literal["bf16", "int8"]
+
+FORMATS = {torch.float32: abi.FLOAT32, torch.bfloat16: abi.BFLOAT16}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class Matrix(NamedTuple):
+    format: int
+    outputs: int
+    inputs: int
+    address: int
+    row_scales: int = 0
+    block_sums: int = 0
+
+
+class Linear(NamedTuple):
+    matrix: Matrix
+    bias: int
+    halved: bool  # whether the bias is bfloat16
+
+    def rows(self, first: int, count: int) -> "Linear":
+        format, _, inputs, address, scales, sums = self.matrix
+        address += first * 4 * -(-inputs >> format)
+        if format == abi.INT8:
+            scales, sums = scales + first * 4, sums + first * 4 * -(-inputs // abi.INT8_BLOCK)
+        bias = self.bias and self.bias + first * (2 if self.halved else 4)
+        return Linear(Matrix(format, count, inputs, address, scales, sums), bias, self.halved)
+
+
+class Norm(NamedTuple):
+    width: int
+    gain: int
+    bias: int
+    halved: bool
+    epsilon: float
+    centred: bool
+    gain_offset: float
+
+
+class _Copy(NamedTuple):
+    stamp: object
+    matrix: Matrix
+    memory: list[Tensor]
+
+
+# By weight, so that its users share a copy, which is freed with it.
+_copies: weakref.WeakKeyDictionary[UntypedStorage, dict[object, _Copy]] = weakref.WeakKeyDictionary()
+
+
+def rounds_to(library: Library, precision: Precision | None) -> Precision | None:
+    """Without its instructions, bfloat16 would be slower than float32 as well as coarser."""
+    return None if precision == "bf16" and library.name != "avx512_bf16" else precision
+
+
+class Operands:
+    """Describes the weights of one call, all of `dtype`, and keeps their memory alive while it exists."""
+
+    def __init__(self, library: Library, dtype: torch.dtype, precision: Precision | None) -> None:
+        if dtype not in FORMATS:
+            raise Unsupported(f"they take float32 and bfloat16, not {str(dtype).removeprefix('torch.')}")
+        self.dtype, self.halved, self.own_format = dtype, dtype is torch.bfloat16, FORMATS[dtype]
+        formats = {None: self.own_format, "bf16": abi.BFLOAT16, "int8": abi.INT8}
+        self.format = formats[rounds_to(library, precision)]
+        self.alive: list[object] = []
+
+    def linear(self, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Linear:
+        """`weight` is `[out, in]`, or `[in, out]` if `transposed`. A stack of them is joined along `out`."""
+        self._check(weight)
+        shape, format = weight.shape, self.format
+        if len(shape) < 2 or 0 in shape or (format == abi.BFLOAT16 and shape[-1 - transposed] % 2):
+            raise Unsupported(f"a weight has the shape {tuple(shape)}")
+        if format == self.own_format and not transposed and weight.stride() == (shape[1], 1):
+            self.alive.append(weight.untyped_storage())
+            matrix = Matrix(format, shape[0], shape[1], address_of(weight))
+        else:
+            self.alive.append(copy := _copy_of(weight, format, transposed))
+            matrix = copy.matrix
+        return Linear(matrix, self.vector(bias, matrix.outputs), self.halved)
+
+    def norm(
+        self,
+        width: int,
+        gain: Tensor | None,
+        bias: Tensor | None,
+        epsilon: float,
+        centred: bool,
+        offset: float,
+    ) -> Norm:
+        return Norm(
+            width, self.vector(gain, width), self.vector(bias, width), self.halved, epsilon, centred, offset
+        )
+
+    def vector(self, values: Tensor | None, size: int) -> int:
+        if values is None:
+            return 0
+        self._check(values)
+        if values.shape != (size,) or values.stride() != (1,):
+            raise Unsupported(f"a bias or a gain is not a dense vector of {size}")
+        self.alive.append(values.untyped_storage())
+        address: int = address_of(values)
+        return address
+
+    def _check(self, tensor: Tensor) -> None:
+        if not (is_plain(tensor) and tensor.dtype is self.dtype):
+            raise Unsupported("the weights are not plain CPU tensors of the input's dtype")
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided
+
+
+def release_copies(weight: Tensor) -> None:
+    if is_plain(weight):
+        _copies.pop(weight.untyped_storage(), None)
+
+
+def copied_bytes(weight: Tensor) -> int:
+    copies = _copies.get(weight.untyped_storage(), {}).values()
+    return sum(tensor.nbytes for copy in copies for tensor in copy.memory)
+
+
+def _copy_of(weight: Tensor, format: int, transposed: bool) -> _Copy:
+    make_watchable(weight)
+    stamp = stamp_of(weight)
+    copies = _copies.setdefault(weight.untyped_storage(), {})
+    key = stamp[1], format, transposed
+    copy = copies.get(key)
+    if copy is None or copy.stamp != stamp:
+        values = weight.detach().mT if transposed else weight.detach()
+        if format == abi.INT8:
+            memory = _quantised(values.flatten(0, -2))
+        else:
+            memory = [_empty(values.shape, torch.bfloat16 if format == abi.BFLOAT16 else torch.float32)]
+            memory[0].copy_(values)
+        matrix = Matrix(format, values.shape[:-1].numel(), values.shape[-1], *map(address_of, memory))
+        copy = copies[key] = _Copy(stamp, matrix, memory)
+    return copy
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """From NumPy, which asks for huge pages."""
+    memory = np.empty((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
+    return torch.from_numpy(memory).view(dtype)
+
+
+def _quantised(weight: Tensor) -> list[Tensor]:
+    """Bytes in rows of whole words, each row's scale, and each row's sum in each block."""
+    outputs, inputs = weight.shape
+    padded = F.pad(weight.float(), (0, -inputs % abi.INT8_BLOCK))
+    scales = padded.abs().amax(dim=1).div_(127).clamp_(min=1e-30)
+    rounded = (padded / scales[:, None]).round_()
+    values = _empty((outputs, inputs + -inputs % 4), torch.int8)
+    values.copy_(rounded[:, : values.shape[1]])
+    return [values, scales, rounded.reshape(outputs, -1, abi.INT8_BLOCK).sum(dim=2).contiguous()]

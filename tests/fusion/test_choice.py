@@ -1,0 +1,130 @@
+"""Which path runs: measured, pinned, or forced by what this machine lacks."""
+
+import pytest
+import torch
+
+import reloom
+from reloom.fusion import watch
+from reloom.kernels import choice, private
+from reloom.kernels.native import build, library
+from reloom.nn import ExpertChoiceMoE
+from tests.fusion.tiny import LAYERS, MASK, assert_agree, assert_same, needs_kernels, pair, run, text, tiny
+
+
+@pytest.fixture
+def unpinned(ran, monkeypatch):
+    monkeypatch.delenv(choice.VARIABLE)
+    monkeypatch.setattr(choice, "_chosen", {})
+
+
+@pytest.mark.parametrize(
+    ("own", "stock", "winner"),
+    [
+        ([1] * 5, [2] * 5, "own"),
+        ([2] * 5, [9, 1, 1, 1, 1], "stock"),  # slow only while it warms up
+        ([9, 9, 9, 1, 9], [2] * 5, "own"),  # disturbed
+        ([1] * 5, [0.99] * 5, "own"),
+    ],
+)
+def test_measuring(own, stock, winner, unpinned, monkeypatch):
+    clock = []
+    monkeypatch.setattr(choice, "perf_counter", lambda: sum(clock))
+    own, stock = iter(own), iter(stock)
+    trials = {"own": lambda: clock.append(next(own)), "stock": lambda: clock.append(next(stock))}
+    assert choice.fastest("work", 20, lambda: trials) == winner == choice.fastest("work", 30, None)
+
+
+@needs_kernels
+@pytest.mark.parametrize("model_type", ["bert", "t5", "fsmt", "qwen3"])
+@pytest.mark.parametrize("winner", ["native", "torch", "stock"])
+def test_whichever_path_wins_is_right(model_type, winner, unpinned, ran, monkeypatch):
+    def measure(trials):
+        for trial in trials.values():
+            trial()
+        return winner if winner in trials else "stock"
+
+    monkeypatch.setattr(choice, "_measure", measure)
+    stock, fused = pair(model_type)
+    if stock.config.is_encoder_decoder:
+        stock, fused = stock.encoder, fused.encoder
+    mask = MASK[:2]
+    assert_agree(stock, fused, mask)
+    ran.clear()
+    assert_agree(stock, fused, mask)
+    assert bool(ran["native"]) == (winner == "native") and not ran["onednn"]
+    assert ("measured to be faster" in reloom.fusion_report(fused).kernels) == (winner != "native")
+
+
+def test_pinning_the_stock_code_gives_its_bits(monkeypatch):
+    stock, fused = pair()
+    monkeypatch.setenv(choice.VARIABLE, "Stock ")
+    assert torch.equal(run(fused, **text()).pooler_output, run(stock, **text()).pooler_output)
+    assert "stock code" in reloom.fusion_report(fused).kernels
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("pin", "message"),
+    [("fast", "must be one of"), ("neon" if build.MACHINE == "x86_64" else "avx2", "this CPU")],
+)
+def test_a_pin_that_cannot_be_kept(pin, message, monkeypatch):
+    fused = pair()[1]
+    monkeypatch.setenv(choice.VARIABLE, pin)
+    with pytest.raises(reloom.ReloomError, match=message):
+        run(fused, **text())
+
+
+def test_an_unknown_precision():
+    with pytest.raises(reloom.ReloomError, match="or None, not 'int4'"):
+        reloom.fuse(tiny(), precision="int4")
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-cc", "no C compiler"), ("false", "compiler failed")]
+)
+def test_without_a_compiler(compiler, reason, tmp_path, unpinned, ran, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    assert reason in build.build(tmp_path)
+    monkeypatch.setattr(build, "LIBRARIES", tmp_path)
+    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    monkeypatch.setattr(choice, "_measure", lambda trials: next(iter(trials)))
+    stock, fused = pair()
+    reloom.fuse(fused, precision="int8")
+    ran.clear()
+    assert_agree(stock, fused)
+    assert (ran["layers"], ran["native"]) == (LAYERS, 0)
+    assert all(part in str(reloom.fusion_report(fused)) for part in (reason, "without precision='int8'"))
+
+
+@needs_kernels
+def test_the_report_says_why_the_kernels_do_not_run():
+    assert reloom.fusion_report(pair()[1]).kernels.startswith("native, ")
+    assert "not float16" in reloom.fusion_report(pair()[1].half()).kernels
+    assert "MishActivation" in reloom.fusion_report(pair(hidden_act="mish")[1]).kernels
+
+
+def test_a_transformers_that_records_outputs_differently_is_refused(monkeypatch):
+    monkeypatch.setattr(watch, "_collector", None)
+    assert "_active_collector; upgrade reloom" in reloom.can_fuse(tiny()).reason
+
+
+def test_a_torch_that_keeps_hooks_elsewhere_is_refused(monkeypatch):
+    model = tiny()
+    monkeypatch.delattr(torch.nn.modules.module, "_global_forward_hooks")
+    assert "_global_forward_hooks" in reloom.can_fuse(model).reason
+
+
+def test_a_torch_without_the_other_private_names_runs_ordinary_ops(ran, monkeypatch):
+    stock, fused = pair()
+    layer = ExpertChoiceMoE(256, 256, 2).eval()
+    inputs = torch.randn(2, 32, 256), torch.randn(2, 32, 2), torch.ones(2, 32).long()
+    wanted = run(layer, *inputs)
+    for name in "_SEES_TRANSFORMS", "_assert_async", "_is_legacy_batched":
+        monkeypatch.setattr(private, name, None)
+    ran.clear()
+    assert_agree(stock, fused)
+    assert_same(run(layer, *inputs), wanted)
+    assert not ran and "cannot tell" in reloom.fusion_report(fused).kernels
+    inputs[2][0, 3:] = 0
+    with pytest.raises(reloom.ReloomError, match="no capacity"):
+        layer(*inputs)

@@ -1,0 +1,150 @@
+"""The native kernels, on each instruction set that this CPU has.
+
+tests/frameworks/kernels runs this file again under AddressSanitizer, and its NEON twin under qemu.
+"""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import reloom
+from reloom.kernels.fast_linear import ACTIVATIONS
+from reloom.kernels.native import launch, linears
+from reloom.kernels.native.library import Unsupported, instruction_sets, library_for
+from tests.fusion.tiny import LAYERS, assert_same, needs_kernels, pair, run, text
+
+pytestmark = needs_kernels
+
+
+@pytest.fixture(params=instruction_sets())
+def library(request, monkeypatch, ran):
+    monkeypatch.setenv("RELOOM_KERNELS", request.param)
+    torch.manual_seed(0)
+    return library_for(request.param)
+
+
+def error(found, wanted):
+    return float((found.double() - wanted).norm() / wanted.norm())
+
+
+# Rows on both sides of a strip and of a tile; inputs past an int8 block and past the blocking of the depth.
+SIZES = [(1, 2, 1), (5, 6, 7), (17, 130, 25), (33, 800, 13), (64, 38, 97), (150, 3202, 9), (530, 10, 200)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "bound"),
+    [(torch.float32, None, 1e-6), (torch.bfloat16, None, 4e-3), (torch.float32, "int8", 1.3e-2)],
+)
+def test_products(library, dtype, precision, bound):
+    for rows, inputs, outputs in SIZES:
+        inputs += dtype is torch.float32 and rows % 2
+        x, weight, bias = (
+            torch.randn(size).to(dtype) for size in ((rows, inputs), (outputs, inputs), outputs)
+        )
+        wanted = F.linear(x.double(), weight.double(), bias.double())
+        found = linears.linear(library, x, weight, bias, precision)
+        assert found.dtype is dtype and error(found, wanted) < bound
+        strided = linears.linear(library, x.T.contiguous().T, weight.T.contiguous(), bias, precision, True)
+        assert torch.equal(strided, found)
+
+
+def test_int8_is_exact_on_values_that_it_can_hold(library):
+    x, weight = (torch.randint(-127, 128, size).float() for size in ((21, 300), (11, 300)))
+    x[:, ::128], x[:, 1::128], weight[:, 0] = 127, -127, 127
+    x[0, 2:], weight[0], weight[1] = 127, 127, -127  # the pairs that would saturate 16 bits
+    x[0, 1::128] = -127
+    assert error(linears.linear(library, x, weight, None, "int8"), x.double() @ weight.double().T) < 1e-6
+
+
+@pytest.mark.parametrize("precision", [None, "bf16", "int8"])
+def test_a_nan_reaches_its_own_row_and_no_other(library, precision):
+    x, weight = torch.randn(20, 40), torch.randn(9, 40)
+    x[3, 17], x[5], x[6] = math.nan, 0, 7
+    found = linears.linear(library, x, weight, None, precision)
+    assert (
+        found.isnan().any(dim=1).tolist() == found.isnan().all(dim=1).tolist() == [i == 3 for i in range(20)]
+    )
+    assert error(found[4:], (x[4:] @ weight.T).double()) < 2e-2
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(library, activation):
+    x = torch.cat([torch.linspace(-12, 12, 1001), torch.tensor([-1e30, -300, 0, 300, 1e10, math.nan])])
+    ones = torch.ones(1, 1, 1), None
+    found = linears.mlps(library, x.view(1, -1, 1), ones, ones, activation).flatten()
+    wanted = ACTIVATIONS[activation](x.double())
+    torch.testing.assert_close(found.double(), wanted, atol=3e-7, rtol=3e-7, equal_nan=True)
+
+
+def test_sizes_that_do_not_fit_never_reach_the_kernels(library, ran):
+    x, weight = torch.randn(3, 8), torch.randn(5, 8)
+    for arguments in (x[:, :7], weight, None), (x, weight, torch.ones(4)), (x, weight.double(), None):
+        with pytest.raises(Unsupported):
+            linears.linear(library, *arguments)
+    assert not ran["native"]
+
+
+def padded(*lengths, side="right"):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    return mask if side == "right" else mask.flip(1)
+
+
+STACKS = {
+    "bert": {},
+    "t5": {"head": "ForTextEncoding", "feed_forward_proj": "gated-gelu"},
+    "roformer": {},
+    "modernbert": {},
+    "deberta-v2": {},
+    "gemma3_text": {},
+}
+
+
+@pytest.fixture(scope="module", params=STACKS)
+def stack(request):
+    """Sequences that start at odd lanes, and one longer than an attention task."""
+    longer = {} if request.param == "t5" else {"max_position_embeddings": 300}
+    stock, fused = pair(request.param, **STACKS[request.param], **longer)
+    inputs = text(padded(3, 17, 1, 270, 64, 35))
+    return fused, inputs, run(stock, **inputs)[0]
+
+
+def test_stacks(stack, library, ran, monkeypatch):
+    fused, inputs, wanted = stack
+    ran.clear()
+    found = run(fused, **inputs)[0]
+    assert_same(found, wanted, inputs["attention_mask"])
+    assert ran["layers"] == LAYERS and not ran["onednn"]
+
+    # Neither the threads nor the parts of the batch change a bit.
+    monkeypatch.setattr(launch, "TOKENS_PER_THREAD", 10)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert torch.equal(run(fused, **inputs)[0], found)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "modernbert"])
+def test_stacks_in_lower_precision(library, model_type):
+    stock, fused = pair(model_type)
+    inputs = text(padded(9, 40, 23))
+    real = inputs["attention_mask"].bool()
+    wanted = run(stock, **inputs)[0][real].double()
+    rounds = {"int8": True, "bf16": library.name == "avx512_bf16"}
+    for precision, bound in ("int8", 4e-2), ("bf16", 1.5e-2):
+        found = run(reloom.fuse(fused, precision=precision), **inputs)[0]
+        assert found.dtype is torch.float32 and error(found[real], wanted) < bound
+        assert (error(found[real], wanted) > 1e-4) == rounds[precision]
+        assert ("is ignored" in reloom.fusion_report(fused).kernels) != rounds[precision]
+    halved = reloom.fuse(copy.deepcopy(stock).bfloat16())
+    stock_error = error(run(stock.bfloat16(), **inputs)[0][real], wanted)
+    assert error(run(halved, **inputs)[0][real], wanted) < 1.2 * stock_error
+
+
+def test_a_nan_stays_in_its_own_sequence(library):
+    stock, fused = pair()
+    hidden = torch.randn(3, 5, stock.config.hidden_size)
+    hidden[1, 2, 7] = math.nan
+    found, wanted = (run(model.encoder, hidden)[0] for model in (fused, stock))
+    assert found[1].isnan().all()
+    assert_same(found[::2], wanted[::2])

@@ -1,0 +1,123 @@
+"""No edit of a weight goes unseen, on any path, and no path keeps more than one copy."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import reloom
+from reloom.kernels import private, stamps
+from reloom.kernels.native.operands import copied_bytes
+from tests.fusion.tiny import HAS_KERNELS, needs_kernels, pair, run, text, tiny
+
+PATHS = [("torch", None), *([("native", None), ("native", "int8")] if HAS_KERNELS else [])]
+
+
+def through_an_old_array(weight):
+    array = weight.detach().numpy()
+    yield
+    array[7, 5] += 3
+
+
+def through_a_new_array(weight):
+    yield
+    weight.detach().numpy()[7, 5] += 3
+
+
+def through_data(weight):
+    yield
+    weight.data[7, 5] += 3
+
+
+def through_an_old_alias(weight):
+    alias = weight.data
+    yield
+    alias[7, 5] += 3
+
+
+def by_swapping_rows(weight):
+    array = weight.detach().numpy()
+    yield
+    array[[2, 3]] = array[[3, 2]]
+
+
+def by_transposing(weight):
+    yield
+    weight.data = weight.data.T
+
+
+EDITS = [
+    through_an_old_array,
+    through_a_new_array,
+    through_data,
+    through_an_old_alias,
+    by_swapping_rows,
+    by_transposing,
+]
+WEIGHTS = {"bert": "encoder.layer.1.attention.output.dense.weight", "gpt2": "h.1.attn.c_proj.weight"}
+
+
+@pytest.fixture(scope="module", params=WEIGHTS)
+def saved(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny(request.param).save_pretrained(folder)
+    return folder, WEIGHTS[request.param]
+
+
+@pytest.mark.parametrize(("path", "precision"), PATHS)
+@pytest.mark.parametrize("mapped", [True, False])
+def test_edits(saved, mapped, path, precision, monkeypatch):
+    monkeypatch.setenv("RELOOM_KERNELS", path)
+    for edit in EDITS:
+        model = transformers.AutoModel.from_pretrained(saved[0])
+        model = reloom.fuse(model if mapped else copy.deepcopy(model), precision=precision)
+        steps = edit(model.get_parameter(saved[1]))
+        next(steps)
+        before = run(model, **text())[0]
+        next(steps, None)
+        after = run(model, **text())[0]
+        assert (after - before).abs().max() > 1e-2, edit
+        assert torch.equal(after, run(copy.deepcopy(model), **text())[0]), edit
+
+
+@needs_kernels
+def test_unchanged_weights_are_neither_read_nor_converted_again(saved, monkeypatch):
+    model = reloom.fuse(transformers.AutoModel.from_pretrained(saved[0]), precision="int8")
+    with torch.inference_mode():
+        model(**text())
+    monkeypatch.setattr(stamps, "_checksum", None)
+    monkeypatch.setattr("reloom.kernels.native.operands._quantised", None)
+    run(model, **text())
+    model(**text())[0].sum().backward()  # moving them out of the file left them trainable
+    assert model.get_parameter(saved[1]).grad is not None
+
+
+def test_two_users_of_a_weight_both_see_an_edit():
+    weight = torch.ones(4, 4)
+    first = stamps.stamp_of(weight)
+    weight.data[1, 1] = 2
+    assert stamps.stamp_of(weight[:2]) != first != stamps.stamp_of(weight) == stamps.stamp_of(weight)
+
+
+def test_a_torch_without_copy_on_write_falls_back_to_checksums(monkeypatch):
+    monkeypatch.setattr(private, "_is_copy_on_write", None)
+    weight = torch.ones(4, 4)
+    first = stamps.stamp_of(weight)
+    assert stamps.stamp_of(weight) == first
+    weight.data[1, 1] = 2
+    assert stamps.stamp_of(weight) != first
+
+
+@needs_kernels
+@pytest.mark.parametrize(("precision", "share"), [(None, 0), ("int8", 0.3)])
+def test_what_the_native_kernels_copy(precision, share):
+    fused = reloom.fuse(pair("qwen3")[1], precision=precision)
+    cache = run(fused, **text(torch.ones(2, 5).long())).cache
+    run(fused, torch.ones(2, 1).long(), cache=cache)  # by its operators, this time
+    weights = [each.weight for each in fused.modules() if isinstance(each, torch.nn.Linear)]
+    assert sum(map(copied_bytes, weights)) == pytest.approx(
+        share * sum(each.nbytes for each in weights), rel=0.1
+    )
+    reloom.unfuse(fused)
+    assert not any(map(copied_bytes, weights))
