@@ -42,7 +42,7 @@ def wanted(large, tmp_path_factory):
 
 def test_a_cluster_of_its_own(tiny, tmp_path):
     done = command("convert", tiny, tmp_path / "out", "--ray", "local", "--workers", 1)
-    reloom.convert(tiny, tmp_path / "wanted")
+    command("convert", tiny, tmp_path / "wanted")
     assert (done.returncode, done.stderr) == (0, f"Warning: {NO_TOKENIZER}\n") and contents(
         tmp_path / "out"
     ) == contents(tmp_path / "wanted")
