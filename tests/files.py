@@ -13,7 +13,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from reloom.cli.main import main
-from reloom.publish.jobs import plan_jobs
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -58,6 +57,8 @@ def editing_tensors(folder):
 
 def write_files(folder, files, job_bytes=1 << 20):
     """Writes `OutputFile`s one job after another."""
+    from reloom.publish.jobs import plan_jobs  # not at the top: the released version runs these helpers too
+
     finished = {}
     for job in plan_jobs(files, job_bytes):
         sums = job.sums_for(finished)

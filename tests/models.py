@@ -91,7 +91,9 @@ RECIPES = {
     "megatron-bert": ("MegatronBertForPreTraining", ENCODER),
     "bert": ("BertForPreTraining", ENCODER),
     "ernie": ("ErnieForPreTraining", ENCODER | {"use_task_id": True, "task_type_vocab_size": 5}),
+    "roberta-prelayernorm": ("RobertaPreLayerNormForMaskedLM", ENCODER),
     "t5": ("T5ForConditionalGeneration", _T5),
+    "mt5": ("MT5ForConditionalGeneration", _T5),
 }
 
 

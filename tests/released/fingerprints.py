@@ -1,0 +1,107 @@
+"""Hashes of what reloom writes for each golden case and recipe.
+
+`released.json` holds those of the released version. To record it again, put that version's `src` on PYTHONPATH and run
+`python -m tests.released.fingerprints`.
+"""
+
+import hashlib
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+
+import reloom
+from tests.files import GOLDEN, editing_tensors
+from tests.megatron.runs import load_written_file
+from tests.models import saved
+
+RECORD = Path(__file__).with_name("released.json")
+
+# Corrections since the release. These are left out of the hashes, and each has a test of its own.
+ADDED_ARGS = set()
+CORRECTED_CONFIG_KEYS = set()
+
+TARGETS = {
+    "hf": {},
+    "hf bf16": {"dtype": "bf16"},
+    "megatron": {},
+    "megatron sharded": {"tp": 2, "pp": 2, "impl": "local"},
+    "megatron-legacy": {"tp": 2, "pp": 2},
+    "megatron-legacy local": {"impl": "local"},
+    "megatron-legacy grouped": {"tp": 2, "ep": 2, "etp": 1, "grouped_gemm": True},
+    "deepspeed-kernel": {},
+    "deepspeed-torch": {},
+    "libai": {},
+    "paddle": {},
+    "tf-bert": {},
+}
+
+
+def source_of(name, folder):
+    """A golden case, or a recipe saved in `folder`, with the options that reading it needs."""
+    if (GOLDEN / name).exists():
+        config = GOLDEN / name / "config.json"
+        return GOLDEN / name / "checkpoint", {"config": config} if config.exists() else {}
+    generator = torch.Generator().manual_seed(0)
+    with editing_tensors(saved(folder, name)) as tensors:
+        for key in sorted(tensors):  # whole numbers, since `randn` varies with the CPU
+            tensors[key] = torch.randint(-1 << 15, 1 << 15, tensors[key].shape, generator=generator) / (1 << 16)
+    return folder, {}
+
+
+def fingerprint(source, options, target, folder):
+    """Each written file's hash. LiBai's two files a tensor count as one."""
+    reloom.convert(source, folder, target.split()[0], **options, **TARGETS[target])
+    digests = {}
+    for file in sorted(file for file in folder.rglob("*") if file.is_file() and file.name != "reloom.json"):
+        name = file.relative_to(folder).as_posix()
+        group = "model_final" if name.startswith("model_final/") else name
+        digests.setdefault(group, hashlib.sha256()).update(name.encode() + _content(file, target))
+    return {name: digest.hexdigest()[:12] for name, digest in digests.items()}
+
+
+def _content(file, target):
+    if target.startswith("megatron") and file.suffix == ".pt":
+        state = load_written_file(file)
+        args = sorted(item for item in vars(state.pop("args")).items() if item[0] not in ADDED_ARGS)
+        return repr((args, _described(state))).encode()
+    if file.name == "config.json":
+        config = json.loads(file.read_text())
+        return json.dumps({key: config[key] for key in config if key not in CORRECTED_CONFIG_KEYS}).encode()
+    return file.read_bytes()
+
+
+def _described(value):
+    if isinstance(value, dict):
+        return {key: _described(inner) for key, inner in value.items()}
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, hashlib.sha256(value.flatten().view(torch.uint8).numpy()).hexdigest()
+    return value
+
+
+def record(names):
+    lines = []
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            source, options = source_of(name, Path(scratch, "source"))
+            for target in TARGETS:
+                try:
+                    found = fingerprint(source, options, target, Path(scratch, target))
+                except reloom.ReloomError:
+                    continue
+                lines.append(f"{json.dumps(f'{name} to {target}')}: {json.dumps(found)}")
+    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def recorded():
+    """By source, then by target."""
+    by_source = {}
+    for conversion, digests in json.loads(RECORD.read_text()).items():
+        name, target = conversion.split(" to ")
+        by_source.setdefault(name, {})[target] = digests
+    return by_source
+
+
+if __name__ == "__main__":
+    record(recorded())
