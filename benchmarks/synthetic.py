@@ -18,7 +18,7 @@ from reloom.tensor.output import Payload
 def hf_shapes(config: Mapping[str, Any], dtype: DType = BFLOAT16) -> dict[str, Tensor]:
     """A placeholder for each tensor of the class that `config` names."""
     family = FAMILIES[config["model_type"]]
-    bindings = family.schema.bind(family.architecture(config), "hf")
+    bindings = family.schema.bind(family.structure(config), "hf")
     return {binding.name: Zeros(binding.shape, dtype) for binding in bindings}
 
 

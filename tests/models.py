@@ -41,6 +41,8 @@ _GROUPED_MOE = {
 }
 _LATENT = DECODER | _GROUPED_MOE | {"num_key_value_heads": 4, "rms_norm_eps": 1e-6, "kv_lora_rank": 14}
 _LATENT |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 6}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_key_head_dim": 7, "linear_num_value_heads": 6}
+DELTA_NET |= {"linear_value_head_dim": 5, "linear_conv_kernel_dim": 3, "full_attention_interval": 2}
 _T5 = {"vocab_size": 101, "d_model": 24, "d_kv": 5, "d_ff": 40, "num_layers": 3, "num_heads": 4}
 _T5 |= {"relative_attention_num_buckets": 12, "layer_norm_epsilon": 1e-4, "decoder_start_token_id": 0}
 LLAMA3 = {
@@ -88,6 +90,18 @@ RECIPES = {
         _LATENT | {"q_lora_rank": 18, "rope_scaling": YARN | {"mscale": 0.8, "mscale_all_dim": 0.6}},
     ),
     "deepseek_v3-direct": ("DeepseekV3ForCausalLM", _LATENT | {"q_lora_rank": None}),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        _HEADS
+        | {"num_local_experts": 12, "num_experts_per_tok": 3, "sliding_window": 5, "swiglu_limit": 0.9},
+    ),
+    "qwen3_next": (
+        "Qwen3NextForCausalLM",
+        _HEADS
+        | _QWEN_MOE
+        | DELTA_NET
+        | {"shared_expert_intermediate_size": 28, "partial_rotary_factor": 0.5},
+    ),
     "megatron-bert": ("MegatronBertForPreTraining", ENCODER),
     "bert": ("BertForPreTraining", ENCODER),
     "ernie": ("ErnieForPreTraining", ENCODER | {"use_task_id": True, "task_type_vocab_size": 5}),

@@ -9,6 +9,7 @@ import transformers
 
 import reloom
 from reloom.families import FAMILIES
+from reloom.model.differences import differences
 from reloom.model.rope import with_flat_rope
 from tests.files import assert_same_tensors, tensors_in
 from tests.models import RECIPES, build, first_output, loaded, saved
@@ -28,7 +29,12 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
     report = reloom.convert(source, tmp_path / "out", max_shard_size="20kB")
     assert reloom.open(source).architecture is not None
     assert (report.changes, report.warnings) == ([], [])
-    assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(source))
+    wanted = tensors_in(source)
+    if (
+        recipe == "mt5"
+    ):  # its tied head is stored too, since transformers 4 would scale the logits of a tied one
+        wanted["lm_head.weight"] = wanted["shared.weight"]
+    assert_same_tensors(tensors_in(tmp_path / "out"), wanted)
     assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(loaded(source)))
 
 
@@ -64,13 +70,13 @@ def test_no_setting_of_transformers_is_overlooked(model_type):
 def test_an_absent_key_means_what_it_means_to_transformers(model_type):
     family, complete = FAMILIES[model_type], transformers.CONFIG_MAPPING[model_type]().to_dict()
     complete = with_flat_rope(complete)
-    wanted, compared = family.architecture(complete), 0
+    wanted, compared = family.structure(complete), 0
     for key in family.keys & complete.keys() - {"num_nextn_predict_layers", "num_mtp_layers"}:
         try:
-            got = family.architecture({name: value for name, value in complete.items() if name != key})
+            got = family.structure({name: value for name, value in complete.items() if name != key})
         except reloom.ReloomError as refusal:
             assert "is not recorded" in str(refusal)
         else:
-            assert got.differences(wanted) == {}, key
+            assert differences(got, wanted) == {}, key
             compared += 1
     assert compared >= 3

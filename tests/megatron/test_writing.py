@@ -7,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 import reloom
 from tests.files import config_of, editing_json, editing_tensors, tensors_in
 from tests.megatron.runs import DECODERS, FORMATS, assert_holds, rank_state, written
-from tests.models import LLAMA3, YARN, saved
+from tests.models import LLAMA3, saved
 
 
 @pytest.mark.parametrize("to", FORMATS)
@@ -117,7 +117,7 @@ def test_a_sharding_or_model_that_megatron_cannot_run_is_refused(recipe, options
     ("recipe", "settings", "cause"),
     [
         ("llama", {"hidden_act": "relu"}, "activation is 'relu'"),
-        ("llama", {"rope_parameters": YARN | {"rope_theta": 1e4}}, "rope_scaling"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling"),
         ("llama", {"rope_parameters": LLAMA3 | {"low_freq_factor": 2.0}}, "rope_scaling"),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.5}}, "rope_scaling"),
         ("llama", {"rope_parameters": {"rope_theta": 1000.5}}, "rope_theta is 1000.5"),

@@ -21,6 +21,7 @@ RECORD = Path(__file__).with_name("released.json")
 # Corrections since the release. These are left out of the hashes, and each has a test of its own.
 ADDED_ARGS = set()
 CORRECTED_CONFIG_KEYS = set()
+RENAMED_MODULE = ".mtp_model_layer."
 
 TARGETS = {
     "hf": {},
@@ -46,7 +47,9 @@ def source_of(name, folder):
     generator = torch.Generator().manual_seed(0)
     with editing_tensors(saved(folder, name)) as tensors:
         for key in sorted(tensors):  # whole numbers, since `randn` varies with the CPU
-            tensors[key] = torch.randint(-1 << 15, 1 << 15, tensors[key].shape, generator=generator) / (1 << 16)
+            tensors[key] = torch.randint(-1 << 15, 1 << 15, tensors[key].shape, generator=generator) / (
+                1 << 16
+            )
     return folder, {}
 
 
@@ -74,7 +77,7 @@ def _content(file, target):
 
 def _described(value):
     if isinstance(value, dict):
-        return {key: _described(inner) for key, inner in value.items()}
+        return {key: _described(value[key]) for key in sorted(value) if RENAMED_MODULE not in key}
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, hashlib.sha256(value.flatten().view(torch.uint8).numpy()).hexdigest()
     return value

@@ -3,7 +3,7 @@
 import pickle
 import pickletools
 import posixpath
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -11,15 +11,12 @@ from itertools import pairwise
 from math import prod
 from typing import Any
 
-from reloom.containers.inert import Global, Object
-from reloom.containers.pickling import pickle_bytes
+from reloom.containers.inert import Object
 from reloom.containers.torch_file import (
     MAX_PICKLE_BYTES,
     TorchFile,
     read_torch_zip,
-    tensor_file_parts,
     torch_dtype,
-    torch_file_parts,
 )
 from reloom.containers.unpickle import unpickle
 from reloom.errors import ReloomError, some
@@ -28,7 +25,6 @@ from reloom.tensor.boxes import Shape, tile_exactly
 from reloom.tensor.checks import Checksum, Region
 from reloom.tensor.dtypes import DType
 from reloom.tensor.lazy import Tensor, Tile, mosaic
-from reloom.tensor.output import OutputFile, Part
 from reloom.tensor.stored import Deferred, checked_shape, is_count
 
 METADATA = ".metadata"
@@ -222,70 +218,3 @@ def _assemble(
 
 def _size(value: Any, where: object) -> Shape:
     return checked_shape(value.args[0] if isinstance(value, Object) and value.args else value, where)
-
-
-@dataclass(frozen=True)
-class Chunked:
-    """A tensor to write, as chunks that cover `shape`."""
-
-    shape: Shape
-    chunks: Sequence[Tile]
-
-
-def dcp_files(
-    folder: str, tensors: Mapping[str, Chunked], objects: Mapping[str, Any], max_file_bytes: int
-) -> list[OutputFile]:
-    files: list[list[Part]] = [[]]
-    entries, places, offset = {}, {}, 0
-
-    def add(key: str, parts: list[Part], **index: Any) -> None:
-        nonlocal offset
-        length = sum(map(len, parts))
-        if offset and offset + length > max_file_bytes:
-            files.append([])
-            offset = 0
-        place = {"relative_path": f"__{len(files) - 1}_0.distcp", "offset": offset, "length": length}
-        places[_record("MetadataIndex", fqn=key, **index)] = _record("_StorageInfo", "filesystem", **place)
-        files[-1] += parts
-        offset += length
-
-    for key, tensor in tensors.items():
-        for number, (starts, chunk) in enumerate(tensor.chunks):
-            add(key, tensor_file_parts(chunk), index=number, offset=_torch_size(starts))
-        entries[key] = _tensor_entry(tensor)
-    saved = {id(value): value for value in objects.values()}
-    saved = {identity: torch_file_parts(value) for identity, value in saved.items()}  # each object once
-    for key, value in objects.items():
-        add(key, saved[id(value)], index=None)
-        entries[key] = _record("BytesStorageMetadata")
-    metadata = _record("Metadata", state_dict_metadata=entries, storage_data=places)
-    data = [OutputFile(f"{folder}/__{number}_0.distcp", parts) for number, parts in enumerate(files)]
-    return [*data, OutputFile(f"{folder}/{METADATA}", [pickle_bytes(metadata)], makes_loadable=True)]
-
-
-def _tensor_entry(tensor: Chunked) -> Object:
-    properties = _record("TensorProperties")
-    properties.state = (
-        Global("torch", tensor.chunks[0][1].dtype.name),
-        Object(Global("torch.serialization", "_get_layout"), ("torch.strided",)),
-        False,  # requires_grad
-        Object(Global("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"), (0,)),  # contiguous
-        False,  # pin_memory
-    )
-    chunks = [
-        _record("ChunkStorageMetadata", offsets=_torch_size(starts), sizes=_torch_size(chunk.shape))
-        for starts, chunk in tensor.chunks
-    ]
-    return _record(
-        "TensorStorageMetadata", properties=properties, size=_torch_size(tensor.shape), chunks=chunks
-    )
-
-
-def _record(name: str, module: str = "metadata", /, **fields: Any) -> Object:
-    return Object(
-        Global(f"torch.distributed.checkpoint.{module}", name), state=fields or None, is_instance=True
-    )
-
-
-def _torch_size(shape: Shape) -> Object:
-    return Object(Global("torch", "Size"), (shape,))

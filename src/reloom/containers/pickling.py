@@ -2,10 +2,36 @@
 
 import pickle
 import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from reloom.containers.inert import Global, Object, Persistent
 from reloom.tensor.output import Part, Payload
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Stands, in a list, for the items that `build` makes of each row: text, whole numbers and tuples of those.
+
+    `build` must use each value once, in order, whatever it is. Then most rows are pickled by filling in a template.
+    """
+
+    build: Callable[..., list[Any]]
+    rows: Iterable[tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A dict, as a list of its keys and values in turn."""
+
+    items: list[Any]
+
+
+class _Hole:
+    pass
 
 
 def pickle_bytes(value: Any) -> bytes:
@@ -27,6 +53,8 @@ class _Pickler:
         self.out = bytearray(pickle.PROTO + bytes([protocol]))
         self.parts: list[Part] = []
         self.memo: dict[str | Global, bytes] = {}
+        self.templates: dict[Callable[..., list[Any]], bytes] = {}
+        self.holes: list[int] = []
 
     def save(self, value: Any) -> None:
         out = self.out
@@ -38,7 +66,7 @@ class _Pickler:
             case int():
                 out += _integer(value)
             case str() | Global():
-                self.save_name(value)
+                out += self.name(value)
             case tuple():
                 self.save_marked(value, pickle.TUPLE)
             case Object():
@@ -64,6 +92,13 @@ class _Pickler:
             case bytes() | Payload():
                 self.parts += [bytes(out + pickle.BINBYTES8 + struct.pack("<Q", len(value))), value]
                 out.clear()
+            case Rows():
+                self.save_rows(value)
+            case Entries():
+                out += pickle.EMPTY_DICT
+                self.save_marked(value.items, pickle.SETITEMS)
+            case _Hole():
+                self.holes.append(len(out))
             case _:
                 raise TypeError(f"cannot pickle a {type(value).__name__}")
 
@@ -76,18 +111,46 @@ class _Pickler:
             self.save(item)
         self.out += closing
 
-    def save_name(self, name: str | Global) -> None:
-        if name in self.memo:
-            self.out += self.memo[name]
-            return
+    def save_rows(self, rows: Rows) -> None:
+        out, name = self.out, self.name
+        for row in rows.rows:
+            if template := self.templates.get(rows.build):
+                out += template % tuple(
+                    [name(value) if type(value) is str else _numbers(value) for value in row]
+                )
+            else:
+                for item in rows.build(*row):  # this defines the names that the template refers to
+                    self.save(item)
+                self.templates[rows.build] = self.template(rows.build(*[_Hole()] * len(row)))
+
+    def template(self, items: list[Any]) -> bytes:
+        self.holes = [start := len(self.out)]
+        for item in items:
+            self.save(item)
+        pieces = [self.out[left:right] for left, right in pairwise([*self.holes, len(self.out)])]
+        del self.out[start:]
+        return b"%b".join(piece.replace(b"%", b"%%") for piece in pieces)
+
+    def name(self, name: str | Global) -> bytes:
+        if known := self.memo.get(name):
+            return known
         if isinstance(name, Global):
-            self.out += pickle.GLOBAL + f"{name.module}\n{name.name}\n".encode()
+            spelt = pickle.GLOBAL + f"{name.module}\n{name.name}\n".encode()
         else:
             text = name.encode(errors="surrogatepass")
-            self.out += pickle.BINUNICODE + struct.pack("<I", len(text)) + text
+            spelt = pickle.BINUNICODE + struct.pack("<I", len(text)) + text
         index = struct.pack("<I", len(self.memo))
-        self.out += pickle.LONG_BINPUT + index
         self.memo[name] = pickle.LONG_BINGET + index
+        return spelt + pickle.LONG_BINPUT + index
+
+
+@lru_cache(maxsize=1 << 13)
+def _numbers(value: int | tuple[int, ...]) -> bytes:
+    return (
+        _integer(value)
+        if isinstance(value, int)
+        else pickle.MARK + b"".join(map(_numbers, value)) + pickle.TUPLE
+    )
 
 
 def _integer(value: int) -> bytes:

@@ -14,7 +14,7 @@ from reloom.containers.unpickle import unpickle
 from reloom.containers.zip_archive import Member, read_members, zip_parts
 from reloom.errors import ReloomError
 from reloom.storage.location import Location
-from reloom.tensor.boxes import dense_strides
+from reloom.tensor.boxes import Shape, dense_strides
 from reloom.tensor.checks import Checksum
 from reloom.tensor.dtypes import BY_NAME, BYTE, DType
 from reloom.tensor.lazy import Tensor, Transposed, Zeros
@@ -246,19 +246,26 @@ def torch_file_parts(content: Any) -> list[Part]:
     return zip_parts(members | {"archive/version": b"3\n"})
 
 
-def tensor_file_parts(tensor: Tensor) -> list[Part]:
-    """`torch_file_parts` of one tensor, without pickling anew for each of a hundred thousand like it."""
-    payload = Payload(tensor, "crc32")
-    parts = list(_parts_around(Zeros(tensor.shape, tensor.dtype)))
-    for index, part in enumerate(parts):
-        if not isinstance(part, bytes):
-            parts[index] = (
-                Trailer(part.size, (payload,), part.render) if isinstance(part, Trailer) else payload
-            )
-    return parts
+def tensor_file_parts(tensor: Tensor, shape: Shape) -> tuple[list[Part], int]:
+    """`torch_file_parts` of one tensor in `shape`, and their length, without pickling anew for each of a hundred
+    thousand like it."""
+    (parts, length), payload = _parts_around(shape, tensor.dtype), Payload(tensor, "crc32")
+    payloads = (payload,)
+    own: list[Part] = [
+        part
+        if type(part) is bytes
+        else Trailer(part.size, payloads, part.render)
+        if type(part) is Trailer
+        else payload
+        for part in parts
+    ]
+    return own, length
 
 
-_parts_around = lru_cache(maxsize=256)(torch_file_parts)
+@lru_cache(maxsize=256)
+def _parts_around(shape: Shape, dtype: DType) -> tuple[list[Part], int]:
+    parts = torch_file_parts(Zeros(shape, dtype))
+    return parts, sum(map(len, parts))
 
 
 def _tensor_record(key: str, tensor: Tensor) -> Object:

@@ -5,16 +5,18 @@ from reloom.families import (
     deepseek,
     ernie,
     gpt2,
+    gpt_oss,
     llama,
     mixtral,
     phi3,
     qwen,
+    qwen3_next,
     roberta_prelayernorm,
     t5,
 )
 
-# Where several can express a model, the earliest is chosen.
-FAMILIES = {
+# A checkpoint of these that does not fit its table is refused.
+ALWAYS_BY_ROLE = {
     family.model_type: family
     for family in (
         llama.LLAMA,
@@ -36,3 +38,12 @@ FAMILIES = {
         t5.MT5,
     )
 }
+
+# A checkpoint of these that does not fit its table keeps its own names, as it does in releases without the table.
+_OTHERS = (
+    gpt_oss.GPT_OSS,
+    qwen3_next.QWEN3_NEXT,
+)
+
+# Where several can express a model, the earliest is chosen. So a new family goes last.
+FAMILIES = ALWAYS_BY_ROLE | {family.model_type: family for family in _OTHERS}

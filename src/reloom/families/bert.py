@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from reloom.families.classic import BIASES, EQUAL_HEADS
-from reloom.families.family import Family
+from reloom.families.family import DENSE, Family
 from reloom.model.config import Key, Setting, Usually
-from reloom.model.schema import Rule, Schema, within
+from reloom.model.packing import Rule
+from reloom.model.schema import Schema, within
 
 SETTINGS: list[Setting] = [
     Key("vocab_size", "vocab_size"),
@@ -78,7 +79,7 @@ def bert_family(
             f"{class_stem}ForSequenceClassification": {"pooler", "sequence_head"},
             f"{class_stem}ForTokenClassification": {"token_head"},
         },
-        fixed={"kind": "encoder", "norm": "layer", "positions": "learned", **BIASES, **fixed},
+        fixed={"kind": "encoder", "norm": "layer", "positions": "learned", **DENSE, **BIASES, **fixed},
         settings=[*SETTINGS, *settings],
         schema=Schema(*within(prefix, "", [*_BASE, *base]), *_HEADS),
         stale=["*embeddings.position_ids", "*embeddings.token_type_ids"],

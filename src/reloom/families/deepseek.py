@@ -3,11 +3,13 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.decoder import MLP, decoder_family
-from reloom.model.architecture import Architecture
+from reloom.families.decoder import MLP, decoder_family, dense_layers_of, dense_on
+from reloom.model.blocks.latent_attention import LatentAttention
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
+from reloom.model.packing import Rule
 from reloom.model.roles import OUTPUT, WORDS
-from reloom.model.schema import Rule, within
+from reloom.model.schema import within
+from reloom.model.structure import Structure
 
 _LATENT_NORM_EPS = 1e-6  # fixed in transformers, whatever rms_norm_eps says
 
@@ -20,13 +22,13 @@ def _experts(dense_layers: int, groups: int, top_groups: int, scale: float) -> l
         dense = setting(config, "first_k_dense_replace", int, dense_layers)
         return {
             "shared_expert_size": shared * fields["expert_size"],
-            "dense_layers": tuple(range(min(dense, fields["layers"]))),
+            **dense_on(range(dense), fields),
             "router_group_score_experts": 2 if fields["router_top_groups"] < fields["router_groups"] else 0,
         }
 
-    def write(arch: Architecture) -> dict[str, Any]:
-        shared = arch.shared_expert_size // (arch.expert_size or 1)
-        return {"n_shared_experts": shared, "first_k_dense_replace": len(arch.dense_layers)}
+    def write(structure: Structure) -> dict[str, Any]:
+        shared = structure["shared_expert_size"] // (structure["expert_size"] or 1)
+        return {"n_shared_experts": shared, "first_k_dense_replace": len(dense_layers_of(structure))}
 
     return [
         Key("n_routed_experts", "experts", also="num_local_experts"),
@@ -74,7 +76,7 @@ DEEPSEEK_V3 = decoder_family(
         Derived(
             ("qk_nope_head_dim",),
             _read_latent_heads,
-            lambda arch: {"qk_nope_head_dim": arch.head_size - arch.rotated_head_size},
+            lambda structure: {"qk_nope_head_dim": structure["head_size"] - structure["rotated_head_size"]},
         ),
         Key("attention_bias", "qkv_bias", "attention_output_bias", default=False),
         Usually("rope_interleave", True),
@@ -91,6 +93,7 @@ DEEPSEEK_V3 = decoder_family(
     ],
     defaults={"num_key_value_heads": 128, "max_position_embeddings": 4096},
     copies=_COPIES,
+    mixer=LatentAttention,
     router_score="sigmoid",
     router_selection_bias=True,
 )

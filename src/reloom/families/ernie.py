@@ -3,9 +3,9 @@
 from typing import Any
 
 from reloom.families.bert import bert_family
-from reloom.model.architecture import Architecture
 from reloom.model.config import Config, Derived, Fields, setting
-from reloom.model.schema import Rule
+from reloom.model.packing import Rule
+from reloom.model.structure import Structure
 
 
 def _read_tasks(config: Config, fields: Fields) -> Fields:
@@ -13,9 +13,9 @@ def _read_tasks(config: Config, fields: Fields) -> Fields:
     return {"task_types": setting(config, "task_type_vocab_size", int, 3) if used else 0}
 
 
-def _write_tasks(arch: Architecture) -> dict[str, Any]:
-    return {"use_task_id": arch.task_types > 0} | (
-        {"task_type_vocab_size": arch.task_types} if arch.task_types else {}
+def _write_tasks(structure: Structure) -> dict[str, Any]:
+    return {"use_task_id": structure["task_types"] > 0} | (
+        {"task_type_vocab_size": structure["task_types"]} if structure["task_types"] else {}
     )
 
 

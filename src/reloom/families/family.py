@@ -1,13 +1,23 @@
 """A model family: how Hugging Face names its tensors and spells its settings."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.model.architecture import Architecture, Part
-from reloom.model.config import Config, Setting, validated
-from reloom.model.schema import Rule, Schema
+from reloom.model.blocks.attention import Attention
+from reloom.model.blocks.mlp import Mlp
+from reloom.model.config import Config, Setting, read_settings, write_settings
+from reloom.model.differences import Differences, differences
+from reloom.model.packing import Rule
+from reloom.model.roles import Part
+from reloom.model.schema import Schema
+from reloom.model.structure import Structure
+from reloom.model.tower import LAYERS, PREDICTIONS
+
+DENSE = {"mixer": Attention, "feed": Mlp}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,39 +25,58 @@ class Family:
     model_type: str
     prefix: str  # of the base model's tensors, where it has a head
     classes: Mapping[str, set[Part]]  # the parts of each class; the bare model's name ends in `Model`
-    fixed: Mapping[str, Any]  # fields that no key can change
+    fixed: Mapping[str, Any]  # settings that no key can change
     settings: Sequence[Setting]
     schema: Schema
     bare_rules: Sequence[Rule] = ()  # override `schema` where the model has no head
+    live_rules: Sequence[Rule] = ()  # override `schema` in a model in memory
+    centred: Sequence[str] = ()  # globs of the roles of the norms that are stored less one
     former_classes: Mapping[str, str] = field(default_factory=dict)  # as old configs name one of `classes`
     stale: Sequence[str] = ()  # globs of stored tensors that transformers ignores
     copies: Mapping[str, str] = field(default_factory=dict)  # name to role, for each prediction layer
 
-    @property
+    @cached_property
     def keys(self) -> set[str]:
         return {key for setting in self.settings for key in setting.keys}
 
-    def architecture(self, config: Config) -> Architecture:
+    @cached_property
+    def live_schema(self) -> Schema:
+        """The names that a model has in memory."""
+        return Schema(*self.schema.rules, *self.live_rules)
+
+    def structure(self, config: Config) -> Structure:
         """What `config` describes. Its `parts` are those of the declared class, until tensors say otherwise."""
-        fields = dict(self.fixed)
-        for setting in self.settings:
-            fields |= setting.read(config, fields)
         declared = self.declared_class(config) or next(iter(self.classes))
-        return validated(Architecture(**fields, parts=frozenset(self.classes[declared])))
+        return Structure.of(
+            read_settings(self.settings, config, self.fixed) | {"parts": frozenset(self.classes[declared])}
+        )
 
-    def config(self, arch: Architecture) -> dict[str, Any]:
-        """The nearest that this family comes to `arch`; `losses` tells how near that is."""
-        config: dict[str, Any] = {"model_type": self.model_type}
-        for setting in self.settings:
-            config |= setting.write(arch)
-        return config
+    def config(self, structure: Structure) -> dict[str, Any]:
+        """The nearest that this family comes to `structure`; `losses` tells how near that is."""
+        return {"model_type": self.model_type} | write_settings(self.settings, structure)
 
-    def losses(self, arch: Architecture) -> dict[str, tuple[Any, Any]]:
+    def losses(self, structure: Structure) -> Differences:
         try:
-            nearest = self.architecture(self.config(arch))
+            nearest = self.structure(self.config(structure))
         except ReloomError as refusal:
             return {"the architecture": (str(refusal), None)}
-        return arch.differences(replace(nearest, parts=arch.parts, labels=arch.labels))
+        told_by_tensors = ["parts", "labels", *["prediction_layers"] * bool(self.prediction_names(0, 0))]
+        return differences(structure, nearest.changed(**{name: structure[name] for name in told_by_tensors}))
+
+    def prediction_names(self, layers: int, depth: int) -> list[str]:
+        """Those of one tensor of a prediction layer, by which it is known to be there."""
+        role = "prediction.projection.weight"
+        own = self.schema.spellings(PREDICTIONS.format(depth) + role)
+        if own and depth and own == self.prediction_names(layers, 0):
+            return []
+        return own or self.schema.spellings(LAYERS.format(layers + depth) + role)
+
+    def centred_roles(self, structure: Structure) -> frozenset[str]:
+        """The norms that this family stores less one."""
+        scales = (
+            (role for role, slot in structure.slots.items() if slot.is_norm_scale) if self.centred else ()
+        )
+        return frozenset(role for role in scales if any(fnmatchcase(role, glob) for glob in self.centred))
 
     def declared_class(self, config: Config) -> str | None:
         names = (self.former_classes.get(name, name) for name in declared_classes(config))

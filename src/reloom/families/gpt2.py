@@ -1,13 +1,14 @@
 """GPT-2."""
 
 from reloom.families.classic import BIASES, EQUAL_HEADS
-from reloom.families.family import Family
+from reloom.families.family import DENSE, Family
 from reloom.model.config import Key, Usually
-from reloom.model.schema import Rule, Schema, Stack, within
+from reloom.model.packing import Pack, Rule
+from reloom.model.schema import Schema, within
 
 _LAYER = [
     Rule("ln_1", "attention.norm"),
-    Rule("attn.c_attn", Stack("attention.query", "attention.key", "attention.value"), transposed=True),
+    Rule("attn.c_attn", Pack("attention.query", "attention.key", "attention.value"), transposed=True),
     Rule("attn.c_proj", "attention.output", transposed=True),
     Rule("ln_2", "mlp.norm"),
     Rule("mlp.c_fc", "mlp.up", transposed=True),
@@ -22,7 +23,7 @@ GPT2 = Family(
         "GPT2Model": set(),
         "GPT2ForSequenceClassification": {"sequence_head"},
     },
-    fixed={"kind": "decoder", "norm": "layer", "positions": "learned", **BIASES},
+    fixed={"kind": "decoder", "norm": "layer", "positions": "learned", **DENSE, **BIASES},
     settings=[
         Key("vocab_size", "vocab_size"),
         Key("n_embd", "hidden_size", also="hidden_size"),

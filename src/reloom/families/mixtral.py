@@ -1,8 +1,10 @@
 """Mixtral."""
 
-from reloom.families.decoder import decoder_family, window_on_every_layer
-from reloom.model.config import Derived, Key
-from reloom.model.schema import Rule
+from reloom.families.decoder import EXPERTS_OF_INTERMEDIATE_SIZE, decoder_family, window_on_every_layer
+from reloom.families.live_names import FUSED_EXPERTS
+from reloom.model.blocks.experts import Experts
+from reloom.model.config import Key
+from reloom.model.packing import Rule
 
 MIXTRAL = decoder_family(
     "mixtral",
@@ -11,11 +13,7 @@ MIXTRAL = decoder_family(
         window_on_every_layer(),
         Key("num_local_experts", "experts", default=8, also="num_experts"),
         Key("num_experts_per_tok", "experts_per_token", default=2),
-        Derived(
-            ("intermediate_size",),
-            lambda config, fields: {"expert_size": fields["ffn_size"]},
-            lambda arch: {"intermediate_size": arch.expert_size},
-        ),
+        EXPERTS_OF_INTERMEDIATE_SIZE,
     ],
     layer=[
         Rule("block_sparse_moe.gate", "moe.router", also=("mlp.gate",)),
@@ -29,5 +27,7 @@ MIXTRAL = decoder_family(
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
     },
+    live=[*FUSED_EXPERTS, Rule("mlp.gate", "moe.router")],
+    feed=Experts,
     router_normalised=True,
 )

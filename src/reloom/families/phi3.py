@@ -2,15 +2,15 @@
 
 from reloom.families.decoder import decoder_family, window_on_every_layer
 from reloom.model.config import Key
-from reloom.model.schema import Rule, Stack
+from reloom.model.packing import Pack, Rule
 
 PHI3 = decoder_family(
     "phi3",
     "Phi3",
     settings=[window_on_every_layer(), Key("partial_rotary_factor", "rotary_fraction", default=1.0)],
     layer=[
-        Rule("self_attn.qkv_proj", Stack("attention.query", "attention.key", "attention.value")),
-        Rule("mlp.gate_up_proj", Stack("mlp.gate", "mlp.up")),
+        Rule("self_attn.qkv_proj", Pack("attention.query", "attention.key", "attention.value")),
+        Rule("mlp.gate_up_proj", Pack("mlp.gate", "mlp.up")),
     ],
     defaults={"max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
     # Its config refuses, or reads as longrope, every other type.

@@ -1,16 +1,19 @@
 """Moves tensors between a ledger's native names and a model's roles, by a schema."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from reloom.errors import ReloomError, some
 from reloom.families.family import Family
-from reloom.model.architecture import Architecture, Part
+from reloom.model.blocks.experts import Experts
 from reloom.model.config import MAX_LABELS, Config
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.roles import OUTPUT, VOCABULARY_ROLES, WORDS
-from reloom.model.schema import Binding, Schema
+from reloom.model.offsets import recentred
+from reloom.model.packing import Binding
+from reloom.model.roles import OUTPUT, VOCABULARY_ROLES, WORDS, Part
+from reloom.model.schema import Schema
+from reloom.model.structure import Structure
 from reloom.tensor.checks import same_bits
 from reloom.tensor.lazy import Tensor
 
@@ -26,19 +29,21 @@ def read_model(
     ledger: Ledger, schema: Schema, family: Family, config: Config, *, padded_vocabulary: bool = False
 ) -> Model:
     """The model that `config` describes, with its heads and tying decided from the tensors."""
-    arch = with_stored_parts(family.architecture(config), ledger, schema)
-    model = take_tensors(ledger, schema.bind(arch, "source"), arch, padded_vocabulary=padded_vocabulary)
+    structure = with_stored_parts(family.structure(config), ledger, schema)
+    model = take_tensors(
+        ledger, schema.bind(structure, "source"), structure, padded_vocabulary=padded_vocabulary
+    )
     return replace(model, family=family, config=config)
 
 
-def with_stored_parts(arch: Architecture, ledger: Ledger, schema: Schema) -> Architecture:
-    """`arch` with the heads that the ledger holds. A stored copy of a tied matrix is dropped."""
+def with_stored_parts(structure: Structure, ledger: Ledger, schema: Schema) -> Structure:
+    """`structure` with the heads that the ledger holds. A stored copy of a tied matrix is dropped."""
 
     def find(role: str) -> str | None:
         return stored_name(ledger, schema, role)
 
     # Before a role is listed for each expert. A small lack is left to `take_tensors`, which names it.
-    experts = arch.experts * (arch.layers + arch.prediction_layers - len(arch.dense_layers))
+    experts = sum(site.block.experts for site in structure.sites() if isinstance(site.block, Experts))
     if experts > len(ledger.tensors) + 1000:
         raise ReloomError(
             f"The settings call for {experts:,} experts in all, but the checkpoint has {len(ledger.tensors):,} tensors."
@@ -47,21 +52,27 @@ def with_stored_parts(arch: Architecture, ledger: Ledger, schema: Schema) -> Arc
     optional: tuple[Part, ...] = ("pooler", "next_sentence", "span_head", "sequence_head", "token_head")
     parts = {part for part in optional if find(f"{part}.weight")}
     if find("sequence_head.weight") == find("token_head.weight"):  # one name serves both
-        per_token = "token_head" in arch.parts or (
-            "sequence_head" not in arch.parts and "pooler" not in parts
+        per_token = "token_head" in structure.parts or (
+            "sequence_head" not in structure.parts and "pooler" not in parts
         )
         parts.discard("sequence_head" if per_token else "token_head")
     head = find("sequence_head.weight") or find("token_head.weight")
-    labels = ledger.tensors[head].size // arch.hidden_size if head else 0
+    labels = ledger.tensors[head].size // structure["hidden_size"] if head else 0
     if labels > MAX_LABELS:  # each gets a name in the config
         raise ReloomError(f"{head} has {labels:,} labels; the limit is {MAX_LABELS:,}.")
 
-    words, output, tied = find(WORDS), find(OUTPUT), arch.tied
-    if find("lm_head.transform.weight") if arch.kind == "encoder" else output or "lm_head" in arch.parts:
+    words, output, tied = find(WORDS), find(OUTPUT), structure.tied
+    if (
+        find("lm_head.transform.weight")
+        if structure.kind == "encoder"
+        else output or "lm_head" in structure.parts
+    ):
         parts.add("lm_head")
-    if arch.kind == "encoder-decoder":  # transformers ties these by their values, whatever the config says
+    if (
+        structure.kind == "encoder-decoder"
+    ):  # transformers ties these by their values, whatever the config says
         tied = True
-        if "lm_head" in parts and not output and not arch.tied:
+        if "lm_head" in parts and not output and not structure.tied:
             ledger.warnings.append("The config unties the LM head, but none is stored. It is taken as tied.")
     if tied and output and not words:
         ledger.replace([output], {schema.spellings(WORDS)[0]: ledger.tensors[output]})
@@ -69,39 +80,39 @@ def with_stored_parts(arch: Architecture, ledger: Ledger, schema: Schema) -> Arc
         tied = same_bits(ledger.tensors[output], ledger.tensors[words])
         if tied:
             ledger.drop(output, f"a copy of {words}, to which it is tied")
-        elif arch.kind != "encoder-decoder":
+        elif structure.kind != "encoder-decoder":
             ledger.warnings.append(f"The config ties {output} to {words}, but they differ. Both are kept.")
-    return replace(arch, parts=frozenset(parts), labels=labels, tied=tied)
+    return structure.changed(parts=frozenset(parts), labels=labels, tied=tied)
 
 
 def take_tensors(
     ledger: Ledger,
     bindings: Iterable[Binding],
-    arch: Architecture,
+    structure: Structure,
     *,
     padded_vocabulary: bool = False,
-    names: Callable[[Binding], list[str]] = lambda binding: binding.spellings,
+    unpack: Callable[[Binding, Tensor], dict[str, Tensor]] = Binding.unpack,
 ) -> Model:
-    """Fills every role exactly once, from a tensor of the shape that `arch` implies."""
+    """Fills every role exactly once, from a tensor of the shape that `structure` implies."""
     tensors: dict[str, Tensor] = {}
     origins: dict[str, tuple[str, ...]] = {}
     missing = []
     for binding in bindings:
-        found = [name for name in dict.fromkeys(names(binding)) if name in ledger]
+        found = [name for name in dict.fromkeys(binding.spellings) if name in ledger.tensors]
         if not found:
-            missing.append(names(binding)[0])
+            missing.append(binding.name)
             continue
         name, tensor = found[0], ledger.take(found[0])
         for copy in found[1:]:
             ledger.drop_duplicate(copy, name, tensor)
-        if padded_vocabulary and next(iter(binding.roles)) in VOCABULARY_ROLES:
-            tensor = _without_padding(ledger, name, tensor, arch.vocab_size)
+        if padded_vocabulary and binding.roles[0] in VOCABULARY_ROLES:
+            tensor = _without_padding(ledger, name, tensor, structure["vocab_size"])
         if tensor.shape != binding.shape:
             raise ReloomError(
                 f"{name} has the shape {list(tensor.shape)}, but the settings imply {list(binding.shape)}.\n"
                 "If a setting is wrong, correct it with --set KEY=VALUE or --config."
             )
-        tensors |= binding.unpack(tensor)
+        tensors |= unpack(binding, tensor)
         origins |= dict.fromkeys(binding.roles, ledger.origin(name))
     if missing:
         unplaced = f"\nNo rule places these: {some(ledger.tensors)}." if ledger.tensors else ""
@@ -109,7 +120,7 @@ def take_tensors(
             f"The checkpoint lacks {len(missing)} of the tensors that its settings call for: "
             f"{some(missing)}.{unplaced}"
         )
-    return Model(architecture=arch, tensors=tensors, origins=origins, config={})
+    return Model(structure=structure, weights=tensors, origins=origins, config={})
 
 
 def _without_padding(ledger: Ledger, name: str, tensor: Tensor, vocab_size: int) -> Tensor:
@@ -119,7 +130,7 @@ def _without_padding(ledger: Ledger, name: str, tensor: Tensor, vocab_size: int)
     return tensor.narrow(0, 0, vocab_size)
 
 
-def pack(model: Model, schema: Schema, layout: str) -> Packed:
-    """The model's tensors under `schema`'s names."""
-    bindings = schema.bind(model.described(layout), layout)
-    return {binding.name: (binding.pack(model.tensors), tuple(binding.roles)) for binding in bindings}
+def pack(model: Model, schema: Schema, layout: str, centred: Collection[str] = ()) -> Packed:
+    """The model's tensors under `schema`'s names, with exactly the `centred` norms stored less one."""
+    bindings, weights = schema.bind(model.described(layout), layout), recentred(model, centred).weights
+    return {binding.name: (binding.pack(weights), tuple(binding.roles)) for binding in bindings}

@@ -1,15 +1,23 @@
 """Qwen2 and Qwen3, dense and with experts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.decoder import MLP, decoder_family, window_on
-from reloom.model.architecture import Architecture
+from reloom.families.decoder import (
+    FULL,
+    MLP,
+    SLIDING,
+    decoder_family,
+    dense_layers_of,
+    dense_on,
+    layer_types,
+    window_on,
+)
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
-from reloom.model.schema import Rule, within
-
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+from reloom.model.packing import Rule
+from reloom.model.schema import within
+from reloom.model.structure import Structure
 
 
 def _window(slides: Callable[[int, int], bool] | None) -> Setting:
@@ -17,35 +25,22 @@ def _window(slides: Callable[[int, int], bool] | None) -> Setting:
 
     def read(config: Config, fields: Fields) -> Fields:
         window = setting({"sliding_window": 4096, **config}, "sliding_window", int, 0)
-        types, limit = config.get("layer_types"), setting(config, "max_window_layers", int, 28)
+        limit = setting(config, "max_window_layers", int, 28)
+        if not (window and setting(config, "use_sliding_window", bool, False)):
+            return {}
+        if slides is None:
+            return {"window": window}
+        types = layer_types(config, fields, (FULL, SLIDING), lambda n: SLIDING if slides(n, limit) else FULL)
+        return window_on(types, window)
 
-        def sliding(layers: int) -> Sequence[int]:
-            if slides is None or types is None:
-                return [layer for layer in range(layers) if slides is None or slides(layer, limit)]
-            if (
-                not isinstance(types, list)
-                or len(types) != layers
-                or any(t not in (_SLIDING, _FULL) for t in types)
-            ):
-                raise ReloomError(
-                    f"The setting layer_types must list {_FULL} or {_SLIDING} for {layers} layers."
-                )
-            return [layer for layer, kind in enumerate(types) if kind == _SLIDING]
-
-        return window_on(sliding, window if setting(config, "use_sliding_window", bool, False) else 0, fields)
-
-    def write(arch: Architecture) -> dict[str, Any]:
-        config: dict[str, Any] = {
-            "use_sliding_window": arch.window > 0,
-            "sliding_window": arch.window or None,
-        }
-        if slides and arch.window:
-            config["layer_types"] = [
-                _SLIDING if n in arch.window_layers else _FULL for n in range(arch.layers)
-            ]
+    def write(structure: Structure) -> dict[str, Any]:
+        windows = structure.each("window")
+        config: dict[str, Any] = {"use_sliding_window": any(windows), "sliding_window": max(windows) or None}
+        if slides and any(windows):
+            config["layer_types"] = [SLIDING if window else FULL for window in windows]
             # Older releases know only this key.
-            first, last = arch.window_layers[0], arch.window_layers[-1]
-            config["max_window_layers"] = last + 1 if arch.experts else first
+            sliding = [layer for layer, window in enumerate(windows) if window]
+            config["max_window_layers"] = sliding[-1] + 1 if structure["experts"] else sliding[0]
         return config
 
     return Derived(("use_sliding_window", "sliding_window", "max_window_layers", "layer_types"), read, write)
@@ -55,21 +50,28 @@ def _read_dense_layers(config: Config, fields: Fields) -> Fields:
     listed, step = config.get("mlp_only_layers") or [], setting(config, "decoder_sparse_step", int, 1)
     if not isinstance(listed, list) or not step:
         raise ReloomError("The setting mlp_only_layers must be a list, and decoder_sparse_step positive.")
-    return {"dense_layers": tuple(n for n in range(fields["layers"]) if n in listed or (n + 1) % step)}
+    return dense_on([n for n in range(fields["layers"]) if n in listed or (n + 1) % step], fields)
 
 
-_EXPERTS: list[Setting] = [
-    Key("num_experts", "experts", also="num_local_experts"),
-    Key("moe_intermediate_size", "expert_size"),
-    Key("norm_topk_prob", "router_normalised", default=False),
-    Derived(
-        ("mlp_only_layers", "decoder_sparse_step"),
-        _read_dense_layers,
-        lambda arch: {"mlp_only_layers": list(arch.dense_layers), "decoder_sparse_step": 1},
-    ),
-]
+def experts(normalised: bool) -> list[Setting]:
+    return [
+        Key("num_experts", "experts", also="num_local_experts"),
+        Key("moe_intermediate_size", "expert_size"),
+        Key("norm_topk_prob", "router_normalised", default=normalised),
+        Derived(
+            ("mlp_only_layers", "decoder_sparse_step"),
+            _read_dense_layers,
+            lambda structure: {"mlp_only_layers": dense_layers_of(structure), "decoder_sparse_step": 1},
+        ),
+    ]
+
+
 _LATER_LAYERS_SLIDE = _window(lambda layer, limit: layer >= limit)
-_ATTENTION_BIAS = Key("attention_bias", "qkv_bias", "attention_output_bias", default=False)
+ATTENTION_BIAS = Key("attention_bias", "qkv_bias", "attention_output_bias", default=False)
+SHARED_EXPERT = [
+    *within("mlp.shared_expert.", "moe.shared.", MLP),
+    Rule("mlp.shared_expert_gate", "moe.shared_gate"),
+]
 
 QWEN2 = decoder_family(
     "qwen2", "Qwen2", [_LATER_LAYERS_SLIDE], defaults={"num_key_value_heads": 32}, qkv_bias=True
@@ -78,7 +80,7 @@ QWEN2 = decoder_family(
 QWEN3 = decoder_family(
     "qwen3",
     "Qwen3",
-    settings=[_LATER_LAYERS_SLIDE, _ATTENTION_BIAS],
+    settings=[_LATER_LAYERS_SLIDE, ATTENTION_BIAS],
     defaults={"num_key_value_heads": 32, "head_dim": 128},
     qk_norm=True,
 )
@@ -87,16 +89,13 @@ QWEN2_MOE = decoder_family(
     "qwen2_moe",
     "Qwen2Moe",
     settings=[
-        *_EXPERTS,
+        *experts(normalised=False),
         _window(lambda layer, limit: layer % 2 == 0 and layer < limit),
         Key("num_experts_per_tok", "experts_per_token", default=4),
         Key("shared_expert_intermediate_size", "shared_expert_size"),
         Key("qkv_bias", "qkv_bias", default=True),
     ],
-    layer=[
-        *within("mlp.shared_expert.", "moe.shared.", MLP),
-        Rule("mlp.shared_expert_gate", "moe.shared_gate"),
-    ],
+    layer=SHARED_EXPERT,
     defaults={"num_key_value_heads": 16},
     shared_expert_gate=True,
 )
@@ -105,9 +104,9 @@ QWEN3_MOE = decoder_family(
     "qwen3_moe",
     "Qwen3Moe",
     settings=[
-        *_EXPERTS,
+        *experts(normalised=False),
         _window(None),
-        _ATTENTION_BIAS,
+        ATTENTION_BIAS,
         Key("num_experts_per_tok", "experts_per_token", default=8),
     ],
     defaults={"num_key_value_heads": 4},

@@ -5,9 +5,10 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.families.bert import bert_family
-from reloom.model.architecture import Architecture
 from reloom.model.config import Config, Derived, Fields
-from reloom.model.schema import Rule, Schema
+from reloom.model.packing import Rule
+from reloom.model.schema import Schema
+from reloom.model.structure import Structure
 
 _PREFIX = "roberta_prelayernorm."
 # RoBERTa counts positions from the padding token's id plus one. With -1 it counts as BERT does.
@@ -24,8 +25,8 @@ def _read_first_position(config: Config, fields: Fields) -> Fields:
     return {} if pad == -1 else {"other": fields.get("other", {}) | {FIRST_POSITION: pad + 1}}
 
 
-def _write_first_position(arch: Architecture) -> dict[str, Any]:
-    return {"pad_token_id": arch.other.get(FIRST_POSITION, 0) - 1}
+def _write_first_position(structure: Structure) -> dict[str, Any]:
+    return {"pad_token_id": structure.other.get(FIRST_POSITION, 0) - 1}
 
 
 _LIKE_BERT = bert_family(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.families import FAMILIES
+from reloom.families import ALWAYS_BY_ROLE, FAMILIES
 from reloom.model.config import Config, Key, Setting
 from reloom.model.ledger import Remarks
 from reloom.model.rope import with_flat_rope
@@ -53,7 +53,10 @@ class Settings:
                 )
         known = _GENERAL_KEYS | config.keys() | guesses.keys() | (family.keys if family else overrides.keys())
         if unknown := overrides.keys() - known:
-            raise ReloomError(f"--set {some(sorted(unknown))}: a {model_type} config has no such key.")
+            complaint = f"--set {some(sorted(unknown))}: a {model_type} config has no such key."
+            if model_type in ALWAYS_BY_ROLE:
+                raise ReloomError(complaint)
+            remarks.warnings.append(f"{complaint} It is written all the same.")
         config |= overrides
         for key, guess in guesses.items():
             if key not in config:

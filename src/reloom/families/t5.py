@@ -3,10 +3,11 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.family import Family
-from reloom.model.architecture import Architecture
+from reloom.families.family import DENSE, Family
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
-from reloom.model.schema import Rule, Schema, within
+from reloom.model.packing import Rule
+from reloom.model.schema import Schema, within
+from reloom.model.structure import Structure
 
 _ATTENTION = [Rule("q", "query"), Rule("k", "key"), Rule("v", "value"), Rule("o", "output")]
 _SELF_ATTENTION = [Rule("layer_norm", "norm"), *within("SelfAttention.", "", _ATTENTION)]
@@ -45,11 +46,11 @@ def _mlp_setting(default: str) -> Setting:
         gated = setting(config, "is_gated_act", bool, stated.startswith("gated-"))
         return {"gated": gated} | Key("dense_act_fn", "activation", default=activation).read(config, fields)
 
-    def write(arch: Architecture) -> dict[str, Any]:
-        if not arch.gated or arch.activation not in ("gelu", "gelu_new"):
-            return {"feed_forward_proj": "gated-" * arch.gated + arch.activation}
+    def write(structure: Structure) -> dict[str, Any]:
+        if not structure["gated"] or structure["activation"] not in ("gelu", "gelu_new"):
+            return {"feed_forward_proj": "gated-" * structure["gated"] + structure["activation"]}
         return {"feed_forward_proj": "gated-gelu"} | (
-            {"dense_act_fn": "gelu"} if arch.activation == "gelu" else {}
+            {"dense_act_fn": "gelu"} if structure["activation"] == "gelu" else {}
         )
 
     return Derived(("feed_forward_proj", "dense_act_fn", "is_gated_act"), read, write)
@@ -63,10 +64,10 @@ def _head_setting(can_scale: bool) -> Setting:
             "scaled_logits": can_scale and setting(config, "scale_decoder_outputs", bool, tied),
         }
 
-    def write(arch: Architecture) -> dict[str, Any]:
+    def write(structure: Structure) -> dict[str, Any]:
         # transformers 4 scales exactly when it ties, so a head that is tied but unscaled is stored as a copy.
-        keys = {"tie_word_embeddings": arch.tied and arch.scaled_logits}
-        return keys | ({"scale_decoder_outputs": arch.scaled_logits} if can_scale else {})
+        keys = {"tie_word_embeddings": structure.tied and structure["scaled_logits"]}
+        return keys | ({"scale_decoder_outputs": structure["scaled_logits"]} if can_scale else {})
 
     return Derived(("tie_word_embeddings", "scale_decoder_outputs"), read, write)
 
@@ -77,7 +78,13 @@ def _t5_family(model_type: str, stem: str, former_class: str, *settings: Setting
         prefix="",
         classes={f"{stem}ForConditionalGeneration": {"lm_head"}, f"{stem}Model": set()},
         former_classes={former_class: f"{stem}ForConditionalGeneration"},
-        fixed={"kind": "encoder-decoder", "norm": "rms", "positions": "relative", "scaled_attention": False},
+        fixed={
+            "kind": "encoder-decoder",
+            "norm": "rms",
+            "positions": "relative",
+            "scaled_attention": False,
+            **DENSE,
+        },
         settings=[
             Key("vocab_size", "vocab_size"),
             Key("d_model", "hidden_size", also="hidden_size"),

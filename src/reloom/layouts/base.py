@@ -41,3 +41,5 @@ class Layout:
     files: Sequence[str] = ()  # globs of its files in the top folder, the marks among them
     saves: Callable[[Location], Sequence[Save]] = lambda run: ()  # given any folder
     companion_folders: Callable[[Location], Sequence[Location]] = lambda path: ()  # beside the top folder
+    # The norms that `write` is to be given zero-centred.
+    centred: Callable[[Model, Options], frozenset[str]] = lambda model, options: frozenset()

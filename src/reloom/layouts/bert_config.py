@@ -8,12 +8,13 @@ from reloom.errors import ReloomError, some
 from reloom.families.family import Family
 from reloom.families.placing import stored_name
 from reloom.families.settings import Settings
-from reloom.model.architecture import Architecture, Part, describe_losses
 from reloom.model.config import Config
+from reloom.model.differences import describe_losses, differences
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
-from reloom.model.roles import TOKEN_TYPES, WORDS
+from reloom.model.roles import TOKEN_TYPES, WORDS, Part
 from reloom.model.schema import Schema
+from reloom.model.structure import Structure
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
 
@@ -84,19 +85,19 @@ def within_family(settings: Settings, family: Family) -> Settings:
 
 def as_family(model: Model, family: Family, activation: str, target: str) -> Model:
     """`model` as `target`'s code would build it, given the nearest activation that it has; or a refusal."""
-    arch = model.described(target)
-    if arch.kind != "encoder":
+    structure = model.described(target)
+    if structure.kind != "encoder":
         raise ReloomError(f"The {target} layout holds BERT only, not {model.config.get('model_type')}.")
-    nearest = replace(arch, activation=activation, norm_eps=_NORM_EPS, tied=True, other={})
-    if losses := arch.differences(nearest) | family.losses(nearest):
+    nearest = structure.changed(activation=activation, norm_eps=_NORM_EPS, tied=True, other={})
+    if losses := differences(structure, nearest) | family.losses(nearest):
         raise ReloomError(f"The {target} layout cannot express this model:{describe_losses(losses)}")
     foreign = model.family.keys - family.keys if model.family else set()
     config = {key: value for key, value in model.config.items() if key not in foreign}
-    return replace(model, architecture=nearest, family=family, config=of_family(config, family), obstacle="")
+    return replace(model, structure=nearest, family=family, config=of_family(config, family), obstacle="")
 
 
-def note_lacking(arch: Architecture, part: Part, schema: Schema, owner: str, remarks: Remarks) -> None:
-    if part not in arch.parts:
+def note_lacking(structure: Structure, part: Part, schema: Schema, owner: str, remarks: Remarks) -> None:
+    if part not in structure.parts:
         names = some(schema.spellings(f"{part}.{kind}")[0] for kind in ("weight", "bias"))
         remarks.warnings.append(f"{owner} has a {part}, which the source lacks. Not written: {names}.")
 

@@ -194,7 +194,7 @@ def _account(model: Model, name: str, loading: Mapping[str, Any], notes: list[st
     missing, unused = sorted(loading["missing_keys"]), sorted(loading["unexpected_keys"])
     if vital := [key for key in missing if not _OPTIONAL_PART.fullmatch(key)]:
         raise ReloomError(f"The checkpoint lacks tensors that {name} would fill at random: {some(vital)}.")
-    if model.architecture is None:
+    if model.structure is None:
         if lost := [key for key in unused if not _OPTIONAL_PART.fullmatch(key)]:
             raise ReloomError(
                 f"{name} has no place for {some(lost)}. To load it without them, name them with --drop GLOB."

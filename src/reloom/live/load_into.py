@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from reloom.errors import ReloomError, some
+from reloom.families.live_names import unwrapped
 from reloom.kernels.arrays import to_torch
-from reloom.live.names import for_module, unwrapped
+from reloom.live.names import for_module
 from reloom.model.ledger import Remarks
 from reloom.pipeline.integrity import Integrity
 from reloom.pipeline.source import PathLike, open_source

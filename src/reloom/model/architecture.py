@@ -1,20 +1,24 @@
-"""What a model computes, in terms that belong to no framework."""
+"""A flat view of a structure, for `Model.architecture` and `reloom inspect`. Nothing is converted through it."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
+from reloom.model.blocks.base import declaration
+from reloom.model.blocks.experts import Experts
+from reloom.model.differences import Differences, plain_settings, same
+from reloom.model.roles import Kind, Part
 from reloom.model.rope import effective_scaling
+from reloom.model.structure import Structure
 
-Part: TypeAlias = Literal["lm_head", "pooler", "next_sentence", "span_head", "sequence_head", "token_head"]
+_KINDS_SHOWN = {"Attention", "LatentAttention", "Mlp", "Experts"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """Every setting that changes the arithmetic. A size of 0 means that the model has no such thing."""
+    """A size of 0 means that the model has no such thing. Where layers differ, a field is that of the first."""
 
-    kind: Literal["decoder", "encoder", "encoder-decoder"]
+    kind: Kind
     vocab_size: int
     hidden_size: int
     layers: int
@@ -77,20 +81,17 @@ class Architecture:
     scaled_logits: bool = False  # by hidden_size ** -0.5
     labels: int = 0
 
-    # Settings that change the arithmetic and that only the source's own framework has.
+    # Settings that change the arithmetic and that have no field here.
     other: Mapping[str, Any] = field(default_factory=dict)
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts > 0 and min(layer, self.layers - 1) not in self.dense_layers
 
-    def differences(self, that: "Architecture") -> dict[str, tuple[Any, Any]]:
-        """The settings by which the two compute different things, each with this value and that."""
+    def differences(self, that: "Architecture") -> Differences:
+        """The fields by which the two compute different things, each with this value and that."""
         mine, theirs = self._effective(), that._effective()
-        return {
-            name: (mine.get(name), theirs.get(name))
-            for name in mine | theirs
-            if not _same(mine.get(name), theirs.get(name))
-        }
+        pairs = {name: (mine.get(name), theirs.get(name)) for name in mine | theirs}
+        return {name: pair for name, pair in pairs.items() if not same(*pair)}
 
     def _effective(self) -> dict[str, Any]:
         settings = {entry.name: getattr(self, entry.name) for entry in fields(self)}
@@ -107,18 +108,34 @@ class Architecture:
         return {**other, **settings}
 
 
-def _same(left: Any, right: Any) -> bool:
-    if isinstance(left, dict) and isinstance(right, dict):
-        return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
-    if isinstance(left, float) and isinstance(right, float):
-        return math.isclose(left, right, rel_tol=1e-12)
-    return bool(left == right)
+def flat_view(structure: Structure) -> Architecture:
+    windows = structure.each("window")
+    lists = {
+        "window": max(windows),
+        "window_layers": tuple(layer for layer, window in enumerate(windows) if window),
+        "dense_layers": tuple(
+            layer
+            for layer, feed in enumerate(structure.each("feed"))
+            if structure["experts"] and feed is not Experts
+        ),
+    }
+    flat = {entry.name: structure[entry.name] for entry in fields(Architecture) if entry.name not in lists}
+    shown: dict[str, Any] = flat | lists | {"other": {**structure.other, **_beyond(structure, flat)}}
+    return Architecture(**shown)
 
 
-def describe_losses(differences: Mapping[str, tuple[Any, Any]]) -> str:
-    """Indented lines for a refusal, from the differences between a model and the nearest that a target has."""
-    return "".join(
-        f"\n  {name} is {wanted!r}, "
-        + ("which has no counterpart" if got is None else f"but would become {got!r}")
-        for name, (wanted, got) in differences.items()
-    )
+def _beyond(structure: Structure, flat: Mapping[str, Any]) -> dict[str, Any]:
+    """What the fields cannot show."""
+    beyond = {}
+    for name, value in plain_settings(structure).items():
+        if name in ("window", "parts"):
+            is_shown = name == "parts" or len(set(structure.each(name)) - {0}) < 2
+        elif name in ("mixer", "feed"):
+            is_shown = set(value if isinstance(value, list) else [value]) <= _KINDS_SHOWN
+        elif name in flat:
+            is_shown = not isinstance(value, list)
+        else:
+            is_shown = not name.startswith("prediction_") and value == declaration(name).default
+        if not is_shown:
+            beyond[name] = value
+    return beyond

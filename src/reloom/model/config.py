@@ -1,24 +1,20 @@
-"""Rules between a Hugging Face config's keys and an Architecture's fields, each used in both directions."""
+"""Rows between the keys of a framework's config and a structure's settings, each used in both directions."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar, get_type_hints
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from reloom.errors import ReloomError
-from reloom.model.architecture import Architecture
+from reloom.model.structure import LAYER_COUNTS, MAX_LAYERS, Structure, setting_type
 
 Config: TypeAlias = Mapping[str, Any]
 Fields: TypeAlias = dict[str, Any]
 T = TypeVar("T", int, float, bool, str)
 
 MAX_SETTING = 1 << 40
-MAX_LAYERS = 4096
 MAX_LABELS = 1 << 20
-MAX_EXPERTS = 1 << 20  # in all layers together
-MAX_HEADS = 1 << 18  # likewise
 
-_FIELD_TYPES = get_type_hints(Architecture)
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 _SAME_ACTIVATION = dict.fromkeys(("gelu_pytorch_tanh", "gelu_fast", "gelu_accurate"), "gelu_new")
 _SAME_ACTIVATION |= {"gelu_python": "gelu", "swish": "silu"}
@@ -49,21 +45,31 @@ class Setting(Protocol):
     def keys(self) -> tuple[str, ...]: ...
 
     def read(self, config: Config, fields: Fields) -> Fields:
-        """The fields that `config` implies. `fields` holds those of the settings listed before this one."""
+        """The settings that `config` implies. `fields` holds those of the rows before this one."""
 
-    def write(self, arch: Architecture) -> dict[str, Any]: ...
+    def write(self, structure: Structure) -> dict[str, Any]: ...
 
 
 class Key:
-    """A key that holds one field, or several equal ones.
+    """A key that holds one setting, or several equal ones.
 
-    `default` applies if the key is absent, and `null`, if given, where it is null. Either may be a
-    function of the earlier fields. A key with no default is required.
+    `default` applies if the key is absent, and `null`, if given, where it is null. Either may be a function of the
+    earlier settings. A key with no default is required. `means` translates its values, and refuses any other.
+    A `quiet` key is not written at its default.
     """
 
-    def __init__(self, key: str, *names: str, default: Any = None, null: Any = None, also: str = "") -> None:
+    def __init__(
+        self,
+        key: str,
+        *names: str,
+        default: Any = None,
+        null: Any = None,
+        also: str = "",
+        means: Mapping[Any, Any] | None = None,
+        quiet: bool = False,
+    ) -> None:
         self.keys = (key, also) if also else (key,)
-        self.names, self.default, self.null = names, default, null
+        self.names, self.default, self.null, self.means, self.quiet = names, default, null, means, quiet
 
     def read(self, config: Config, fields: Fields) -> Fields:
         stated = [key for key in self.keys if key in config]
@@ -71,15 +77,26 @@ class Key:
             raise ReloomError(f"The settings {stated[0]} and {stated[1]} mean the same, but differ.")
         default = self.null if stated and self.null is not None else self.default
         default = default(fields) if callable(default) else default
-        value = setting(config, (stated or self.keys)[0], _FIELD_TYPES[self.names[0]], default)
+        kind = type(next(iter(self.means))) if self.means else setting_type(self.names[0])
+        value = setting(config, (stated or self.keys)[0], kind, default)
+        if self.means and value not in self.means:
+            raise ReloomError(
+                f"The setting {self.keys[0]} is {value!r:.80}, which reloom has no counterpart for."
+            )
+        if self.means:
+            value = self.means[value]
         if self.names == ("activation",):
             value = _SAME_ACTIVATION.get(value, value)
-        if self.names[0].endswith("layers") and value > MAX_LAYERS:
+        if self.names[0] in LAYER_COUNTS and value > MAX_LAYERS:
             raise ReloomError(f"The setting {self.keys[0]} is {value:,}; the limit is {MAX_LAYERS:,} layers.")
         return dict.fromkeys(self.names, value)
 
-    def write(self, arch: Architecture) -> dict[str, Any]:
-        value = getattr(arch, self.names[0])
+    def write(self, structure: Structure) -> dict[str, Any]:
+        value = structure[self.names[0]]
+        if self.means:
+            value = next((spelt for spelt, meant in self.means.items() if meant == value), self.default)
+        if self.quiet and value == self.default:
+            return {}
         return {self.keys[0]: None if value == self.null else value}
 
 
@@ -93,37 +110,25 @@ class Usually:
         value = config.get(self.keys[0])
         return {} if value in self.usual else {"other": fields.get("other", {}) | {self.keys[0]: value}}
 
-    def write(self, arch: Architecture) -> dict[str, Any]:
-        return {key: arch.other[key] for key in self.keys if key in arch.other}
+    def write(self, structure: Structure) -> dict[str, Any]:
+        return {key: structure.other[key] for key in self.keys if key in structure.other}
 
 
 @dataclass(frozen=True)
 class Derived:
-    """Keys and fields that are related by more than a change of name."""
+    """Keys and settings that are related by more than a change of name."""
 
     keys: tuple[str, ...]
     read: Callable[[Config, Fields], Fields]
-    write: Callable[[Architecture], dict[str, Any]] = lambda arch: {}
+    write: Callable[[Structure], dict[str, Any]] = lambda structure: {}
 
 
-def validated(arch: Architecture) -> Architecture:
-    """Refuses sizes that contradict each other or pass a limit, before anything loops over them."""
-    layers = arch.layers + arch.prediction_layers
-    if max(layers, arch.decoder_layers) > MAX_LAYERS or layers * arch.experts > MAX_EXPERTS:
-        raise ReloomError(
-            f"{layers:,} layers of {arch.experts:,} experts is past the limit of {MAX_LAYERS:,} layers "
-            f"or {MAX_EXPERTS:,} experts in all."
-        )
-    if max(layers, arch.decoder_layers) * arch.heads > MAX_HEADS:
-        raise ReloomError(
-            f"{layers:,} layers of {arch.heads:,} attention heads is past the limit of {MAX_HEADS:,} heads in all."
-        )
-    if not arch.kv_heads or arch.heads % arch.kv_heads or not arch.head_size:
-        raise ReloomError(
-            f"{arch.heads} attention heads of size {arch.head_size} cannot share {arch.kv_heads} key/value heads."
-        )
-    if arch.experts and not (0 < arch.experts_per_token <= arch.experts and arch.expert_size):
-        raise ReloomError(
-            f"A token cannot choose {arch.experts_per_token} of {arch.experts} experts of size {arch.expert_size}."
-        )
-    return arch
+def read_settings(rows: Iterable[Setting], config: Config, fields: Mapping[str, Any]) -> Fields:
+    found = dict(fields)
+    for row in rows:
+        found |= row.read(config, found)
+    return found
+
+
+def write_settings(rows: Iterable[Setting], structure: Structure) -> dict[str, Any]:
+    return {key: value for row in rows for key, value in row.write(structure).items()}

@@ -1,6 +1,8 @@
 """The account of a conversion: every source tensor is placed, or dropped for a named reason."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -93,12 +95,24 @@ class Ledger(Remarks):
         self.checks.append(Duplicate(self.take(name), original, complaint))
         self.dropped[name] = "a copy of a tensor that is kept"
 
-    def close(self) -> None:
+    @contextmanager
+    def undone_if_refused(self) -> Iterator[None]:
+        before = {name: copy(value) for name, value in vars(self).items()}
+        try:
+            yield
+        except ReloomError:
+            vars(self).update(before)
+            raise
+
+    def require_empty(self) -> None:
         if self.tensors:
             raise ReloomError(
                 f"No rule places {len(self.tensors)} of the checkpoint's tensors: {some(self.tensors)}.\n"
                 "Converting would lose them. If that is what you want, name them with --drop GLOB."
             )
+
+    def close(self) -> None:
+        self.require_empty()
         if unused := [glob for glob in self.drop_globs if glob not in self._used_globs]:
             raise ReloomError(
                 f"--drop {some(unused)} matches no tensor. `reloom inspect --tensors` lists them."

@@ -1,76 +1,106 @@
-"""A model as reloom holds it: an architecture, and lazy tensors by role."""
+"""A model as reloom holds it: a structure, and lazy tensors by role."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from reloom.errors import ReloomError
-from reloom.model.architecture import Architecture
+from reloom.model.architecture import Architecture, flat_view
 from reloom.model.ledger import Remarks
-from reloom.model.roles import role_shapes
+from reloom.model.structure import Structure
 from reloom.storage.location import Location
-from reloom.tensor.dtypes import FLOATS, DType
+from reloom.tensor.computed import affine
+from reloom.tensor.dtypes import FLOAT32, FLOATS, DType
 from reloom.tensor.lazy import Tensor
 
 if TYPE_CHECKING:
     from reloom.families.family import Family
 
 
+class _ByRole(Mapping[str, Tensor]):
+    """Lists roles, and still finds the names that a program used before its model had a table."""
+
+    def __init__(self, roles: Mapping[str, Tensor], names: Mapping[str, Tensor]) -> None:
+        self._roles, self._names = roles, names
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._roles[key] if key in self._roles else self._names[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._roles)
+
+    def __len__(self) -> int:
+        return len(self._roles)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """`tensors` are keyed by role. If reloom has no table for the model, `architecture` is None and
-    they keep their Hugging Face names."""
+    """Tensors are keyed by role. If reloom has no table for the model, `structure` and `architecture` are None,
+    and they keep their Hugging Face names."""
 
-    architecture: Architecture | None
-    tensors: Mapping[str, Tensor]
+    structure: Structure | None
+    weights: Mapping[str, Tensor]  # with the values that are stored
+    centred: frozenset[str] = frozenset()  # the norms among them that are stored less one
     config: Mapping[str, Any]  # in Hugging Face's keys, with those that change no arithmetic too
     family: "Family | None" = None
-    obstacle: str = ""  # why `architecture` or `family` is None
+    obstacle: str = ""  # why `structure` or `family` is None
     origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # role to stored names
+    own_names: Mapping[str, Tensor] = field(default_factory=dict)  # to which `tensors` answers too
     companions: Mapping[str, Tensor] = field(default_factory=dict)  # tokenizer files and such, as bytes
     companion_folders: tuple[Location, ...] = ()  # where a layout keeps those, if not in its top folder
-    zero_centred_norms: bool = False  # how the source stored them; `tensors` have the one added
 
     def __repr__(self) -> str:
-        return f"<Model {self.config.get('model_type')} of {len(self.tensors)} tensors>"
+        return f"<Model {self.config.get('model_type')} of {len(self.weights)} tensors>"
+
+    @cached_property
+    def architecture(self) -> Architecture | None:
+        return flat_view(self.structure) if self.structure else None
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """`weights`, with one added to the zero-centred norms, in float32."""
+        scales = {role: affine(self.weights[role], role, shift=1.0, dtype=FLOAT32) for role in self.centred}
+        return (
+            _ByRole({**self.weights, **scales}, self.own_names) if scales or self.own_names else self.weights
+        )
 
     @cached_property
     def dtype(self) -> DType | None:
         """The floating-point dtype that most of the weights have."""
         sizes: Counter[DType] = Counter()
-        for tensor in self.tensors.values():
+        for tensor in self.weights.values():
             sizes[tensor.dtype] += tensor.size
         return next((dtype for dtype, _ in sizes.most_common() if dtype in FLOATS), None)
 
-    def described(self, layout: str) -> Architecture:
-        """The architecture, without which `layout` cannot be written."""
-        if self.architecture is None:
+    def described(self, layout: str) -> Structure:
+        """The structure, without which `layout` cannot be written."""
+        if self.structure is None:
             raise ReloomError(f"This model converts to hf only, not to {layout}: {self.obstacle}")
-        return self.architecture
+        return self.structure
 
-    def reduced_to(self, arch: Architecture, remarks: Remarks, reason: str) -> "Model":
-        """With another architecture, and the tensors that it has no place for dropped by name."""
-        kept = role_shapes(arch)
-        for role in self.tensors:
-            if role not in kept:
+    def reduced_to(self, structure: Structure, remarks: Remarks, reason: str) -> "Model":
+        """With another structure, and the tensors that it has no place for dropped by name."""
+        for role in self.weights:
+            if role not in structure.slots:
                 remarks.dropped |= dict.fromkeys(self.origins[role], reason)
-        return replace(self, architecture=arch, tensors={role: self.tensors[role] for role in kept})
+        weights = {role: self.weights[role] for role in structure.slots}
+        return replace(self, structure=structure, weights=weights, centred=self.centred.intersection(weights))
 
     def hf_config(self) -> dict[str, Any]:
-        """`config`, brought up to date with the architecture."""
-        if self.family is None or self.architecture is None:
+        """`config`, brought up to date with the structure."""
+        if self.family is None or self.structure is None:
             return dict(self.config)
-        arch, mapped = self.architecture, self.family.keys
-        config = {"architectures": [self.family.nearest_class(arch.parts, self.config)]}
-        config |= self.family.config(arch)
+        mapped, count = self.family.keys, self.structure["labels"]
+        config = {"architectures": [self.family.nearest_class(self.structure.parts, self.config)]}
+        config |= self.family.config(self.structure)
         carried = {
             key: value for key, value in self.config.items() if key not in mapped and key not in config
         }
         labels = carried.get("id2label")
-        if arch.labels and not (isinstance(labels, dict) and len(labels) == arch.labels):
-            names = [f"LABEL_{number}" for number in range(arch.labels)]
+        if count and not (isinstance(labels, dict) and len(labels) == count):
+            names = [f"LABEL_{number}" for number in range(count)]
             carried["id2label"] = {str(number): name for number, name in enumerate(names)}
             carried["label2id"] = {name: number for number, name in enumerate(names)}
             carried.pop("num_labels", None)

@@ -1,4 +1,4 @@
-"""Block-FP8 weights become ordinary ones; every other quantisation is refused."""
+"""Block-FP8 and MXFP4 weights become ordinary ones; every other quantisation is refused."""
 
 from typing import Any
 
@@ -7,17 +7,22 @@ from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import Dequantised
-from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E8M0, FLOAT8S, FLOATS
+from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT8_E8M0, FLOAT8S, FLOATS
+from reloom.tensor.fp4 import GROUP, Mxfp4
 from reloom.tensor.lazy import Tensor, stack
 
 _SCALE = "_scale_inv"  # despite the name, weights are multiplied by it
+_FLOAT8S = frozenset(FLOAT8S)
 
 
 def dequantise(ledger: Ledger, config: Config) -> dict[str, Any]:
     """Replaces each FP8 weight and its scales by their product. Returns the config of the result."""
     plain = dict(config)
     quantisation = plain.pop("quantization_config", None)
-    weights = [name for name, tensor in ledger.tensors.items() if tensor.dtype in FLOAT8S]
+    if isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4":
+        _dequantise_mxfp4(ledger)
+        quantisation = None
+    weights = [name for name, tensor in ledger.tensors.items() if tensor.dtype in _FLOAT8S]
     weights = [name for name in weights if not name.endswith(_SCALE)]
     if quantisation is None and not weights:
         return plain
@@ -53,7 +58,8 @@ def _block_size(quantisation: object, weights: list[str]) -> Shape:
         case _:
             method = "an unnamed method"
     raise ReloomError(
-        f"The model is quantised with {method}. reloom dequantises block FP8 only; convert the unquantised model."
+        f"The model is quantised with {method}. reloom dequantises block FP8 and MXFP4 only; "
+        "convert the unquantised model."
     )
 
 
@@ -72,3 +78,32 @@ def _product(name: str, codes: Tensor, scales: Tensor, block: Shape) -> Tensor:
             [_product(name, *pair, block) for pair in zip(codes.unstack(), scales.unstack(), strict=True)]
         )
     return Dequantised(codes.shape, BFLOAT16, codes, scales, block, name)
+
+
+def _dequantise_mxfp4(ledger: Ledger) -> None:
+    """gpt-oss stores a layer's experts as `X_blocks` and `X_scales`, [out, in], where the plain `X` is [in, out]."""
+    names = [name.removesuffix("_blocks") for name in ledger.tensors if name.endswith("_blocks")]
+    for name in names:
+        codes, scales = ledger.tensors[f"{name}_blocks"], ledger.tensors.get(f"{name}_scales")
+        if scales is None:
+            raise ReloomError(f"{name}_blocks is MXFP4, but its scales, {name}_scales, are missing.")
+        is_whole = len(scales.shape) == 3 and codes.size and codes.shape == (*scales.shape, GROUP // 2)
+        if not is_whole or (codes.dtype, scales.dtype) != (BYTE, BYTE):
+            raise ReloomError(
+                f"{name}_blocks is {codes.dtype.name} {list(codes.shape)} and its scales {scales.dtype.name} "
+                f"{list(scales.shape)}, but MXFP4 has uint8 [experts, rows, groups, 16] and [experts, rows, groups]."
+            )
+        experts, rows, groups = scales.shape
+        matrices = [
+            Mxfp4((rows, groups * GROUP), BFLOAT16, *pair, name).transpose()
+            for pair in zip(
+                codes.reshape((experts, rows, groups * GROUP // 2)).unstack(), scales.unstack(), strict=True
+            )
+        ]
+        ledger.replace([f"{name}_blocks", f"{name}_scales"], {name: stack(matrices)})
+    if unused := [name for name in ledger.tensors if name.endswith("_proj_scales")]:
+        raise ReloomError(f"These scales belong to no MXFP4 weight: {some(unused)}.")
+    if names:
+        ledger.changes.append(
+            f"{len(names):,} MXFP4 tensors dequantised to bfloat16, which holds their values exactly"
+        )

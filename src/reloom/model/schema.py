@@ -1,53 +1,16 @@
 """Tables of rules between a layout's tensor names and roles, each used in both directions."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from reloom.errors import ReloomError, some
-from reloom.model.architecture import Architecture
-from reloom.model.roles import role_shapes
-from reloom.tensor.boxes import Shape
-from reloom.tensor.lazy import Tensor, concat
+from reloom.model.blocks.base import Block, Slot
+from reloom.model.packing import Binding, Pack, Rule
+from reloom.model.structure import Structure
+from reloom.model.tower import LAYERS, PREDICTIONS
 
 _NUMBER = re.compile(r"(?<=\.)(\d+)(?=\.)")
-
-
-class Stack:
-    """All rows of the first role, then all of the next. Roles that the model lacks are left out."""
-
-    by_head = False
-
-    def __init__(self, *roles: str) -> None:
-        self.roles = roles
-
-
-class Interleave(Stack):
-    """For each key/value head in turn, its rows of each role."""
-
-    by_head = True
-
-
-@dataclass(frozen=True)
-class Rule:
-    """One native name and the roles that it holds. `{}` stands for a layer's or expert's number.
-
-    A rule names a module and covers its weight and its bias, whose native names end in `suffixes`.
-    If the role itself ends in `.weight` or `.bias`, the rule covers that tensor alone, under exactly `name`.
-    """
-
-    name: str
-    role: str | Stack
-    transposed: bool = False  # the weight is stored [in, out]
-    suffixes: tuple[str, str] = (".weight", ".bias")
-    also: tuple[str, ...] = ()  # other spellings of `name`, which are read and never written
-    if_gated: bool = False  # holds only for a model with a gated MLP, where it overrides an earlier rule
-    tp: Any = None  # how the layout cuts the tensor between ranks
-
-    @property
-    def roles(self) -> tuple[str, ...]:
-        return (self.role,) if isinstance(self.role, str) else self.role.roles
 
 
 def within(name: str, role: str, rules: Iterable[Rule], also: Sequence[str] = ()) -> list[Rule]:
@@ -56,97 +19,90 @@ def within(name: str, role: str, rules: Iterable[Rule], also: Sequence[str] = ()
     for rule in rules:
         first, *others = [prefix + ending for prefix in (name, *also) for ending in (rule.name, *rule.also)]
         roles = [role + ending for ending in rule.roles]
-        packing = roles[0] if isinstance(rule.role, str) else type(rule.role)(*roles)
+        packing = roles[0] if isinstance(rule.role, str) else Pack(*roles, per=rule.role.per)
         result.append(replace(rule, name=first, role=packing, also=tuple(others)))
     return result
 
 
 @dataclass(slots=True)
-class Binding:
-    """A rule applied to one tensor of one model."""
+class _Group:
+    """The slots of a block that one rule puts in one tensor, in whichever layer the block stands."""
 
     rule: Rule
-    numbers: tuple[int, ...]
     suffix: str
-    roles: dict[str, Shape]
-    groups: int
-
-    @property
-    def name(self) -> str:
-        return self.rule.name.format(*self.numbers) + self.suffix
-
-    @property
-    def spellings(self) -> list[str]:
-        return [name.format(*self.numbers) + self.suffix for name in (self.rule.name, *self.rule.also)]
-
-    @property
-    def shape(self) -> Shape:
-        """Of the native tensor."""
-        shapes = list(self.roles.values())
-        shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
-        return shape[::-1] if self.rule.transposed else shape
-
-    def pack(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        if len({tensors[role].dtype for role in self.roles}) > 1:
-            found = some(f"{role} is {tensors[role].dtype.name}" for role in self.roles)
-            raise ReloomError(f"{self.name} holds one dtype, but {found}. Choose one with --dtype.")
-        parts = [tensors[role].chunk(self.groups) for role in self.roles]
-        return self._oriented(concat([piece for group in zip(*parts, strict=True) for piece in group]))
-
-    def unpack(self, native: Tensor) -> dict[str, Tensor]:
-        rows = [shape[0] // self.groups for shape in self.roles.values()]
-        pieces = self._oriented(native).split(rows * self.groups)
-        return {role: concat(pieces[index :: len(rows)]) for index, role in enumerate(self.roles)}
-
-    def _oriented(self, tensor: Tensor) -> Tensor:
-        return tensor.transpose() if self.rule.transposed and len(tensor.shape) == 2 else tensor
+    counts_predictions: bool
+    slots: list[Slot] = field(default_factory=list)
+    roles: list[str] = field(default_factory=list)
+    turns: int = 1
 
 
 class Schema:
     def __init__(self, *rules: Rule) -> None:
         self.rules = rules
-        self._by_role = {role: rule for rule in rules for role in rule.roles}  # a later rule overrides
+        # With its place in the rule. A later rule overrides.
+        self._by_role = {role: (rule, place) for rule in rules for place, role in enumerate(rule.roles)}
 
     def renamed(self, change: Callable[[str], str]) -> "Schema":
         return Schema(*(replace(r, name=change(r.name), also=tuple(map(change, r.also))) for r in self.rules))
 
     def spellings(self, role: str) -> list[str]:
         """The native names under which `role` may be stored, the usual one first; none if no rule has it."""
-        found = self._find(role)
-        return Binding(*found, roles={}, groups=1).spellings if found else []
+        pieces = _NUMBER.split(role)
+        found = self._find("{}".join(pieces[::2]))
+        return Binding(found[0], tuple(map(int, pieces[1::2])), found[1], (), ()).spellings if found else []
 
-    def bind(self, arch: Architecture, layout: str) -> list[Binding]:
+    def bind(self, structure: Structure, layout: str) -> list[Binding]:
         """Each native tensor of a model, once. Refuses roles for which `layout` has no name."""
-        if not arch.gated and any(rule.if_gated for rule in self.rules):
-            return Schema(*(rule for rule in self.rules if not rule.if_gated)).bind(arch, layout)
-        bindings: dict[tuple[int, tuple[int, ...], str], Binding] = {}
-        homeless = []
-        for role, shape in role_shapes(arch).items():
-            if not (found := self._find(role)):
-                homeless.append(role)
-                continue
-            rule, numbers, suffix = found
-            groups = arch.kv_heads if isinstance(rule.role, Interleave) else 1
-            binding = bindings.setdefault((id(rule), numbers, suffix), Binding(*found, {}, groups))
-            binding.roles[role] = shape
+        if not structure["gated"] and any(rule.if_gated for rule in self.rules):
+            return Schema(*(rule for rule in self.rules if not rule.if_gated)).bind(structure, layout)
+        grouped: dict[tuple[int, str, bool], tuple[list[_Group], list[str]]] = {}
+        bindings, homeless = [], []
+        for block, prefix, layer, prediction in structure.sites():
+            if (key := (id(block), prefix, prediction is not None)) not in grouped:
+                grouped[key] = self._grouped(block, *key[1:])
+            (groups, unplaced), numbered = grouped[key], prefix.format(layer)
+            homeless += [numbered + role for role in unplaced]
+            for group in groups:
+                own = (prediction if group.counts_predictions else layer, group.slots[0].expert)
+                numbers = tuple([number for number in own if number is not None])
+                roles = tuple([numbered + role for role in group.roles])
+                if group.counts_predictions and prediction and "{" not in group.rule.name:
+                    homeless += roles  # the name has room for one prediction layer only
+                bindings.append(
+                    Binding(group.rule, numbers, group.suffix, roles, group.slots, group.turns, layer)
+                )
         if homeless:
             raise ReloomError(f"The {layout} layout has no place for {some(homeless)}.")
-        for binding in bindings.values():
-            if len(binding.roles) > 1:
-                _put_in_rule_order(binding)
-        return list(bindings.values())
+        return bindings
 
-    def _find(self, role: str) -> tuple[Rule, tuple[int, ...], str] | None:
-        pieces = _NUMBER.split(role)
-        pattern, numbers = "{}".join(pieces[::2]), tuple(map(int, pieces[1::2]))
+    def _grouped(self, block: Block, prefix: str, in_prediction: bool) -> tuple[list[_Group], list[str]]:
+        """With the roles that no rule has."""
+        members: dict[tuple[int, str, int | None], list[tuple[int, Slot]]] = {}
+        groups, unplaced = {}, []
+        for slot in block.slots():
+            own = self._find(prefix.replace(LAYERS, PREDICTIONS) + slot.role) if in_prediction else None
+            if not (found := own or self._find(prefix + slot.role)):
+                unplaced.append(slot.role.format(slot.expert))
+                continue
+            rule, suffix, place = found
+            if (key := (id(rule), suffix, None if rule.stacked else slot.expert)) not in groups:
+                groups[key] = _Group(rule, suffix, own is not None)
+            members.setdefault(key, []).append((place, slot))
+        for key, group in groups.items():
+            slots = [slot for _, slot in sorted(members[key], key=lambda m: (m[1].expert or 0, m[0]))]
+            group.roles = [slot.role.format(slot.expert) for slot in slots]
+            group.slots = [slot for slot in slots if slot.expert == slots[0].expert]
+            if isinstance(group.rule.role, Pack) and len(group.slots) > 1:
+                group.turns = group.rule.role.turns(slots[0])
+        return list(groups.values()), unplaced
+
+    def _find(self, pattern: str) -> tuple[Rule, str, int] | None:
+        """The rule, the suffix of its name, and the role's place in it."""
         if pattern in self._by_role:
-            return self._by_role[pattern], numbers, ""
+            rule, place = self._by_role[pattern]
+            return rule, "", place
         module, _, kind = pattern.rpartition(".")
-        rule = self._by_role.get(module)
-        return (rule, numbers, rule.suffixes[kind == "bias"]) if rule else None
-
-
-def _put_in_rule_order(binding: Binding) -> None:
-    order = [role.format(*binding.numbers) for role in binding.rule.roles]
-    places = {role: order.index(role if role in order else role.rpartition(".")[0]) for role in binding.roles}
-    binding.roles = dict(sorted(binding.roles.items(), key=lambda item: places[item[0]]))
+        if module not in self._by_role:
+            return None
+        rule, place = self._by_role[module]
+        return rule, rule.suffixes[kind == "bias"], place

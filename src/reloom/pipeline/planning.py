@@ -10,6 +10,7 @@ from reloom.errors import ReloomError
 from reloom.layouts.base import Layout, Options
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.offsets import recentred
 from reloom.pipeline.report import REPORT_FILE, Report
 from reloom.pipeline.source import Source
 from reloom.pipeline.tokens import NO_TOKENIZER, lacks_tokenizer
@@ -45,9 +46,8 @@ def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DTy
         raise ReloomError(f"reloom reads {layout.name} but does not write it.", code="usage")
     ledger = source.ledger
     remarks = Remarks(dict(ledger.dropped), list(ledger.changes), list(ledger.warnings))
-    written = layout.write(
-        _with_dtype(source.model, dtype, remarks) if dtype else source.model, options, remarks
-    )
+    model = recentred(source.model, layout.centred(source.model, options), remarks)
+    written = layout.write(_with_dtype(model, dtype, remarks) if dtype else model, options, remarks)
     model, own = written.model, {file.name for file in written.files}
     files = [OutputFile(name, [Payload(data)]) for name, data in model.companions.items() if name not in own]
     files += written.files
@@ -58,7 +58,7 @@ def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DTy
         source_layout=source.layout.name,
         layout=layout.name,
         details=remarks.facts,
-        parameters=sum(tensor.size for tensor in model.tensors.values()),
+        parameters=sum(tensor.size for tensor in model.weights.values()),
         files={file.name: file.size for file in files},
         changes=remarks.changes,
         warnings=list(dict.fromkeys(remarks.warnings)),
@@ -77,8 +77,8 @@ def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DTy
 
 
 def _with_dtype(model: Model, dtype: DType, remarks: Remarks) -> Model:
-    tensors, changed, kept = dict(model.tensors), set[str](), 0
-    for role, tensor in model.tensors.items():
+    tensors, changed, kept = dict(model.weights), set[str](), 0
+    for role, tensor in model.weights.items():
         if tensor.dtype == FLOAT32 and dtype.itemsize < 4 and role.endswith(_KEPT_IN_FLOAT32):
             kept += 1
         elif tensor.dtype in FLOATS:
@@ -87,4 +87,4 @@ def _with_dtype(model: Model, dtype: DType, remarks: Remarks) -> Model:
     if changed := changed - {dtype.name}:
         exception = f"; {kept:,} router biases kept in float32" if kept else ""
         remarks.changes.append(f"{' and '.join(sorted(changed))} cast to {dtype.name}{exception}")
-    return replace(model, tensors=tensors)
+    return replace(model, weights=tensors)

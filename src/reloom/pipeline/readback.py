@@ -29,11 +29,11 @@ def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progr
         raise _failure(f"the output reads back as {output.layout.name}, not as {plan.layout.name}.")
     for problem in _structural_problems(plan.model, output.model):
         raise _failure(problem)
-    roles = list(plan.model.tensors)
+    roles = list(plan.model.weights)
     checks = [
         *(
-            FiniteDuplicate(output.model.tensors[role], tensor, f"{role} reads back with other values.")
-            for role, tensor in plan.model.tensors.items()
+            FiniteDuplicate(output.model.weights[role], tensor, f"{role} reads back with other values.")
+            for role, tensor in plan.model.weights.items()
         ),
         *_companions(plan, folder),
         *output.ledger.checks,
@@ -58,7 +58,7 @@ def _failure(problem: str) -> ReloomError:
 
 
 def _structural_problems(planned: Model, found: Model) -> Iterator[str]:
-    by_name = planned.architecture is None  # then the config is carried whole
+    by_name = planned.structure is None  # then the config is carried whole
     for setting in setting_differences(planned, found):
         if setting.arithmetic or by_name:
             yield f"the setting {setting.name} is {setting.a!r}, but reads back as {setting.b!r}."
@@ -66,8 +66,10 @@ def _structural_problems(planned: Model, found: Model) -> Iterator[str]:
         yield f"the output lacks {some(lost)}."
     if added := [role for role in found.tensors if role not in planned.tensors]:
         yield f"the output holds tensors that the source lacks: {some(added)}."
-    for role, tensor in planned.tensors.items():
-        other = found.tensors[role]
+    if shifted := planned.centred ^ found.centred:
+        yield f"{some(sorted(shifted))} read back with another offset."
+    for role, tensor in planned.weights.items():
+        other = found.weights[role]
         if (tensor.shape, tensor.dtype) != (other.shape, other.dtype):
             yield (
                 f"{role} is {tensor.dtype.name} {list(tensor.shape)}, "

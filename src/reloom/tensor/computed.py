@@ -77,6 +77,9 @@ class Dequantised(Tensor):
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return replace(self, shape=sizes, starts=(self.starts[0] + starts[0], self.starts[1] + starts[1]))
 
+    def inputs(self) -> list[Tensor]:
+        return [self.codes.window(self.starts, self.shape), self.scales]
+
     def fill(self, out: Array) -> None:
         (top, left), (rows, columns), (height, width) = self.starts, self.shape, self.block
         first, last = left // width, (left + columns - 1) // width

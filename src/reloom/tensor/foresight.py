@@ -6,9 +6,8 @@ from dataclasses import fields, is_dataclass
 
 from reloom.storage.coalescing import GAP_WORTH_A_REQUEST, Extent, expecting
 from reloom.storage.location import Location
-from reloom.tensor.computed import Dequantised
-from reloom.tensor.lazy import Mosaic, Tensor
-from reloom.tensor.stored import Deferred, Stored
+from reloom.tensor.lazy import Tensor
+from reloom.tensor.stored import Stored
 
 
 def reading(things: Callable[[], Iterable[object]]) -> AbstractContextManager[None]:
@@ -29,11 +28,7 @@ def extents(thing: object) -> Iterator[Extent]:
 
 
 def _parts(thing: object) -> list[Tensor]:
-    if isinstance(thing, Mosaic):
-        return [tile for _, tile in thing.tiles]
-    if isinstance(thing, Deferred):
-        return [thing.whole().window(thing.starts, thing.shape)]
-    if isinstance(thing, Dequantised):
-        return [thing.codes.window(thing.starts, thing.shape), thing.scales]
+    if isinstance(thing, Tensor):
+        return thing.inputs()
     values = [getattr(thing, field.name) for field in fields(thing)] if is_dataclass(thing) else []
     return [value for value in values if isinstance(value, Tensor)]

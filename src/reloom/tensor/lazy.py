@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import accumulate
 from math import prod
 from typing import TypeAlias
@@ -24,6 +24,7 @@ MAX_PIECES = 1 << 18  # that one tensor is taken apart into; each costs memory, 
 np.empty(8 * BLOCK_BYTES, np.uint8)
 
 Tile: TypeAlias = tuple[Shape, "Tensor"]  # where it starts in a mosaic, and what lies there
+Change: TypeAlias = Callable[["Tensor"], "Tensor"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,9 +137,18 @@ class Tensor(ABC):
             return self.reshape(shape)
         return stack([part._fold(shape[1:]) for part in self.chunk(shape[0])])
 
-    def map_leaves(self, change: Callable[["Tensor"], "Tensor"], dtype: DType) -> "Tensor":
+    def map_leaves(self, change: Change, dtype: DType) -> "Tensor":
         """With an elementwise `change` applied beneath all rearranging, where reads are sequential."""
         return change(self)
+
+    def with_rows(self, choose: Change) -> "Tensor | None":
+        """`choose(self)`, if choosing rows of what this tensor is computed from is cheaper."""
+        return None
+
+    def inputs(self) -> list["Tensor"]:
+        """The tensors that reading this one reads."""
+        values = [getattr(self, entry.name) for entry in fields(self)]
+        return [value for value in values if isinstance(value, Tensor)]
 
     def read(self) -> Array:
         """All the values at once. Use `blocks` for a tensor that may be large."""
@@ -234,10 +244,13 @@ class Mosaic(Tensor):
             return Tensor.runs(self)
         return [run for _, tile in sorted(self.tiles, key=lambda tile: tile[0]) for run in tile.runs()]
 
-    def map_leaves(self, change: Callable[[Tensor], Tensor], dtype: DType) -> Tensor:
+    def map_leaves(self, change: Change, dtype: DType) -> Tensor:
         return Mosaic(
             self.shape, dtype, tuple((at, tile.map_leaves(change, dtype)) for at, tile in self.tiles)
         )
+
+    def inputs(self) -> list[Tensor]:
+        return [tile for _, tile in self.tiles]
 
     def fill(self, out: Array) -> None:
         transposes = []
@@ -265,7 +278,7 @@ class Transposed(Tensor):
     def transpose(self) -> Tensor:
         return self.matrix
 
-    def map_leaves(self, change: Callable[[Tensor], Tensor], dtype: DType) -> Tensor:
+    def map_leaves(self, change: Change, dtype: DType) -> Tensor:
         return Transposed(self.shape, dtype, self.matrix.map_leaves(change, dtype))
 
     def fill(self, out: Array) -> None:
@@ -289,7 +302,7 @@ class Squeezed(Tensor):
     def _with_unit_axes(self, shape: Shape) -> Tensor:
         return self.inner.reshape(shape)
 
-    def map_leaves(self, change: Callable[[Tensor], Tensor], dtype: DType) -> Tensor:
+    def map_leaves(self, change: Change, dtype: DType) -> Tensor:
         return Squeezed(self.shape, dtype, self.inner.map_leaves(change, dtype))
 
     def fill(self, out: Array) -> None:

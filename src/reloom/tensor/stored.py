@@ -107,6 +107,9 @@ class Deferred(Tensor):
     def strip(self) -> tuple[Hashable, int] | None:
         return (id(self.whole), self.starts[0], self.shape[0]), self.starts[1]
 
+    def inputs(self) -> list[Tensor]:
+        return [self.whole().window(self.starts, self.shape)]
+
     def fill(self, out: Array) -> None:
         self.whole().window(self.starts, self.shape).fill(out)
 

@@ -7,9 +7,9 @@ from reloom.families.bert import BERT
 from reloom.families.roberta_prelayernorm import FIRST_POSITION, ROBERTA_PRELAYERNORM
 from reloom.layouts.bert_config import GELUS, POSITIONS, as_family
 from reloom.layouts.deepspeed.names import Layers
-from reloom.model.architecture import Architecture
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.structure import Structure
 
 FAMILY_BY_NORM_PLACE = {"post": BERT, "pre": ROBERTA_PRELAYERNORM}
 VOCAB_MULTIPLE = 8
@@ -23,24 +23,25 @@ def as_deepspeed_bert(model: Model, layers: Layers, remarks: Remarks) -> Model:
     layout, possible = f"deepspeed-{layers}", _ACTIVATIONS[layers]
     model = _counting_positions_from_zero(model, model.described(layout), remarks)
     source = model.described(layout)
-    activation = source.activation if source.activation in possible else possible[0]
-    arch = replace(source, activation=activation) if source.activation in GELUS else source
+    own = source["activation"]
+    activation = own if own in possible else possible[0]
+    structure = source.changed(activation=activation) if own in GELUS else source
     model = as_family(
-        replace(model, architecture=arch), FAMILY_BY_NORM_PLACE[arch.norm_place], activation, layout
+        replace(model, structure=structure), FAMILY_BY_NORM_PLACE[structure["norm_place"]], activation, layout
     )
-    if activation != source.activation:
+    if activation != own:
         remarks.warnings.append(
-            f"The model has the {GELUS[source.activation]} GELU, but DeepSpeed's {layers} layers compute the "
+            f"The model has the {GELUS[own]} GELU, but DeepSpeed's {layers} layers compute the "
             f"{GELUS[activation]} form, which moves the outputs slightly."
         )
     compare_heads(source, "gelu" if layers == "kernel" else activation, remarks)
     return model
 
 
-def compare_heads(arch: Architecture, deepspeeds: str, remarks: Remarks) -> None:
+def compare_heads(structure: Structure, deepspeeds: str, remarks: Remarks) -> None:
     """DeepSpeed's LM head follows the config even where its layers do not; RoBERTa's never does."""
-    transformers = "gelu" if arch.norm_place == "pre" else arch.activation
-    if "lm_head" not in arch.parts or deepspeeds == transformers:
+    transformers = "gelu" if structure["norm_place"] == "pre" else structure["activation"]
+    if "lm_head" not in structure.parts or deepspeeds == transformers:
         return
     contrast = f"The LM head's activation is {deepspeeds} in DeepSpeed, but {transformers} in transformers"
     if deepspeeds not in GELUS or transformers not in GELUS:
@@ -48,18 +49,21 @@ def compare_heads(arch: Architecture, deepspeeds: str, remarks: Remarks) -> None
     remarks.warnings.append(f"{contrast}, so its logits differ slightly between the two.")
 
 
-def _counting_positions_from_zero(model: Model, arch: Architecture, remarks: Remarks) -> Model:
-    first = arch.other.get(FIRST_POSITION, 0)
-    if not 0 < first < arch.max_positions:
+def _counting_positions_from_zero(model: Model, structure: Structure, remarks: Remarks) -> Model:
+    first = structure.other.get(FIRST_POSITION, 0)
+    if not 0 < first < structure["max_positions"]:
         return model
     remarks.dropped[f"{model.origins[POSITIONS][0]}[0:{first}]"] = "rows before RoBERTa's first position"
     remarks.warnings.append(
         f"RoBERTa counts positions from {first} and skips padding tokens; DeepSpeed's BERT counts every token from 0. "
         "The table is shifted to match, so the two agree on the real tokens of input that is padded on the right."
     )
-    other = {key: value for key, value in arch.other.items() if key != FIRST_POSITION}
+    other = {key: value for key, value in structure.other.items() if key != FIRST_POSITION}
     return replace(
         model,
-        architecture=replace(arch, max_positions=arch.max_positions - first, other=other),
-        tensors={**model.tensors, POSITIONS: model.tensors[POSITIONS].narrow(0, first, arch.max_positions)},
+        structure=structure.changed(max_positions=structure["max_positions"] - first, other=other),
+        weights={
+            **model.weights,
+            POSITIONS: model.weights[POSITIONS].narrow(0, first, structure["max_positions"]),
+        },
     )

@@ -60,10 +60,12 @@ def read_bert(layers: Layers, folders: list[Location], settings: Settings, ledge
         _require_only_padding(setting(config, "vocab_size", int), rows, stated)
 
     model = read_model(ledger, names, family, config, padded_vocabulary=True)
-    arch = model.described("deepspeed")
-    head_activation = setting(stated, "hidden_act", str, "gelu") if layers == "kernel" else arch.activation
-    compare_heads(arch, head_activation, ledger)
-    if "sequence_head" in arch.parts and not family.declared_class(config):
+    structure = model.described("deepspeed")
+    head_activation = (
+        setting(stated, "hidden_act", str, "gelu") if layers == "kernel" else structure["activation"]
+    )
+    compare_heads(structure, head_activation, ledger)
+    if "sequence_head" in structure.parts and not family.declared_class(config):
         ledger.warnings.append(
             "A token classifier has the same names as a classifier of sequences. Assuming the latter; "
             f"""--set 'architectures=["{family.nearest_class(["token_head"], {})}"]' makes it the former."""

@@ -29,24 +29,24 @@ _COUNTERS = {
 def write(layers: Layers, model: Model, options: Options, remarks: Remarks) -> Written:
     layout = f"deepspeed-{layers}"
     model = as_deepspeed_bert(model, layers, remarks)
-    arch = model.described(layout)
-    names = schema(layers, arch.norm_place)
-    note_lacking(arch, "pooler", names, "DeepSpeed's BERT", remarks)
+    structure = model.described(layout)
+    names = schema(layers, structure["norm_place"])
+    note_lacking(structure, "pooler", names, "DeepSpeed's BERT", remarks)
 
-    rows = arch.vocab_size + -arch.vocab_size % (options.pad_vocab_multiple or VOCAB_MULTIPLE)
-    padded = {role: t.pad_rows(rows) if role in VOCABULARY_ROLES else t for role, t in model.tensors.items()}
-    packed = pack(replace(model, tensors=padded), names, layout)
-    if "lm_head" in arch.parts:  # the same tensor, and so one storage
+    rows = structure["vocab_size"] + -structure["vocab_size"] % (options.pad_vocab_multiple or VOCAB_MULTIPLE)
+    padded = {role: t.pad_rows(rows) if role in VOCABULARY_ROLES else t for role, t in model.weights.items()}
+    packed = pack(replace(model, weights=padded), names, layout)
+    if "lm_head" in structure.parts:  # the same tensor, and so one storage
         packed[names.spellings(OUTPUT)[0]] = packed[names.spellings(WORDS)[0]]
-    remarks.facts |= {"layers": layers, "norms": f"{arch.norm_place}-LN", "padded vocabulary": rows}
+    remarks.facts |= {"layers": layers, "norms": f"{structure['norm_place']}-LN", "padded vocabulary": rows}
 
     content = {"module": {name: tensor for name, (tensor, _) in packed.items()}, **_COUNTERS}
     settings = {
-        "hidden_act": _CONFIG_ACTIVATIONS.get(arch.activation, arch.activation),
-        "pre_layer_norm": arch.norm_place == "pre",
+        "hidden_act": _CONFIG_ACTIVATIONS.get(structure["activation"], structure["activation"]),
+        "pre_layer_norm": structure["norm_place"] == "pre",
         PADDED_KEY: rows,
     }
-    if arch.labels:  # the two kinds of classifier have the same names
+    if structure["labels"]:  # the two kinds of classifier have the same names
         settings["architectures"] = model.hf_config()["architectures"]
     files = [
         OutputFile(f"{_TAG}/{MODEL_FILE}", torch_file_parts(content)),

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Literal, TypeAlias
 
-from reloom.model.schema import Rule, Schema, Stack, within
+from reloom.model.packing import Pack, Rule
+from reloom.model.schema import Schema, within
 
 Layers: TypeAlias = Literal["kernel", "torch"]
 
@@ -18,7 +19,7 @@ MARKS: dict[Layers, str] = {
 _W_B = ("w", "b")
 _LINEARS = {
     "kernel": [
-        Rule("attn_qkv", Stack("attention.query", "attention.key", "attention.value"), suffixes=_W_B),
+        Rule("attn_qkv", Pack("attention.query", "attention.key", "attention.value"), suffixes=_W_B),
         Rule("attn_o", "attention.output", suffixes=_W_B),
         Rule("inter_", "mlp.up", suffixes=_W_B),
         Rule("output_", "mlp.down", suffixes=_W_B),

@@ -50,7 +50,7 @@ def _with_hf_names(folders: list[Location], settings: Settings, ledger: Ledger) 
 def _require_tied(valueless: list[str], model: Model, ledger: Ledger) -> None:
     """Stage 3 once recorded neither tied nor frozen parameters. Only the config can vouch for the former."""
     tied: list[str] = []
-    if model.family and model.architecture and model.architecture.tied:
+    if model.family and model.structure and model.structure.tied:
         tied = [name for role in (WORDS, OUTPUT, OUTPUT_BIAS) for name in model.family.schema.spellings(role)]
     if lost := [name for name in valueless if name not in tied]:
         raise ReloomError(

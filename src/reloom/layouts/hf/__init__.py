@@ -1,6 +1,7 @@
 """Hugging Face: config.json, and safetensors or torch files, single or sharded."""
 
 from reloom.families import FAMILIES
+from reloom.families.hf_names import hf_centred
 from reloom.layouts.base import Layout
 from reloom.layouts.hf.folders import FILES, saves
 from reloom.layouts.hf.reading import read, recognise
@@ -14,6 +15,7 @@ HF = Layout(
     recognise=recognise,
     read=read,
     write=write,
+    centred=lambda model, options: hf_centred(model),
     options=[MAX_SHARD_SIZE],
     marks=["config.json"],
     files=FILES,

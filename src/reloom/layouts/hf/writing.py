@@ -31,6 +31,6 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
 
 
 def _generates_by_config(model: Model) -> bool:
-    arch = model.architecture
-    is_language_model = arch is not None and arch.kind == "decoder" and "lm_head" in arch.parts
+    structure = model.structure
+    is_language_model = structure is not None and structure.kind == "decoder" and "lm_head" in structure.parts
     return is_language_model and "generation_config.json" not in model.companions

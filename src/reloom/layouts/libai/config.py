@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from reloom.containers.text import read_json, read_yaml
 from reloom.errors import ReloomError
 from reloom.layouts.libai.folders import CONFIG
-from reloom.model.architecture import Architecture
 from reloom.model.config import Config
+from reloom.model.structure import Structure
 from reloom.storage.location import Location
 
 SCALED = "scale_decoder_outputs"
@@ -92,16 +92,16 @@ def _is_scaled(file: Location, target: object, cfg: dict[str, Any]) -> object:
     return False if name in ("T5Model", "T5ForPreTraining") else None
 
 
-def run_config(arch: Architecture, config: Config) -> bytes:
-    """A config.yaml for the model that has `arch` and the Hugging Face `config`."""
+def run_config(structure: Structure, config: Config) -> bytes:
+    """A config.yaml for the model that has `structure` and the Hugging Face `config`."""
     import yaml
 
     cfg = {ours: config[theirs] for ours, theirs in _KEYS.items()}
     cfg |= dict.fromkeys(_DROPOUTS, config.get("dropout_rate", 0.1))
     cfg |= {key: config[key] for key in _TOKENS if type(config.get(key)) is int}
     cfg |= {
-        "model_type": "mt5" if arch.gated else "t5",
-        "tie_word_embeddings": arch.scaled_logits,
+        "model_type": "mt5" if structure["gated"] else "t5",
+        "tie_word_embeddings": structure["scaled_logits"],
         "is_encoder_decoder": True,
         "padding_idx": 0,
         "initializer_range": 1.0,

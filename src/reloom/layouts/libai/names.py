@@ -1,13 +1,17 @@
 """LiBai's tensor names."""
 
-from reloom.model.schema import Interleave, Rule, Schema, within
+from reloom.model.packing import Pack, Rule
+from reloom.model.schema import Schema, within
 
 T5_PREFIX = "t5_model."  # of projects/T5's pre-training class
 MT5_PREFIX = "mt5_model."  # of projects/MT5's
 
 _LAYER = [
     Rule("input_layernorm", "attention.norm"),
-    Rule("self_attention.query_key_value", Interleave("attention.query", "attention.key", "attention.value")),
+    Rule(
+        "self_attention.query_key_value",
+        Pack("attention.query", "attention.key", "attention.value", per="group"),
+    ),
     Rule("self_attention.dense", "attention.output"),
     Rule("mlp.dense_h_to_4h", "mlp.up"),
     Rule("mlp.dense_4h_to_h", "mlp.down"),
@@ -23,7 +27,7 @@ _STACK = [
 _DECODER_LAYER = [
     Rule("post_attention_layernorm", "cross_attention.norm"),
     Rule("cross_attention.query", "cross_attention.query"),
-    Rule("cross_attention.key_value", Interleave("cross_attention.key", "cross_attention.value")),
+    Rule("cross_attention.key_value", Pack("cross_attention.key", "cross_attention.value", per="group")),
     Rule("cross_attention.dense", "cross_attention.output"),
     Rule("post_cross_attention_layernorm", "mlp.norm"),
 ]

@@ -42,13 +42,13 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     config = _with_scale_spelt_out(settings, family).resolve(recorded, ledger, _guesses(recorded))
 
     scaled = setting(config, SCALED, bool)
-    if "lm_head" not in family.architecture(config).parts:
+    if "lm_head" not in family.structure(config).parts:
         raise ReloomError(
             f"{weights} holds a model with an LM head, but the config names a class without one."
         )
     # Only the gated model has a head of its own, which must then be there.
     config["tie_word_embeddings"] = True
-    if family.architecture(config).gated and f"{prefix}lm_head.weight" not in ledger:
+    if family.structure(config)["gated"] and f"{prefix}lm_head.weight" not in ledger:
         raise ReloomError(f"{weights} lacks {prefix}lm_head.weight, which LiBai's mt5 always has.")
     model = read_model(ledger, schema(prefix), family, config)
     return _with_scale_in_head(model, ledger) if scaled and family is MT5 else model
@@ -139,13 +139,15 @@ def _guesses(recorded: dict[str, Any]) -> dict[str, Guess]:
 
 def _with_scale_in_head(model: Model, ledger: Ledger) -> Model:
     """transformers' mT5 never scales its logits."""
-    arch = model.described("libai")
-    role = WORDS if arch.tied else OUTPUT
-    head = affine(model.tensors[role], model.origins[role][0], scale=arch.hidden_size**-0.5)
-    ledger.changes.append(f"LiBai's logit scale, {arch.hidden_size} ** -0.5, is multiplied into the LM head")
+    structure = model.described("libai")
+    role = WORDS if structure.tied else OUTPUT
+    head = affine(model.weights[role], model.origins[role][0], scale=structure["hidden_size"] ** -0.5)
+    ledger.changes.append(
+        f"LiBai's logit scale, {structure['hidden_size']} ** -0.5, is multiplied into the LM head"
+    )
     return replace(
         model,
-        architecture=replace(arch, tied=False),
-        tensors={**model.tensors, OUTPUT: head},
+        structure=structure.changed(tied=False),
+        weights={**model.weights, OUTPUT: head},
         origins={**model.origins, OUTPUT: model.origins[role]},
     )

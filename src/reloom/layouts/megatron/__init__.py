@@ -3,10 +3,19 @@
 from reloom.layouts.base import Layout
 from reloom.layouts.megatron import dist_reading, dist_writing, folders, rank_reading, rank_writing
 from reloom.layouts.megatron.options import OPTIONS
+from reloom.layouts.megatron.writing import centred_norms
 from reloom.layouts.options import MAX_SHARD_SIZE
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gpt2", "megatron-bert")
-_FAMILIES_WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "glm4_moe")
+_FAMILIES_WITH_EXPERTS = (
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "deepseek_v3",
+    "glm4_moe",
+    "gpt_oss",
+    "qwen3_next",
+)
 
 MEGATRON = Layout(
     name="megatron",
@@ -15,6 +24,7 @@ MEGATRON = Layout(
     recognise=folders.recognise_dist,
     read=dist_reading.read,
     write=dist_writing.write,
+    centred=centred_norms,
     options=[MAX_SHARD_SIZE, *OPTIONS],
     marks=[folders.TRACKER],
     files=[folders.TRACKER],
@@ -29,6 +39,7 @@ MEGATRON_LEGACY = Layout(
     recognise=folders.recognise_ranks,
     read=rank_reading.read,
     write=rank_writing.write,
+    centred=centred_norms,
     options=OPTIONS,
     marks=[folders.TRACKER],
     files=[folders.TRACKER],

@@ -1,25 +1,40 @@
 """Where Megatron and transformers do not quite compute the same, and the user is told so in both directions."""
 
-from reloom.model.architecture import Architecture
+from reloom.model.blocks.latent_attention import LatentAttention
+from reloom.model.structure import Structure
 
 
-def caveats(arch: Architecture) -> list[str]:
+def caveats(structure: Structure) -> list[str]:
     warnings = []
-    scaling = arch.rope_scaling or {"rope_type": None}
+    scaling = structure["rope_scaling"] or {"rope_type": None}
     if scaling["rope_type"] == "llama3" and scaling["factor"] != 8:
         warnings.append(
-            f"The llama3 rope factor {scaling['factor']:g} is kept, but Megatron-LM's stock GPT builder ignores "
-            "--rope-scaling-factor and uses 8. It holds only where GPTModel is given rope_scaling_factor, "
-            "as in Megatron-Bridge."
+            f"The llama3 rope factor {scaling['factor']:g} is kept, but the stock GPT builder of Megatron-LM 0.19 "
+            "and earlier ignores --rope-scaling-factor and uses 8. It holds in 0.21 and in Megatron-Bridge."
         )
     if scaling["rope_type"] == "linear":
         warnings.append(
             f"The linear rope factor {scaling['factor']:g} is kept, but Megatron-LM's stock GPT builder ignores "
             "--rotary-seq-len-interpolation-factor in 0.9 to 0.16. It holds in 0.19 and in Megatron-Bridge."
         )
-    if arch.kind == "encoder" and arch.activation != "gelu":
+    if structure.kind == "encoder" and structure["activation"] != "gelu":
         warnings.append(
-            f"Megatron's BERT has the exact GELU in its LM head, and {arch.activation} in its layers. transformers "
-            f"has one hidden_act for both, so the LM head's logits differ slightly between the two."
+            f"Megatron's BERT has the exact GELU in its LM head, and {structure['activation']} in its layers. "
+            "transformers has one hidden_act for both, so the LM head's logits differ slightly between the two."
+        )
+    return warnings
+
+
+def writing_caveats(structure: Structure, is_local: bool) -> list[str]:
+    """What some or all releases of Megatron-LM do not build as the flags describe it."""
+    warnings = []
+    if structure.has(LatentAttention) and is_local:
+        warnings.append(
+            "No release of Megatron builds latent attention with --transformer-impl local as it is shipped."
+        )
+    if structure.has(LatentAttention) and not structure["query_rank"]:
+        warnings.append(
+            "Where latent attention has no query rank, the stock builder of Megatron-LM 0.21 norms the query's input "
+            "a second time, and so computes another model. Load this one with 0.16, or with a spec without that norm."
         )
     return warnings

@@ -11,18 +11,15 @@ from reloom.errors import ReloomError, some
 from reloom.families.settings import Settings
 from reloom.layouts.megatron.bridge import RUN_CONFIG, bridge_args
 from reloom.layouts.megatron.folders import iteration_folder
-from reloom.layouts.megatron.names import EXPERTS
 from reloom.layouts.megatron.reading import args_in, drop_training_state, model_from
 from reloom.layouts.megatron.sharding import recorded_sharding
-from reloom.model.config import MAX_EXPERTS, MAX_LAYERS
+from reloom.layouts.megatron.stacking import unstack
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.storage.location import Location
 
 _COMMON_STATE = "common_state/shard_0_1"  # from 0.19, in place of common.pt
 _TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\b|rng_state\b|rerun_state_machine_state\b")
-_STACKED_LAYERS = re.compile(r"((?:decoder|encoder)\.layers\.)(\D.*)", re.DOTALL)
-_STACKED_EXPERTS = re.compile(r"(.*\.)mlp\.experts\.experts\.(\D.*)", re.DOTALL)
 
 
 def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
@@ -35,8 +32,7 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
         raise ReloomError(f"No rule places these stored objects: {some(unknown)}. --drop GLOB lets them go.")
     ledger.add(dcp.tensors)
     ledger.thorough_checks += dcp.chunks
-    _unstack(ledger, _STACKED_LAYERS, "{0}{number}.{1}", MAX_LAYERS)
-    _unstack(ledger, _STACKED_EXPERTS, "{0}" + EXPERTS + "{number}.{1}", MAX_EXPERTS)
+    unstack(ledger)
 
     common = _common_state(folder, dcp, ledger)
     drop_training_state(common, ledger)
@@ -73,15 +69,3 @@ def _common_state(folder: Location, dcp: Dcp, ledger: Ledger) -> dict[Any, Any]:
         case dict(common) | [dict(common)]:
             return common
     raise ReloomError(f"{folder}: the common state is not a dict.")
-
-
-def _unstack(ledger: Ledger, pattern: re.Pattern[str], name: str, most: int) -> None:
-    stacked = [found for found in map(pattern.fullmatch, ledger.tensors) if found]
-    counts = [ledger.tensors[found[0]].shape[:1] for found in stacked]
-    if not all(counts) or sum(count for (count,) in counts) > 32 * most:
-        raise ReloomError(f"{some(found[0] for found in stacked)}: not stacks of at most {most:,} tensors.")
-    for found in stacked:
-        parts = ledger.tensors[found[0]].unstack()
-        ledger.replace(
-            [found[0]], {name.format(*found.groups(), number=n): part for n, part in enumerate(parts)}
-        )

@@ -1,21 +1,23 @@
 """Writes torch_dist: whole tensors, stacked by layer and by expert, in one chunk for each rank's part."""
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
-from reloom.containers.dcp import Chunked, dcp_files
+from reloom.containers.dcp_writing import Chunked, dcp_files
 from reloom.containers.text import json_bytes
 from reloom.containers.torch_file import torch_file_parts
 from reloom.layouts.base import Options, Written
 from reloom.layouts.megatron.folders import RELEASE, tracker_file
-from reloom.layouts.megatron.names import dist_naming, is_expert, layer_prefix, schema
+from reloom.layouts.megatron.names import schema
+from reloom.layouts.megatron.placement import Placement
+from reloom.layouts.megatron.settings import tables_for
+from reloom.layouts.megatron.stacking import stacked_key, stacks_layers
 from reloom.layouts.megatron.writing import Target, extra_state_owner, prepare
 from reloom.layouts.shards import DEFAULT_SHARD_BYTES
-from reloom.model.architecture import Architecture
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
-from reloom.model.schema import Binding
+from reloom.model.packing import Binding
 from reloom.tensor.boxes import Shape
-from reloom.tensor.lazy import Tile
 from reloom.tensor.output import OutputFile
 
 _BACKENDS = {
@@ -29,27 +31,31 @@ _NO_STATE = [None]
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
     target = prepare(model, options, remarks, ckpt_format="torch_dist")
-    arch = target.arch
-    if arch.tied and arch.prediction_layers and target.sharding.pp > 1:
+    structure, with_layers = target.structure, stacks_layers(target.args)
+    if structure.tied and structure["prediction_layers"] and target.sharding.pp > 1:
         remarks.warnings.append(
             "Megatron 0.16 cannot load tied embeddings with prediction layers and --pp above 1."
         )
+    placement = Placement(structure, target.sharding, target.is_local, is_dist=True)
     tensors: dict[str, Chunked] = {}
-    chunks: dict[str, list[Tile]] = {}
     roles: dict[str, list[str]] = {}
-    objects = {"output_layer._extra_state/shard_0_1": _NO_STATE} if arch.kind == "encoder" else {}
-    for binding, is_local in _bindings(target):
-        prefix, place, counts = _place(binding, arch)
-        key = prefix + (binding.name if not is_expert(binding) else _expert_key(binding))
-        tiles = [tile for shard in target.shards(binding) for tile in shard]
-        rows = sum(target.tensors[role].shape[0] for role in binding.roles)
-        tensors.setdefault(key, Chunked((*counts, rows, *binding.shape[1:]), chunks.setdefault(key, [])))
-        chunks[key] += [((*place, *at), tile.reshape((1,) * len(place) + tile.shape)) for at, tile in tiles]
-        roles.setdefault(key, []).extend(binding.roles)
-        if extra_state_owner(binding, is_local):
-            objects |= _extra_state(key.rpartition(".")[0], place, counts)
-        if binding.name == "self_attention.linear_proj.weight":  # asked for by Megatron before 0.15
-            objects |= _extra_state(prefix + "self_attention.core_attention", place, counts)
+    objects = {"output_layer._extra_state/shard_0_1": _NO_STATE} if structure.kind == "encoder" else {}
+    for binding, is_local in _bindings(placement):
+        key, place, counts = stacked_key(binding, structure, with_layers)
+        if key not in tensors:
+            tensors[key], roles[key] = Chunked((*counts, *binding.shape), []), []
+        tensors[key].chunks += [
+            (place + at, t) for shard in placement.tiles(binding, target.tensors) for at, t in shard
+        ]
+        roles[key] += binding.roles
+        if owner := extra_state_owner(key, binding, is_local):
+            objects[_extra_state(owner, place, counts)] = _NO_STATE
+        if key.endswith(
+            "self_attention.linear_proj.weight"
+        ):  # asked for with sinks, and by Megatron before 0.15
+            objects[_extra_state(key.replace("linear_proj.weight", "core_attention"), place, counts)] = (
+                _NO_STATE
+            )
     files = [
         OutputFile(f"{RELEASE}/common.pt", torch_file_parts(target.header())),
         *dcp_files(RELEASE, tensors, objects, options.max_shard_size or _file_bytes(target)),
@@ -64,31 +70,22 @@ def _file_bytes(target: Target) -> int:
     return min(DEFAULT_SHARD_BYTES, max(64 << 20, sum(t.nbytes for t in target.tensors.values()) // 4))
 
 
-def _bindings(target: Target) -> list[tuple[Binding, bool]]:
+def _bindings(placement: Placement) -> Iterator[tuple[Binding, bool]]:
     """With each norm under the names of both specs, where those differ, so that either spec loads it."""
-    arch, seen = target.arch, set()
-    result = []
-    for is_local in (False, True):  # Transformer Engine first: it asks for more _extra_state entries
-        for binding in schema(arch.kind, dist_naming(arch, is_local)).bind(arch, "megatron"):
-            if (identity := (binding.rule.name, binding.numbers, binding.suffix)) not in seen:
-                seen.add(identity)
-                result.append((binding, is_local))
-    return result
+    structure = placement.structure
+    # Transformer Engine first: it asks for more _extra_state entries.
+    engine, local = (schema(structure, is_local, is_dist=True) for is_local in (False, True))
+    bindings = engine.bind(structure, "megatron")
+    yield from ((binding, False) for binding in bindings)
+    if not any(table.needs_engine for table in tables_for(structure)):
+        by_rule = {
+            id(own): other
+            for own, other in zip(engine.rules, local.rules, strict=True)
+            if own.name != other.name
+        }
+        yield from ((replace(b, rule=by_rule[id(b.rule)]), True) for b in bindings if id(b.rule) in by_rule)
 
 
-def _place(binding: Binding, arch: Architecture) -> tuple[str, Shape, Shape]:
-    """The key's prefix; the binding's index on each stacked axis; and the size of each."""
-    place, counts = binding.numbers[1:], (arch.experts,) * is_expert(binding)
-    # Megatron stacks the layers only if they are all alike.
-    if binding.numbers and binding.numbers[0] < arch.layers and not arch.dense_layers:
-        return f"{arch.kind}.layers.", binding.numbers, (arch.layers, *counts)
-    return layer_prefix(binding, arch), place, counts
-
-
-def _expert_key(binding: Binding) -> str:
-    return f"mlp.experts.experts.{binding.rule.name.rpartition('.')[2]}{binding.suffix}"
-
-
-def _extra_state(module: str, place: Shape, counts: Shape) -> dict[str, Any]:
+def _extra_state(module: str, place: Shape, counts: Shape) -> str:
     index, sizes = (".".join(map(str, numbers)) for numbers in (place or (0,), counts or (1,)))
-    return {f"{module}._extra_state/shard_{index}_{sizes}": _NO_STATE}
+    return f"{module}._extra_state/shard_{index}_{sizes}"

@@ -1,6 +1,6 @@
 """From a run's `args` and its whole tensors, under global names, to a model. Both formats end here."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from reloom.containers.inert import Object
@@ -9,15 +9,19 @@ from reloom.families import FAMILIES
 from reloom.families.family import Family
 from reloom.families.placing import take_tensors, with_stored_parts
 from reloom.families.settings import Settings
-from reloom.layouts.megatron.args_reading import architecture_of, has_zero_centred_norms
 from reloom.layouts.megatron.caveats import caveats
-from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, Naming, layer_prefix, schema
-from reloom.model.architecture import Architecture, describe_losses
+from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
+from reloom.layouts.megatron.placement import Placement
+from reloom.layouts.megatron.settings import has_centred_norms, structure_of
+from reloom.layouts.megatron.sharding import Ranks
+from reloom.layouts.megatron.spellings import in_usual_spelling
 from reloom.model.config import Config, setting
+from reloom.model.differences import describe_losses
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.roles import TOKEN_TYPES, is_norm_weight
-from reloom.tensor.computed import affine
+from reloom.model.offsets import norm_scales
+from reloom.model.roles import TOKEN_TYPES
+from reloom.model.structure import Structure
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Zeros
 
@@ -34,7 +38,9 @@ _BOOKKEEPING = (
 def args_in(saved: dict[Any, Any]) -> dict[str, Any]:
     """The `args` of a rank's file or of a common state; empty if it has none."""
     args = saved.get("args")
-    return args.fields if isinstance(args, Object) else args if isinstance(args, dict) else {}
+    return in_usual_spelling(
+        args.fields if isinstance(args, Object) else args if isinstance(args, dict) else {}
+    )
 
 
 def drop_training_state(saved: dict[Any, Any], ledger: Ledger) -> None:
@@ -43,28 +49,29 @@ def drop_training_state(saved: dict[Any, Any], ledger: Ledger) -> None:
             ledger.drop(str(key), "training state, not read")
 
 
-def model_from(args: Config, settings: Settings, ledger: Ledger) -> Model:
+def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | None = None) -> Model:
+    """`ranks` are those whose shards lie end to end in the ledger's tensors; None for torch_dist."""
     if WORD_EMBEDDINGS not in ledger or len(ledger.tensors[WORD_EMBEDDINGS].shape) != 2:
         raise ReloomError(f"The checkpoint has no {WORD_EMBEDDINGS} matrix, so it is neither GPT nor BERT.")
-    arch, family, config = _described(args, settings, ledger) if args else given_model(settings, ledger)
-    table = schema(arch.kind, Naming())
-    if arch.tied and OUTPUT_LAYER in ledger:
+    structure, family, config = _described(args, settings, ledger) if args else given_model(settings, ledger)
+    if structure.tied and OUTPUT_LAYER in ledger:
         ledger.drop_duplicate(OUTPUT_LAYER, WORD_EMBEDDINGS, ledger.tensors[WORD_EMBEDDINGS])
-    arch = with_stored_parts(replace(arch, parts=frozenset(["lm_head"])), ledger, table)
-    arch = _with_stored_prediction_layers(arch, ledger)
+    structure = with_stored_parts(structure.changed(parts=frozenset(["lm_head"])), ledger, schema(structure))
+    structure = _with_stored_prediction_layers(structure, ledger)
     types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
-    stored = replace(arch, token_types=types.size // arch.hidden_size if types else 0)
+    structure = structure.changed(token_types=types.size // structure["hidden_size"] if types else 0)
+    placement = Placement(structure, ranks or Ranks(1, 1, 1, 1), is_local=True, is_dist=ranks is None)
     model = take_tensors(
-        ledger,
-        table.bind(stored, "megatron"),
-        stored,
-        padded_vocabulary=True,
-        names=lambda binding: [layer_prefix(binding, arch) + name for name in binding.spellings],
+        ledger, placement.bindings, structure, padded_vocabulary=True, unpack=placement.unpack
     )
-    model = _with_token_types(model, stored, ledger)
-    if has_zero_centred_norms(args):
-        model = _with_one_added(model, ledger)
-    ledger.warnings += caveats(arch)
+    model = _with_token_types(model, structure, ledger)
+    if has_centred_norms(args) if args else family.centred:
+        model = replace(model, centred=norm_scales(model))
+    if family.centred and not args:
+        ledger.warnings.append(
+            f"The run does not record its norms' form. As in {family.model_type}, it is zero-centred."
+        )
+    ledger.warnings += caveats(structure)
     if _drops_tokens(args):
         ledger.warnings.append(
             "The run's experts had a capacity, and dropped tokens past it. The output has none."
@@ -77,7 +84,7 @@ def _drops_tokens(args: Config) -> bool:
     return any(isinstance(capacity, int | float) and capacity > 0 for capacity in capacities)
 
 
-def given_model(settings: Settings, ledger: Ledger) -> tuple[Architecture, Family, Config]:
+def given_model(settings: Settings, ledger: Ledger) -> tuple[Structure, Family, Config]:
     """What the user's settings describe, for a run that has no `args`."""
     family = FAMILIES.get(str(settings.stated("model_type")))
     if family is None:
@@ -85,37 +92,38 @@ def given_model(settings: Settings, ledger: Ledger) -> tuple[Architecture, Famil
             "The checkpoint has neither args nor run_config.yaml. Name the model's Hugging Face config with --config."
         )
     config = settings.resolve({}, ledger)
-    return family.architecture(config), family, config
+    return family.structure(config), family, config
 
 
-def _described(args: Config, settings: Settings, ledger: Ledger) -> tuple[Architecture, Family, Config]:
+def _described(args: Config, settings: Settings, ledger: Ledger) -> tuple[Structure, Family, Config]:
     is_bert = any(name.startswith("encoder.") for name in ledger.tensors)
-    arch = architecture_of(args, is_bert, _vocab_size(args, settings, ledger))
+    structure = structure_of(args, "encoder" if is_bert else "decoder", _vocab_size(args, settings, ledger))
     if is_bert:
         types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
-        arch = replace(arch, token_types=types.size // arch.hidden_size if types else 2)
-    family = _nearest_family(arch, settings)
-    # The user's settings are in a family's keys, so they act on `arch` through what they change there.
-    recorded = family.config(arch)
+        structure = structure.changed(token_types=types.size // structure["hidden_size"] if types else 2)
+    family = _nearest_family(structure, settings)
+    # The user's settings are in a family's keys, so they act on `structure` through what they change there.
+    recorded = family.config(structure)
     config = settings.resolve(recorded, ledger)
     if not is_bert and not (settings.given or settings.saved):
         # Absent ids would become those of the family's own tokenizer, which this run need not have used.
         config = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | config
-    before, after = family.architecture(recorded), family.architecture(config)
-    names = [
-        entry.name for entry in fields(arch) if getattr(before, entry.name) != getattr(after, entry.name)
-    ]
-    return replace(arch, **{name: getattr(after, name) for name in names}), family, config
+    before, after = family.structure(recorded).settings, family.structure(config).settings
+    return (
+        structure.changed(**{n: value for n, value in after.items() if before.get(n) != value}),
+        family,
+        config,
+    )
 
 
-def _nearest_family(arch: Architecture, settings: Settings) -> Family:
+def _nearest_family(structure: Structure, settings: Settings) -> Family:
     if asked := replace(settings, saved={}).stated("model_type"):
         if str(asked) not in FAMILIES:
             raise ReloomError(f"reloom has no table for the model type {asked}.")
         return FAMILIES[asked]
 
     def distance(family: Family) -> tuple[bool, int, bool]:
-        losses = family.losses(arch)
+        losses = family.losses(structure)
         return (
             "the architecture" in losses,
             len(losses),
@@ -149,36 +157,25 @@ def _vocab_size(args: Config, settings: Settings, ledger: Ledger) -> int:
     return recorded or rows
 
 
-def _with_stored_prediction_layers(arch: Architecture, ledger: Ledger) -> Architecture:
+def _with_stored_prediction_layers(structure: Structure, ledger: Ledger) -> Structure:
     """Fewer than `args` say only where `--drop` took them."""
-    kept = sum(
-        f"mtp.layers.{layer}.eh_proj.weight" not in ledger.dropped for layer in range(arch.prediction_layers)
+    layers = range(structure["prediction_layers"])
+    return structure.changed(
+        prediction_layers=sum(f"mtp.layers.{n}.eh_proj.weight" not in ledger.dropped for n in layers)
     )
-    return replace(arch, prediction_layers=kept)
 
 
-def _with_token_types(model: Model, arch: Architecture, ledger: Ledger) -> Model:
-    if arch.kind != "encoder" or arch.token_types:
+def _with_token_types(model: Model, structure: Structure, ledger: Ledger) -> Model:
+    if structure.kind != "encoder" or structure["token_types"]:
         return model
     ledger.changes.append("a token-type table of zeros stands in for none, since every other BERT needs one")
-    zeros = Zeros((2, arch.hidden_size), model.dtype or FLOAT32)
+    zeros = Zeros((2, structure["hidden_size"]), model.dtype or FLOAT32)
     return replace(
         model,
-        architecture=replace(arch, token_types=2),
-        tensors={**model.tensors, TOKEN_TYPES: zeros},
+        structure=structure.changed(token_types=2),
+        weights={**model.weights, TOKEN_TYPES: zeros},
         origins={**model.origins, TOKEN_TYPES: ()},
     )
-
-
-def _with_one_added(model: Model, ledger: Ledger) -> Model:
-    # In float32: next to one, 16 bits would round most of a small weight away.
-    norms = {
-        role: affine(tensor, model.origins[role][0], shift=1.0, dtype=FLOAT32)
-        for role, tensor in model.tensors.items()
-        if is_norm_weight(role)
-    }
-    ledger.changes.append(f"one added to {len(norms):,} zero-centred norm weights, in float32")
-    return replace(model, tensors={**model.tensors, **norms}, zero_centred_norms=True)
 
 
 def _in_family(model: Model, family: Family, config: Config) -> Model:

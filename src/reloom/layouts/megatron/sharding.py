@@ -7,8 +7,10 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.base import Options
-from reloom.model.architecture import Architecture
+from reloom.layouts.megatron.settings import tables_for
+from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config
+from reloom.model.structure import Structure
 
 _SIZE_ARGS = {
     "tp": "tensor_model_parallel_size",
@@ -44,9 +46,9 @@ class Sharding(Ranks):
     def first_layers(self) -> list[int]:
         return [0, *accumulate(self.stage_layers[:-1])]
 
-    def args(self, arch: Architecture) -> dict[str, Any]:
+    def args(self, structure: Structure) -> dict[str, Any]:
         args: dict[str, Any] = {_SIZE_ARGS["tp"]: self.tp, _SIZE_ARGS["pp"]: self.pp}
-        if arch.experts:
+        if structure.has(Experts):
             args |= {_SIZE_ARGS["ep"]: self.ep, _SIZE_ARGS["etp"]: self.etp}
         counts = self.stage_layers
         if len(set(counts)) == 1:
@@ -57,7 +59,7 @@ class Sharding(Ranks):
                 "decoder_last_pipeline_num_layers": counts[-1],
             }
         stages = "|".join(f"t*{count}" if count > 1 else "t" * count for count in counts)
-        return args | {"pipeline_model_parallel_layout": f"E{stages}{'m' * arch.prediction_layers}L"}
+        return args | {"pipeline_model_parallel_layout": f"E{stages}{'m' * structure['prediction_layers']}L"}
 
 
 def recorded_sharding(args: Config) -> dict[str, int]:
@@ -70,25 +72,27 @@ def recorded_sharding(args: Config) -> dict[str, int]:
     return {axis: size for axis, size in shown.items() if type(size) is int}
 
 
-def sharding_for(arch: Architecture, options: Options) -> Sharding:
+def sharding_for(structure: Structure, options: Options) -> Sharding:
     """What the options ask for, if Megatron can run the model that way."""
     tp, vpp, ep = options.tp or 1, options.vpp or 1, options.ep or 1
-    etp = options.etp or tp
+    has_biased_experts = structure.has(Experts) and structure["mlp_bias"]
+    etp = options.etp or (1 if has_biased_experts else tp)
     pp = options.pp or max(1, len(options.stage_layers or ()) // vpp)
-    _require_divisible(arch.heads, "attention heads", tp, "--tp")
-    if arch.kv_heads % tp and tp % arch.kv_heads:
-        raise ReloomError(
-            f"--tp {tp} is neither a divisor nor a multiple of the {arch.kv_heads} key/value heads."
-        )
-    if arch.experts:
-        _require_divisible(arch.experts, "experts", ep, "--ep")
+    for name, things in (count for table in tables_for(structure) for count in table.cut_by):
+        _require_divisible(structure[name], things, tp, "--tp")
+    if (groups := structure["kv_heads"]) % tp and tp % groups:
+        raise ReloomError(f"--tp {tp} is neither a divisor nor a multiple of the {groups} key/value heads.")
+    if has_biased_experts and etp > 1:
+        raise ReloomError(f"Megatron cannot cut experts that have biases, so --etp must be 1, not {etp}.")
+    if structure.has(Experts):
+        _require_divisible(structure["experts"], "experts", ep, "--ep")
     elif ep > 1 or etp != tp or options.grouped_gemm:
         raise ReloomError(
             "--ep, --etp and --grouped-gemm apply to a model with experts, and this one has none."
         )
     if vpp > 1 and pp == 1:
         raise ReloomError(f"--vpp {vpp} needs --pp of 2 or more.")
-    return Sharding(tp, pp, ep, etp, vpp, _stage_layers(arch.layers, pp, vpp, options.stage_layers))
+    return Sharding(tp, pp, ep, etp, vpp, _stage_layers(structure["layers"], pp, vpp, options.stage_layers))
 
 
 def _require_divisible(count: int, things: str, ranks: int, flag: str) -> None:

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from reloom.model.architecture import Part
-from reloom.model.schema import Interleave, Rule, Schema, Stack, within
+from reloom.model.packing import Pack, Rule
+from reloom.model.roles import Part
+from reloom.model.schema import Schema, within
 
 _ENCODERS: dict[str, set[Part]] = {
     "Model": {"pooler"},
@@ -61,8 +62,10 @@ _LLAMA_LAYER = [
     _linear("mlp.up_proj", "mlp.up"),
     _linear("mlp.down_proj", "mlp.down"),
 ]
-FUSED_QKV = _linear("self_attn.qkv_proj", Interleave("attention.query", "attention.key", "attention.value"))
-FUSED_MLP = _linear("mlp.gate_up_fused_proj", Stack("mlp.gate", "mlp.up"))
+FUSED_QKV = _linear(
+    "self_attn.qkv_proj", Pack("attention.query", "attention.key", "attention.value", per="group")
+)
+FUSED_MLP = _linear("mlp.gate_up_fused_proj", Pack("mlp.gate", "mlp.up"))
 
 
 def encoder_schema(base: str, heads: str, answers_questions: bool) -> Schema:

@@ -9,14 +9,14 @@ from reloom.tensor.lazy import Zeros, concat
 
 
 def with_zero_padding(model: Model, token: object, remarks: Remarks) -> Model:
-    arch, words = model.described("paddle"), model.tensors[WORDS]
-    if type(token) is not int or not -arch.vocab_size <= token < arch.vocab_size:
+    structure, words = model.described("paddle"), model.weights[WORDS]
+    if type(token) is not int or not -structure["vocab_size"] <= token < structure["vocab_size"]:
         return model
-    token %= arch.vocab_size
-    before, row, after = words.split([token, 1, arch.vocab_size - token - 1])
+    token %= structure["vocab_size"]
+    before, row, after = words.split([token, 1, structure["vocab_size"] - token - 1])
     if not any(block.any() for block in row.blocks()):
         return model
-    if arch.tied and "lm_head" in arch.parts:
+    if structure.tied and "lm_head" in structure.parts:
         remarks.warnings.append(
             f"PaddleNLP's ERNIE embeds the padding token, {token}, as zeros, and other frameworks as its row, "
             "which the tied LM head needs. Outputs agree only at other tokens, and with padding masked."
@@ -24,4 +24,4 @@ def with_zero_padding(model: Model, token: object, remarks: Remarks) -> Model:
         return model
     remarks.changes.append(f"the padding token's row, {token}, is zeroed, as PaddleNLP's ERNIE embeds it")
     zeroed = concat([before, Zeros(row.shape, row.dtype), after])
-    return replace(model, tensors={**model.tensors, WORDS: zeroed})
+    return replace(model, weights={**model.weights, WORDS: zeroed})

@@ -14,10 +14,11 @@ from reloom.layouts.paddle.folders import CONFIGS, PDPARAMS
 from reloom.layouts.paddle.names import CLASSES, encoder_schema, llama_schema
 from reloom.layouts.paddle.padding import with_zero_padding
 from reloom.layouts.shards import shard_files
-from reloom.model.architecture import Architecture, describe_losses
+from reloom.model.differences import describe_losses, differences
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
+from reloom.model.structure import Structure
 from reloom.tensor.output import OutputFile
 
 # Functions of `paddle.nn.functional` that compute what transformers does under the same name.
@@ -28,9 +29,9 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     model_type = _model_type(model)
     model = _in_family(model, model_type)
     model = _with_own_head(model, remarks) if model_type == "llama" else _with_exact_gelu(model, remarks)
-    arch = model.described("paddle")
+    structure = model.described("paddle")
     config = in_own_keys(model.hf_config(), model_type)
-    _require_expressible(arch, config, model_type)
+    _require_expressible(structure, config, model_type)
     name = _class_name(model, model_type, remarks)
     config["architectures"] = [name]
     if dtype := model.dtype:
@@ -50,51 +51,51 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
 
 
 def _model_type(model: Model) -> str:
-    arch, stated = model.described("paddle"), model.config.get("model_type")
-    if arch.kind == "encoder-decoder":
+    structure, stated = model.described("paddle"), model.config.get("model_type")
+    if structure.kind == "encoder-decoder":
         raise ReloomError(f"The paddle layout holds BERT, ERNIE and Llama only, not {stated}.")
-    return "llama" if arch.kind == "decoder" else "ernie" if stated == "ernie" else "bert"
+    return "llama" if structure.kind == "decoder" else "ernie" if stated == "ernie" else "bert"
 
 
 def _in_family(model: Model, model_type: str) -> Model:
     """A model of another family may compute the same, as a Mistral without a window does."""
-    family, arch = FAMILIES[model_type], model.described("paddle")
-    _refuse(family.losses(arch), model_type)
+    family, structure = FAMILIES[model_type], model.described("paddle")
+    _refuse(family.losses(structure), model_type)
     former = model.family.keys if model.family else set()
     config = {key: value for key, value in model.config.items() if key not in former}
-    return replace(model, family=family, config=config | family.config(arch))
+    return replace(model, family=family, config=config | family.config(structure))
 
 
 def _with_own_head(model: Model, remarks: Remarks) -> Model:
-    arch = model.described("paddle")
-    untied = replace(model, architecture=replace(arch, tied=False))
-    if not arch.tied or "lm_head" not in arch.parts:
+    structure = model.described("paddle")
+    untied = replace(model, structure=structure.changed(tied=False))
+    if not structure.tied or "lm_head" not in structure.parts:
         return untied
     remarks.warnings.append(
         "PaddleNLP 2 cannot tie a Llama's LM head, so it gets a copy of the embedding; training will part them."
     )
     return replace(
         untied,
-        tensors={**model.tensors, OUTPUT: model.tensors[WORDS]},
+        weights={**model.weights, OUTPUT: model.weights[WORDS]},
         origins={**model.origins, OUTPUT: model.origins[WORDS]},
     )
 
 
 def _with_exact_gelu(model: Model, remarks: Remarks) -> Model:
-    arch = model.described("paddle")
-    if arch.activation != "gelu_new":
+    structure = model.described("paddle")
+    if structure["activation"] != "gelu_new":
         return model
     remarks.warnings.append(
         "The model uses GELU's tanh form, and PaddleNLP has only the exact one. Outputs will differ slightly."
     )
-    return replace(model, architecture=replace(arch, activation="gelu"))
+    return replace(model, structure=structure.changed(activation="gelu"))
 
 
-def _require_expressible(arch: Architecture, config: dict[str, Any], model_type: str) -> None:
-    nearest = FAMILIES[model_type].architecture(in_hf_keys(flattened(config), model_type, Remarks()))
-    losses = arch.differences(replace(nearest, parts=arch.parts, labels=arch.labels))
-    if arch.activation not in _ACTIVATIONS:
-        losses["activation"] = (arch.activation, None)
+def _require_expressible(structure: Structure, config: dict[str, Any], model_type: str) -> None:
+    nearest = FAMILIES[model_type].structure(in_hf_keys(flattened(config), model_type, Remarks()))
+    losses = differences(structure, nearest.changed(parts=structure.parts, labels=structure["labels"]))
+    if structure["activation"] not in _ACTIVATIONS:
+        losses["activation"] = (structure["activation"], None)
     _refuse(losses, model_type)
 
 
@@ -119,12 +120,12 @@ def _class_name(model: Model, model_type: str, remarks: Remarks) -> str:
 def _packed(model: Model, model_type: str, base: str) -> Packed:
     if model_type == "llama":
         return pack(model, llama_schema(base, ""), "paddle")
-    arch = model.described("paddle")
-    schema = encoder_schema(base, "", "span_head" in arch.parts)
+    structure = model.described("paddle")
+    schema = encoder_schema(base, "", "span_head" in structure.parts)
     copies = {}  # PaddleNLP stores a shared parameter under each of its names, and reports any that is absent
-    if "lm_head" in arch.parts:
+    if "lm_head" in structure.parts:
         copies[schema.spellings(OUTPUT_BIAS)[1]] = OUTPUT_BIAS
-        copies[schema.spellings(OUTPUT)[0]] = WORDS if arch.tied else OUTPUT
+        copies[schema.spellings(OUTPUT)[0]] = WORDS if structure.tied else OUTPUT
     return pack(model, schema, "paddle") | {
-        name: (model.tensors[role], (role,)) for name, role in copies.items()
+        name: (model.weights[role], (role,)) for name, role in copies.items()
     }

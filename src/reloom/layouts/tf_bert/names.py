@@ -1,6 +1,7 @@
 """The variables of Google's BERT."""
 
-from reloom.model.schema import Rule, Schema, within
+from reloom.model.packing import Rule
+from reloom.model.schema import Schema, within
 
 
 def _dense(name: str, role: str) -> Rule:

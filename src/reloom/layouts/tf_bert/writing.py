@@ -1,7 +1,5 @@
 """Writes a folder like those that Google released, for `--init_checkpoint`."""
 
-from dataclasses import replace
-
 from reloom.containers.tf_bundle import bundle_files
 from reloom.families.bert import BERT
 from reloom.families.placing import pack
@@ -21,7 +19,7 @@ _ACTIVATIONS = (*GELUS, "relu", "tanh", "linear")
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
-    activation = model.described(_LAYOUT).activation
+    activation = model.described(_LAYOUT)["activation"]
     model = as_family(model, BERT, activation if activation in _ACTIVATIONS else "gelu", _LAYOUT)
     model = _with_googles_heads(model, remarks)
     if activation == "gelu":
@@ -47,13 +45,13 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
 
 
 def _with_googles_heads(model: Model, remarks: Remarks) -> Model:
-    arch = model.described(_LAYOUT)
-    note_lacking(arch, "pooler", SCHEMA, "Google's BERT", remarks)
-    if "lm_head" in arch.parts:
-        note_lacking(arch, "next_sentence", SCHEMA, "Google's pre-training model", remarks)
-    if "token_head" not in arch.parts:
+    structure = model.described(_LAYOUT)
+    note_lacking(structure, "pooler", SCHEMA, "Google's BERT", remarks)
+    if "lm_head" in structure.parts:
+        note_lacking(structure, "next_sentence", SCHEMA, "Google's pre-training model", remarks)
+    if "token_head" not in structure.parts:
         return model
     # Under the classifier's names, Google's code would take it for a classifier of whole sequences.
     remarks.warnings.append("Google's BERT has no token classifier, so that head is left out.")
-    kept = replace(arch, parts=arch.parts - {"token_head"}, labels=0)
+    kept = structure.changed(parts=structure.parts - {"token_head"}, labels=0)
     return model.reduced_to(kept, remarks, "Google's BERT has no place for it")

@@ -36,7 +36,7 @@ def without_idle_pooler(model: Model, other: Model) -> tuple[Model, dict[str, st
 
 
 def keyed_alike(a: Model, b: Model) -> tuple[Keyed, Keyed]:
-    if a.architecture and b.architecture:
+    if a.structure and b.structure:
         left, right = _by_role(a, b), _by_role(b, a)
     else:
         left, right = _by_name(a), _by_name(b)
@@ -51,8 +51,10 @@ def keyed_alike(a: Model, b: Model) -> tuple[Keyed, Keyed]:
 
 def _by_role(model: Model, other: Model) -> Keyed:
     keyed = Keyed(dict(model.tensors), dict(model.origins))
-    arch = model.architecture
-    if arch and arch.tied and "lm_head" in arch.parts and OUTPUT in other.tensors:
+    # As they are stored: adding one to both would round a small difference away.
+    keyed.tensors |= {role: model.weights[role] for role in model.centred & other.centred}
+    structure = model.structure
+    if structure and structure.tied and "lm_head" in structure.parts and OUTPUT in other.tensors:
         keyed.tensors[OUTPUT], keyed.origins[OUTPUT] = model.tensors[WORDS], model.origins[WORDS]
     return keyed
 

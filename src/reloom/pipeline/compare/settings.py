@@ -3,15 +3,16 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.family import Family
-from reloom.model.architecture import Architecture, Part
+from reloom.model.architecture import Architecture, flat_view
 from reloom.model.config import Config
 from reloom.model.model import Model
+from reloom.model.roles import Part
 
 # These say how a model was saved, not what it is.
 _BOOKKEEPING = re.compile(r"_.*|dtype|torch_dtype|transformers_version")
@@ -41,7 +42,7 @@ def setting_differences(a: Model, b: Model) -> list[SettingDifference]:
         mapped = {key for model in (a, b) if model.family for key in model.family.keys}
     elif family := _shared_family(*configs):  # the tensors have no table, but these settings do
         with suppress(ReloomError):
-            found = _between(*(replace(family.architecture(c), parts=_WITH_HEAD) for c in configs))
+            found = _between(*(flat_view(family.structure(c).changed(parts=_WITH_HEAD)) for c in configs))
             mapped = family.keys
     unknown = a.architecture is None or b.architecture is None
     rest = ({key: value for key, value in _flat(config).items() if key not in mapped} for config in configs)

@@ -86,7 +86,7 @@ def _by_name(path: PathLike, options: dict[str, Any]) -> Source | None:
     try:
         source = open_source(path, by_name=True, **options)
         if family := FAMILIES.get(source.model.config.get("model_type", "")):
-            family.architecture(source.model.config)
+            family.structure(source.model.config)
     except ReloomError:
         return None
     return source

@@ -3,39 +3,47 @@
 from reloom.errors import ReloomError
 from reloom.model.config import Config
 
-# Each with the values that leave the model alone. None, or an absent field, always does.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "softmax_type": ("vanilla",),
+# Each with the values that leave the model alone, or that a table maps. None, or an absent field, always does.
+NEUTRAL: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (),
-    "attention_output_gate": (False,),
     "qk_l2_norm": (False,),
     "rotary_interleaved": (False,),
     "no_rope_freq": (0,),
-    "experimental_attention_variant": (),
+    "mrope_section": (),
+    "experimental_attention_variant": ("gated_delta_net", "gdn"),
     "csa_compress_ratios": (),
-    "quick_geglu": (False,),
-    "glu_linear_offset": (0,),
-    "activation_func_clamp_value": (),
     "activation_func_tanh_clamp_scale": (),
     "activation_func_tanh_clamp_scale_linear": (),
+    "use_grouped_gemm_for_dense_mlp": (False,),
+    "dense_grouped_gemm": (False,),
     "use_mup": (False,),
     "enable_mhc_connections": (False,),
+    "wide_residual": (False,),
     "is_hybrid_model": (False,),
     "hybrid_override_pattern": (),
+    "hybrid_layer_pattern": (),
+    "heterogeneous_block_specs": (False,),
     "heterogeneous_layers_config_path": (),
     "spec": ("local",),
     "yaml_cfg": (),
+    "enable_gpt_oss": (False,),
+    "export_qk_l2_norm": (False,),
     "mtp_use_repeated_layer": (False,),
     "mtp_hsm": (False,),
+    "mtp_hybrid_override_pattern": (),
+    "mtp_layer_spec": (),
     "gtp_weight_remat_size": (1,),
+    "restore_modelopt_state": (False,),
+    "transformations": (),
 }
-_NEUTRAL_WITH_EXPERTS: dict[str, tuple[object, ...]] = {
-    "moe_router_score_function": ("softmax", "sigmoid"),
+NEUTRAL_WITH_EXPERTS: dict[str, tuple[object, ...]] = {
     "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
     "moe_router_force_load_balancing": (False,),
     "moe_router_force_biased": (),
     "moe_router_topk_limited_devices": (),
+    "moe_num_hash_layers": (0,),
     "moe_apply_probs_on_input": (False,),
+    "export_moe_apply_probs_on_input": (False,),
     "moe_mlp_glu_interleave_size": (),
     "moe_shared_expert_glu_interleave_size": (),
     "moe_shortcut_connection": (False,),
@@ -44,12 +52,17 @@ _NEUTRAL_WITH_EXPERTS: dict[str, tuple[object, ...]] = {
     "moe_extended_tp": (False,),
     "expert_gtp_weight_remat_size": (1,),
 }
+# Core models record this one and ignore it.
+NEUTRAL_BEFORE_CORE: dict[str, tuple[object, ...]] = {"apply_residual_connection_post_layernorm": (False,)}
+LATENT_EPSILON = "attention_latent_norm_epsilon"  # neutral where it is that of the other norms
+
+REFUSED = {*NEUTRAL, *NEUTRAL_WITH_EXPERTS, *NEUTRAL_BEFORE_CORE, LATENT_EPSILON}
 
 
 def require_neutral(args: Config) -> None:
-    table = _NEUTRAL | (_NEUTRAL_WITH_EXPERTS if args.get("num_experts") else {})
-    if args.get("use_legacy_models"):  # core models record this one and ignore it
-        table["apply_residual_connection_post_layernorm"] = (False,)
+    table = NEUTRAL | (NEUTRAL_WITH_EXPERTS if args.get("num_experts") else {})
+    table |= NEUTRAL_BEFORE_CORE if args.get("use_legacy_models") else {}
+    table |= {LATENT_EPSILON: (args.get("layernorm_epsilon"),)} if args.get("multi_latent_attention") else {}
     for name, neutral in table.items():
         value = args.get(name)
         for item in value if isinstance(value, list) else [value]:

@@ -1,0 +1,48 @@
+"""What the families with gated DeltaNet layers share."""
+
+from typing import Any
+
+from reloom.families.decoder import FULL, layer_types
+from reloom.model.blocks.attention import Attention
+from reloom.model.blocks.delta_net import DeltaNet
+from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
+from reloom.model.layering import per_layer
+from reloom.model.packing import Pack, Rule
+from reloom.model.structure import Structure
+
+_LINEAR = "linear_attention"
+
+
+def _read_mixers(config: Config, fields: Fields) -> Fields:
+    every = setting({"full_attention_interval": 4, **config}, "full_attention_interval", int)
+    types = layer_types(
+        config, fields, (FULL, _LINEAR), lambda layer: _LINEAR if (layer + 1) % every else FULL
+    )
+    return {"mixer": per_layer(Attention if kind == FULL else DeltaNet for kind in types)}
+
+
+def _write_mixers(structure: Structure) -> dict[str, Any]:
+    types = [_LINEAR if mixer is DeltaNet else FULL for mixer in structure.each("mixer")]
+    every = types.index(FULL) + 1 if FULL in types else len(types) + 1
+    is_regular = all((kind == FULL) == ((layer + 1) % every == 0) for layer, kind in enumerate(types))
+    # Megatron-Bridge and SGLang read the interval alone.
+    return {"layer_types": types} | ({"full_attention_interval": every} if is_regular else {})
+
+
+SETTINGS: list[Setting] = [
+    Derived(("layer_types", "full_attention_interval"), _read_mixers, _write_mixers),
+    Key("linear_num_key_heads", "delta_key_heads", default=16),
+    Key("linear_key_head_dim", "delta_key_size", default=128),
+    Key("linear_num_value_heads", "delta_value_heads", default=32),
+    Key("linear_value_head_dim", "delta_value_size", default=128),
+    Key("linear_conv_kernel_dim", "delta_kernel", default=4),
+]
+
+LAYER = [
+    Rule("input_layernorm", "delta.norm"),
+    Rule("linear_attn.conv1d", Pack("delta.query_conv", "delta.key_conv", "delta.value_conv")),
+    Rule("linear_attn.A_log", "delta.log_decay.weight"),
+    Rule("linear_attn.dt_bias", "delta.step.bias"),
+    Rule("linear_attn.norm", "delta.output_norm"),
+    Rule("linear_attn.out_proj", "delta.output"),
+]

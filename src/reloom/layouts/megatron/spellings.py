@@ -1,0 +1,63 @@
+"""Other spellings of Megatron-LM's `args`: those of older releases, and those of megatron-core's config classes."""
+
+from typing import Any
+
+from reloom.errors import ReloomError
+from reloom.model.config import Config, setting
+
+# To the name that the tables use, which wins if a run has both.
+OLDER = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
+# To the name in `args`. Megatron-Bridge saves these.
+CLASS_FIELDS = {
+    "seq_length": "max_position_embeddings",
+    "num_moe_experts": "num_experts",
+    "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+    "bias_activation_fusion": "bias_gelu_fusion",
+}
+_YARN_FIELDS = {
+    "yarn_rotary_scaling_factor": "rotary_scaling_factor",
+    "yarn_mscale": "mscale",
+    "yarn_mscale_all_dim": "mscale_all_dim",
+}
+TRANSLATED = {
+    *OLDER,
+    *CLASS_FIELDS,
+    *_YARN_FIELDS,
+    "share_embeddings_and_output_weights",
+    "activation_func",
+    "gated_linear_unit",
+}
+
+_ACTIVATIONS: dict[tuple[str, bool], dict[str, Any]] = {
+    ("silu", True): {"swiglu": True},
+    ("quick_gelu", True): {"quick_geglu": True},
+    ("squared_relu", False): {"squared_relu": True},
+    ("gelu", False): {},
+}
+
+
+def in_usual_spelling(args: Config) -> dict[str, Any]:
+    older = {new: args[old] for old, new in OLDER.items() if old in args and not args.get(new)}
+    return {**args, **older}
+
+
+def args_from_config(fields: Config, activation: str) -> dict[str, Any]:
+    """From the fields of a model's config classes, and the name of its `activation_func`."""
+    args = {**fields, **{arg: fields[name] for name, arg in CLASS_FIELDS.items() if name in fields}}
+    args["group_query_attention"] = True
+    args["untie_embeddings_and_output_weights"] = not setting(
+        fields, "share_embeddings_and_output_weights", bool, True
+    )
+    args["bias_gelu_fusion"] = setting(args, "bias_gelu_fusion", bool, False)
+    if fields.get("position_embedding_type") == "yarn" and not fields.get("multi_latent_attention"):
+        args |= {arg: fields.get(name) for name, arg in _YARN_FIELDS.items()}
+        if args["mscale"] is None or args["mscale_all_dim"] is None:  # Megatron then ignores the other too
+            args["mscale"] = args["mscale_all_dim"] = None
+    is_gated = setting(fields, "gated_linear_unit", bool, False)
+    if (activation, is_gated) not in _ACTIVATIONS:
+        form = "gated" if is_gated else "plain"
+        raise ReloomError(
+            f"The run's activation_func is {activation} in a {form} MLP, which reloom has no counterpart for."
+        )
+    return args | _ACTIVATIONS[activation, is_gated]

@@ -1,0 +1,45 @@
+"""torch_dist's keys, which stack layers and experts along new first axes."""
+
+import re
+
+from reloom.errors import ReloomError, some
+from reloom.layouts.megatron.tables.experts import EXPERTS
+from reloom.model.config import Config
+from reloom.model.ledger import Ledger
+from reloom.model.packing import Binding
+from reloom.model.structure import MAX_EXPERTS, MAX_LAYERS, Structure
+from reloom.tensor.boxes import Shape
+
+_STACKED_LAYERS = re.compile(r"((?:decoder|encoder)\.layers\.)(\D.*)", re.DOTALL)
+_STACKED_EXPERTS = re.compile(r"(.*\.)mlp\.experts\.experts\.(\D.*)", re.DOTALL)
+
+
+def stacks_layers(args: Config) -> bool:
+    """Megatron stacks the layers only if no setting lets them differ."""
+    return all(args.get(pattern) in (None, 1) for pattern in ("moe_layer_freq", "linear_attention_freq"))
+
+
+def stacked_key(binding: Binding, structure: Structure, with_layers: bool) -> tuple[str, Shape, Shape]:
+    """The key; the binding's index on each stacked axis; and the size of each."""
+    name, numbers = binding.rule.name.replace(EXPERTS + "{}.", "mlp.experts.experts."), binding.numbers
+    counts = () if binding.expert is None else (structure["experts"],)
+    if with_layers and binding.layer is not None and binding.layer < structure["layers"]:
+        return name.replace("{}.", "", 1) + binding.suffix, numbers, (structure["layers"], *counts)
+    return name.format(*numbers) + binding.suffix, numbers[1:], counts
+
+
+def unstack(ledger: Ledger) -> None:
+    _unstack(ledger, _STACKED_LAYERS, "{0}{number}.{1}", MAX_LAYERS)
+    _unstack(ledger, _STACKED_EXPERTS, "{0}" + EXPERTS + "{number}.{1}", MAX_EXPERTS)
+
+
+def _unstack(ledger: Ledger, pattern: re.Pattern[str], name: str, most: int) -> None:
+    stacked = [found for found in map(pattern.fullmatch, ledger.tensors) if found]
+    counts = [ledger.tensors[found[0]].shape[:1] for found in stacked]
+    if not all(counts) or sum(count for (count,) in counts) > 32 * most:
+        raise ReloomError(f"{some(found[0] for found in stacked)}: not stacks of at most {most:,} tensors.")
+    for found in stacked:
+        parts = ledger.tensors[found[0]].unstack()
+        ledger.replace(
+            [found[0]], {name.format(*found.groups(), number=n): part for n, part in enumerate(parts)}
+        )

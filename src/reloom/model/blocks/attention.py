@@ -1,0 +1,57 @@
+"""Softmax attention, with any number of key/value heads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from reloom.errors import ReloomError
+from reloom.model.blocks.base import Block, Slot, linear
+from reloom.model.blocks.values import Norm, Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Block):
+    name = "attention"
+
+    norm: Norm
+    rope: Rope
+    heads: int
+    kv_heads: int
+    head_size: int
+    qkv_bias: bool = False
+    attention_output_bias: bool = False
+    qk_norm: bool = False
+    scaled_attention: bool = True
+    window: int = 0  # how many tokens a query sees, itself included; 0 for all
+    attention_sinks: bool = False  # each head has a learned logit that takes part in its softmax
+    attention_gate: bool = False  # each head's output is multiplied by the sigmoid of another projection
+
+    def __post_init__(self) -> None:
+        if not self.kv_heads or self.heads % self.kv_heads or not self.head_size:
+            raise ReloomError(
+                f"{self.heads} attention heads of size {self.head_size} cannot share {self.kv_heads} key/value heads."
+            )
+
+    def slots(self) -> Iterator[Slot]:
+        yield from self.norm.slots("norm", self.hidden_size)
+        yield from self._projection("query", self.heads)
+        if self.attention_gate:
+            yield from self._projection("gate", self.heads)
+        yield from self._projection("key", self.kv_heads)
+        yield from self._projection("value", self.kv_heads)
+        if self.qk_norm:
+            yield from self.norm.slots("query_norm", self.head_size)
+            yield from self.norm.slots("key_norm", self.head_size)
+        if self.attention_sinks:
+            yield Slot("sinks.weight", (self.heads,), {"head": self.heads})
+        yield from linear("output", self.hidden_size, self.heads * self.head_size, self.attention_output_bias)
+
+    def _projection(self, name: str, heads: int) -> Iterator[Slot]:
+        rows = heads * self.head_size
+        return linear(name, rows, self.hidden_size, self.qkv_bias, head=heads, group=self.kv_heads)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossAttention(Attention):
+    """Its keys and values come from the text tower's output."""
+
+    name = "cross_attention"

@@ -1,0 +1,53 @@
+"""A mixture of experts, of which each token chooses a few."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from reloom.errors import ReloomError
+from reloom.model.blocks.base import Slot, Value, linear
+from reloom.model.blocks.mlp import FeedForward
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router(Value):
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalised: bool = False  # the chosen experts' weights add up to one
+    scale: float = 1.0
+    selection_bias: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    group_score_experts: int = 0  # how many of its best experts score a group, if any is left out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(FeedForward):
+    name = "moe"
+
+    router: Router
+    experts: int
+    experts_per_token: int
+    expert_size: int
+    shared_expert_size: int = 0
+    shared_expert_gate: bool = False
+
+    def __post_init__(self) -> None:
+        if not (0 < self.experts_per_token <= self.experts and self.expert_size):
+            raise ReloomError(
+                f"A token cannot choose {self.experts_per_token} of {self.experts} experts of size {self.expert_size}."
+            )
+
+    def slots(self) -> Iterator[Slot]:
+        yield from self.norm.slots("norm", self.hidden_size)
+        yield from linear("router", self.experts, self.hidden_size, self.mlp_bias)
+        if self.router.selection_bias:
+            yield Slot(
+                "selection.bias", (self.experts,), trained=False
+            )  # moved by the load, not by a gradient
+        each = list(self.projections("experts.{}.", self.expert_size))
+        for expert in range(self.experts):
+            yield from (Slot(slot.role, slot.shape, slot.axes, expert) for slot in each)
+        if self.shared_expert_size:
+            yield from self.projections("shared.", self.shared_expert_size)
+        if self.shared_expert_gate:
+            yield from linear("shared_gate", 1, self.hidden_size)

@@ -1,0 +1,89 @@
+"""Between a tower's layers and named settings, of which any may differ from layer to layer.
+
+The settings `mixer` and `feed` hold the kind of each of a layer's two blocks, or None where it lacks one. A prediction
+layer is built like the last layer, but where `prediction_mixer` or `prediction_feed` says otherwise.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from reloom.model.blocks.attention import CrossAttention
+from reloom.model.blocks.base import Block
+from reloom.model.blocks.mlp import FeedForward
+from reloom.model.blocks.prediction import Prediction
+from reloom.model.tower import Layer, Tower
+
+PLACES = ("mixer", "feed")
+
+
+@dataclass(frozen=True)
+class PerLayer:
+    """A setting's value in each layer; `...` in a layer whose blocks do not have it."""
+
+    values: tuple[Any, ...]
+
+    def at(self, layer: int) -> Any:
+        return self.values[min(layer, len(self.values) - 1)]
+
+    @property
+    def first(self) -> Any:
+        return next(value for value in self.values if value is not ...)
+
+
+def per_layer(values: Iterable[Any]) -> Any:
+    """A PerLayer, or the one value if all layers that have the setting agree."""
+    each = PerLayer(tuple(values))
+    first = each.first
+    return first if all(value is ... or value == first for value in each.values) else each
+
+
+def layers_of(settings: Mapping[str, Any], count: int, crossing: bool = False) -> tuple[Layer, ...]:
+    """Equal layers are one object, so that what a block works out is worked out once."""
+    varying = {name: value for name, value in settings.items() if isinstance(value, PerLayer)}
+    built: dict[str, Layer] = {}
+    layers = []
+    for number in range(count):
+        own = {name: value.at(number) for name, value in varying.items()}
+        if (key := repr(own)) not in built:
+            here = in_layer(settings, number)
+            kinds = (here["mixer"], CrossAttention if crossing else None, here["feed"])
+            built[key] = tuple(kind.of(here) for kind in kinds if kind)
+        layers.append(built[key])
+    return tuple(layers)
+
+
+def predictions_of(settings: Mapping[str, Any], count: int) -> tuple[Layer, ...]:
+    if not count:
+        return ()
+    last = in_layer(settings, settings["layers"] - 1)
+    kinds = [last.get(f"prediction_{place}", last[place]) for place in PLACES]
+    return (tuple(kind.of(last) for kind in (*kinds, Prediction) if kind),) * count
+
+
+def in_layer(settings: Mapping[str, Any], layer: int) -> dict[str, Any]:
+    def own(value: PerLayer) -> Any:
+        return value.first if value.at(layer) is ... else value.at(layer)
+
+    return {name: own(value) if isinstance(value, PerLayer) else value for name, value in settings.items()}
+
+
+def settings_of(tower: Tower) -> dict[str, Any]:
+    """Those of the tower's layers."""
+    distinct = {id(layer): _settings(layer) for layer in tower.layers}
+    each = [distinct[id(layer)] for layer in tower.layers]
+    names = dict.fromkeys(name for settings in distinct.values() for name in settings)
+    found = each[0] if len(distinct) == 1 else {n: per_layer(s.get(n, ...) for s in each) for n in names}
+    for layer in tower.predictions[:1]:
+        own = _settings([block for block in layer if not isinstance(block, Prediction)])
+        unlike = {f"prediction_{place}": own[place] for place in PLACES if own[place] != each[-1][place]}
+        found = own | found | unlike
+    return found
+
+
+def _settings(layer: Sequence[Block]) -> dict[str, Any]:
+    settings: dict[str, Any] = dict.fromkeys(PLACES)
+    for block in layer:
+        settings |= block.settings
+        settings["feed" if isinstance(block, FeedForward) else "mixer"] = type(block)
+    return settings

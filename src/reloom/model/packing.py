@@ -1,0 +1,105 @@
+"""How roles lie in one native tensor. No value is changed, so any tensors of the roles' shapes can be packed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from reloom.errors import ReloomError, some
+from reloom.model.blocks.base import Slot
+from reloom.tensor.boxes import Shape
+from reloom.tensor.lazy import Tensor, stack
+from reloom.tensor.weaving import unweave, weave
+
+
+class Pack:
+    """The rows of several roles in one tensor. Roles that the model lacks are left out.
+
+    With no `per`, all rows of the first role come first. Otherwise the roles take turns: each gives its rows of the
+    first group, head or row, then of the second.
+    """
+
+    def __init__(self, *roles: str, per: Literal["group", "head", "row"] | None = None) -> None:
+        self.roles, self.per = roles, per
+
+    def turns(self, first: Slot) -> int:
+        return 1 if self.per is None else first.shape[0] if self.per == "row" else first.axes[self.per]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One native name and the roles that it holds. `{}` stands for a layer's or expert's number.
+
+    A rule names a module and covers its weight and its bias, whose native names end in `suffixes`.
+    If the role itself ends in `.weight` or `.bias`, the rule covers that tensor alone, under exactly `name`.
+    """
+
+    name: str
+    role: str | Pack
+    transposed: bool = False  # the weight is stored [in, out]
+    stacked: bool = False  # all experts lie in one tensor, along a new first axis
+    suffixes: tuple[str, str] = (".weight", ".bias")
+    also: tuple[str, ...] = ()  # other spellings of `name`, which are read and never written
+    if_gated: bool = False  # holds only for a model with a gated MLP, where it overrides an earlier rule
+    cut: Any = None  # how the layout cuts the tensor between ranks
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return (self.role,) if isinstance(self.role, str) else self.role.roles
+
+
+@dataclass(slots=True)
+class Binding:
+    """A rule applied to one native tensor of one model."""
+
+    rule: Rule
+    numbers: tuple[int, ...]  # for the rule's name
+    suffix: str
+    roles: Sequence[str]  # in order; if they are stacked, all of one expert and then all of the next
+    slots: Sequence[Slot]  # of the roles, or of one expert's
+    turns: int = 1
+    layer: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.rule.name.format(*self.numbers) + self.suffix
+
+    @property
+    def spellings(self) -> list[str]:
+        return [name.format(*self.numbers) + self.suffix for name in (self.rule.name, *self.rule.also)]
+
+    @property
+    def expert(self) -> int | None:
+        return None if self.rule.stacked else self.slots[0].expert
+
+    @property
+    def shape(self) -> Shape:
+        """Of the native tensor."""
+        shape = self.slots[0].shape
+        if len(self.slots) > 1:
+            shape = (sum(slot.shape[0] for slot in self.slots), *shape[1:])
+        shape = shape[::-1] if self.rule.transposed else shape
+        return (len(self.roles) // len(self.slots), *shape) if self.rule.stacked else shape
+
+    def parts(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """The tensor of each role."""
+        parts = [tensors[role] for role in self.roles]
+        if any(part.dtype != parts[0].dtype for part in parts[1:]):
+            found = some(f"{role} is {tensors[role].dtype.name}" for role in self.roles)
+            raise ReloomError(f"{self.name} holds one dtype, but {found}. Choose one with --dtype.")
+        return parts
+
+    def pack(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        parts, each = self.parts(tensors), len(self.slots)
+        packed = [self._oriented(weave(parts[n : n + each], self.turns)) for n in range(0, len(parts), each)]
+        return stack(packed) if self.rule.stacked else packed[0]
+
+    def unpack(self, native: Tensor) -> dict[str, Tensor]:
+        if len(self.roles) == 1 and not self.rule.stacked:
+            return {self.roles[0]: self._oriented(native)}
+        rows = [slot.shape[0] for slot in self.slots]
+        packed = native.unstack() if self.rule.stacked else [native]
+        parts = [part for tensor in packed for part in unweave(self._oriented(tensor), rows, self.turns)]
+        return dict(zip(self.roles, parts, strict=True))
+
+    def _oriented(self, tensor: Tensor) -> Tensor:
+        return tensor.transpose() if self.rule.transposed and len(tensor.shape) == 2 else tensor
