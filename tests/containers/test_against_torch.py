@@ -8,7 +8,8 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
-from reloom.containers.dcp import Chunked, dcp_files, read_dcp
+from reloom.containers.dcp import read_dcp
+from reloom.containers.dcp_writing import Chunked, dcp_files
 from reloom.containers.safetensors import read_safetensors, safetensors_parts
 from reloom.containers.torch_file import flatten, read_torch_file, torch_file_parts
 from reloom.storage.location import Location

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import reloom
 from reloom import ReloomError
-from reloom.containers.dcp import Chunked, dcp_files
+from reloom.containers.dcp_writing import Chunked, dcp_files
 from reloom.pipeline.planning import plan_conversion
 from reloom.tensor.dtypes import BYTE
 from reloom.tensor.lazy import Zeros

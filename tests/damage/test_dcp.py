@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from reloom import ReloomError
-from reloom.containers.dcp import Chunked, dcp_files, read_dcp
+from reloom.containers.dcp import read_dcp
+from reloom.containers.dcp_writing import Chunked, dcp_files
 from reloom.storage.location import Location
 from tests.damage.bounds import bounded
 from tests.damage.specimens import LAZY

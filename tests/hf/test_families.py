@@ -21,6 +21,7 @@ NOT_ARITHMETIC = re.compile(
     ".*(dropout.*|pdrop|_token_id)|summary_.*|initializer_.*|use_cache|pretraining_tp|reorder_and_upcast_attn"
     "|output_router_logits|router_aux_loss_coef|router_jitter_noise|original_max_position_embeddings"
 )
+IGNORED_BY_ITS_CODE = {"gpt_oss": {"hidden_act"}}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -63,6 +64,7 @@ def own_fields(config_class):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_no_setting_of_transformers_is_overlooked(model_type):
     unmapped = own_fields(transformers.CONFIG_MAPPING[model_type]) - FAMILIES[model_type].keys
+    unmapped -= IGNORED_BY_ITS_CODE.get(model_type, set())
     assert [key for key in unmapped if not NOT_ARITHMETIC.fullmatch(key)] == []
 
 

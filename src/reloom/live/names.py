@@ -57,7 +57,7 @@ def _for_deepspeed(
     for inner in layer.modules():  # the settings that no shape shows
         config = getattr(inner, "config", None)
         if heads := getattr(inner, "num_attention_heads", None) or getattr(config, "heads", None):
-            found["heads"] = heads
+            found["heads"] = found["kv_heads"] = heads
         if hasattr(config, "pre_layer_norm"):
             found["norm_place"] = "pre" if config.pre_layer_norm else "post"  # type: ignore[union-attr]
     _require_same(structure, structure.changed(**found), remarks)

@@ -19,7 +19,8 @@ def dequantise(ledger: Ledger, config: Config) -> dict[str, Any]:
     """Replaces each FP8 weight and its scales by their product. Returns the config of the result."""
     plain = dict(config)
     quantisation = plain.pop("quantization_config", None)
-    if isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4":
+    is_mxfp4 = isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4"
+    if is_mxfp4 and any(name.endswith("_proj_blocks") for name in ledger.tensors):
         _dequantise_mxfp4(ledger)
         quantisation = None
     weights = [name for name, tensor in ledger.tensors.items() if tensor.dtype in _FLOAT8S]
@@ -58,7 +59,7 @@ def _block_size(quantisation: object, weights: list[str]) -> Shape:
         case _:
             method = "an unnamed method"
     raise ReloomError(
-        f"The model is quantised with {method}. reloom dequantises block FP8 and MXFP4 only; "
+        f"The model is quantised with {method}. reloom dequantises block FP8 and gpt-oss's MXFP4 only; "
         "convert the unquantised model."
     )
 
