@@ -1,7 +1,6 @@
 """ExpertChoiceMoE beside plain PyTorch: `python -m benchmarks.expert_choice [--device cuda]`."""
 
 import argparse
-import statistics
 import time
 
 import torch
@@ -56,7 +55,7 @@ def batched(layer, x, gate):
 
 
 def floor(like):
-    """The layer's arithmetic and nothing else, as two large products on the fastest kernel at hand.
+    """The layer's arithmetic and nothing else, as two large prepacked products by oneDNN.
 
     One expert's weights serve all rows, so an eighth as many are read from memory.
     """
@@ -69,18 +68,18 @@ def floor(like):
 def race(title, runners, device, rounds):
     """Runners take turns, so that drift in the machine's speed reaches all alike."""
     times = {name: [] for name in runners}
-    for _ in range(2 + rounds):
+    for _ in range(1 + rounds):
         for name, run in runners.items():
             started = time.perf_counter()
             run()
             torch.get_device_module(device).synchronize()
             times[name].append(time.perf_counter() - started)
-    medians = {name: statistics.median(taken[2:]) for name, taken in times.items()}
+    shortest = {name: min(taken) for name, taken in times.items()}
     print(f"\n{title}\n\n| Method | ms | Speed against the loop |\n|---|---|---|")
-    for name, seconds in medians.items():
-        print(f"| {name} | {seconds * 1e3:.1f} | {medians[LOOP] / seconds:.2f}x |", flush=True)
-    if FLOOR in medians:
-        print(f"\n{OURS} runs at {medians[FLOOR] / medians[OURS]:.0%} of the floor's speed.")
+    for name, seconds in shortest.items():
+        print(f"| {name} | {seconds * 1e3:.1f} | {shortest[LOOP] / seconds:.2f}x |", flush=True)
+    if FLOOR in shortest:
+        print(f"\n{OURS} runs at {shortest[FLOOR] / shortest[OURS]:.0%} of the floor's speed.")
 
 
 def compare(dtype, device, rounds):
@@ -124,7 +123,7 @@ def compare(dtype, device, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
     for dtype in torch.float32, torch.bfloat16:

@@ -12,7 +12,6 @@ import torch
 
 from benchmarks.fuse.engines import load
 from reloom import fuse, unfuse
-from reloom.kernels.fast_linear import MAX_ROWS, kernel_rows
 
 
 def megabytes():
@@ -26,7 +25,9 @@ def megabytes():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    model = load(parser.parse_args().model)
+    parser.add_argument("--precision", choices=["bf16", "int8"])
+    options = parser.parse_args()
+    model = load(options.model)
     ids = torch.ones(1, 16, dtype=torch.long)
     model(ids)
     start = megabytes()
@@ -40,14 +41,12 @@ def main():
 
     linears = sum(each.weight.nbytes for each in model.modules() if isinstance(each, torch.nn.Linear))
     print(f"{'linear weights':42}{linears / 1e6:6.0f} MB")
-    fuse(model)
+    fuse(model, precision=options.precision)
     show("fused")
     model(ids)
     show("after the first call")
-    run_with({kernel_rows(rows) for rows in range(1, MAX_ROWS + 1)})
-    show("after a call for every kernel")
-    run_with([*range(1, 200), *range(201, 2 * MAX_ROWS, 499)])
-    show("after 200 more token counts")
+    run_with([*range(1, 100), *range(101, 4096, 499)])
+    show("after 108 other token counts")
     unfuse(model)
     show("unfused")
 

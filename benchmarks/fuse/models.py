@@ -5,7 +5,6 @@ python -m benchmarks.fuse.models [gpt2 t5-small vit ...]
 
 import argparse
 import copy
-import statistics
 import time
 
 import torch
@@ -49,10 +48,10 @@ def timed(run, model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.manual_seed(0)
-    print(f"float32, {torch.get_num_threads()} threads, median of {options.rounds} rounds")
+    print(f"float32, {torch.get_num_threads()} threads, best of {options.rounds} rounds")
     for case in options.cases:
         loader, name, workloads = CASES[case]
         # Both are copies, so that neither reads its weights from a mapped file.
@@ -64,13 +63,13 @@ def main():
                 wanted, found = run(stock), run(fused)
                 times = [(timed(run, stock), timed(run, fused)) for _ in range(options.rounds)]
             ratios = [before / after for before, after in times]
-            before, after = (statistics.median(column) * 1e3 for column in zip(*times, strict=True))
+            before, after = (min(column) * 1e3 for column in zip(*times, strict=True))
             if wanted.is_floating_point():
                 agreement = f"max error {(found - wanted).abs().max():.0e}"
             else:
                 agreement = "same tokens" if torch.equal(found, wanted) else "DIFFERENT TOKENS"
             print(
-                f"{case:10}{workload:19}{before:7.0f} ms ->{after:6.0f} ms  {statistics.median(ratios):.2f}x"
+                f"{case:10}{workload:19}{before:7.0f} ms ->{after:6.0f} ms  {before / after:.2f}x"
                 f" ({min(ratios):.2f}-{max(ratios):.2f})  {agreement}",
                 flush=True,
             )

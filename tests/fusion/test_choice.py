@@ -20,10 +20,10 @@ def unpinned(ran, monkeypatch):
 @pytest.mark.parametrize(
     ("own", "stock", "winner"),
     [
-        ([1] * 5, [2] * 5, "own"),
-        ([2] * 5, [9, 1, 1, 1, 1], "stock"),  # slow only while it warms up
-        ([9, 9, 9, 1, 9], [2] * 5, "own"),  # disturbed
-        ([1] * 5, [0.99] * 5, "own"),
+        ([1] * 8, [2] * 8, "own"),
+        ([2] * 8, [9, 1] * 4, "stock"),  # slow only while it warms up
+        ([9] * 7 + [1], [2] * 8, "own"),  # disturbed
+        ([1] * 8, [0.99] * 8, "own"),
     ],
 )
 def test_measuring(own, stock, winner, unpinned, monkeypatch):

@@ -1,7 +1,6 @@
 """Turns a stack's layers into one program for the native kernels.
 
-`describe` reads a layer as it is now, on every call. The program depends on those descriptions alone, so it is
-cached by them and cannot go stale.
+`describe` reads a layer as it is now. The program depends on such descriptions alone, so it is cached by them.
 """
 
 import functools

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reloom.fusion import lowering, relative, spans
+from reloom.fusion import lowering, recall, relative, spans
 from reloom.fusion.operators import weight_and_bias
 from reloom.fusion.paths import Call
 from reloom.fusion.watch import attention_backend
@@ -23,7 +23,7 @@ class NativeRun:
         self.library, self.precision, self.hidden = library, precision, first.hidden
         linears.check_input(self.hidden)
         self.operands = Operands(library, self.hidden.dtype, precision)
-        self.layers = layers = tuple([lowering.describe(call.layer.block, self.operands) for call in calls])
+        self.layers = layers = recall.described([call.layer for call in calls], self.operands)
 
         self.size = self.hidden.shape[0], self.hidden.shape[1]
         self.tensors: dict[Hashable, Tensor | None] = {"hidden": self.hidden.float()}

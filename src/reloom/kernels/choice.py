@@ -15,7 +15,7 @@ from reloom.kernels.native.build import INSTRUCTION_SETS
 VARIABLE = "RELOOM_KERNELS"
 _PINS = ("native", "torch", "stock", *(name for sets in INSTRUCTION_SETS.values() for name in sets))
 # Another way must win every round by this much, so that noise seldom decides.
-_ROUNDS, _MARGIN = 5, 0.97
+_ROUNDS, _MARGIN = 4, 0.97
 
 _pin: ContextVar[str | None] = ContextVar("reloom_pin", default=None)
 _chosen: dict[Hashable, str] = {}
@@ -50,13 +50,13 @@ def fastest(work: Hashable, tokens: int, trials: Callable[[], Mapping[str, Calla
 def _measure(trials: Mapping[str, Callable[[], object]]) -> str:
     usual, *rivals = trials
     seconds = dict.fromkeys(trials, math.inf)
-    for turn in range(_ROUNDS):
+    for _ in range(_ROUNDS):
         if not rivals or torch.are_deterministic_algorithms_enabled():
             return usual
         for name in (usual, *rivals):
-            start = perf_counter()
-            trials[name]()
-            seconds[name] = min(seconds[name], perf_counter() - start)
-        if turn:  # the first warms up
-            rivals = [name for name in rivals if seconds[name] < _MARGIN * seconds[usual]]
+            for _ in range(2):  # the first may have to remake a copy of the weights, or warm a cache
+                start = perf_counter()
+                trials[name]()
+                seconds[name] = min(seconds[name], perf_counter() - start)
+        rivals = [name for name in rivals if seconds[name] < _MARGIN * seconds[usual]]
     return min(rivals, key=seconds.__getitem__, default=usual)

@@ -7,6 +7,7 @@ whoever asks for a writable pointer clears it. Memory that an array may already 
 import ctypes
 import threading
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,22 +17,34 @@ from reloom.kernels import private
 
 _marks: weakref.WeakKeyDictionary[UntypedStorage, object] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
+_epoch = 0
 
 
 def stamp_of(weight: Tensor) -> tuple[object, ...]:
     """A value that stays equal only as long as the values of this CPU tensor do."""
+    global _epoch
     storage = weight.untyped_storage()
     # In this order, and with the old mark dropped first, so that no thread pairs it with a new watch.
     mark = _marks.get(storage) if private.is_unwritten(weight) else None
     if mark is None:
         with _lock:
             if not private.is_unwritten(weight):
-                _marks.pop(storage, None)
+                _epoch += _marks.pop(storage, None) is not None
             # torch forbids resizing once NumPy, or a file, shares the memory.
             if storage not in _marks and storage.resizable() and private.watch_for_writes(weight):
                 _marks[storage] = object()
             mark = _marks.get(storage)
     return mark or _checksum(weight), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
+
+
+def epoch() -> int:
+    """Counts the changes that `stamp_of` has come upon, in any weight."""
+    return _epoch
+
+
+def are_unchanged(weights: Iterable[Tensor], since: int) -> bool:
+    """A quick proof, for weights that were stamped during the epoch `since`. False says nothing."""
+    return all(map(private.is_unwritten, weights)) and since == _epoch
 
 
 def make_watchable(parameter: Tensor) -> None:

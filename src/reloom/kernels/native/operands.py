@@ -4,6 +4,7 @@ A weight is read where torch keeps it. Only one that needs another precision or 
 """
 
 import weakref
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -55,7 +56,8 @@ class Norm(NamedTuple):
     gain_offset: float
 
 
-class _Copy(NamedTuple):
+@dataclass(eq=False)
+class _Copy:
     stamp: object
     matrix: Matrix
     memory: list[Tensor]
@@ -80,6 +82,7 @@ class Operands:
         formats = {None: self.own_format, "bf16": abi.BFLOAT16, "int8": abi.INT8}
         self.format = formats[rounds_to(library, precision)]
         self.alive: list[object] = []
+        self.copied: list[tuple[Tensor, object]] = []
 
     def linear(self, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Linear:
         """`weight` is `[out, in]`, or `[in, out]` if `transposed`. A stack of them is joined along `out`."""
@@ -91,7 +94,7 @@ class Operands:
             self.alive.append(weight.untyped_storage())
             matrix = Matrix(format, shape[0], shape[1], address_of(weight))
         else:
-            self.alive.append(copy := _copy_of(weight, format, transposed))
+            self.copied.append((weight, copy := _copy_of(weight, format, transposed)))
             matrix = copy.matrix
         return Linear(matrix, self.vector(bias, matrix.outputs), self.halved)
 

@@ -18,6 +18,8 @@ typedef struct {
     int64_t blocks;
 } Multiplication;
 
+// A format for float32 vectors that hold a quarter as many tokens, and four steps of the depth for each.
+enum { FOLDED = INT8 + 1 };
 enum { MOST_ROWS = 8, LINE_WORDS = 16, BLOCK_WORDS = INT8_BLOCK / 4 };
 
 #define UNROLLED _Pragma("GCC unroll 8")
@@ -30,21 +32,22 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
     UNROLLED for (int r = 0; r < rows; r++)
         scalars[r] = (const uint32_t *)m->scalars + (first_row + least(r, real_rows - 1)) * m->scalar_row_step;
 
-    int64_t block_depth = format == INT8 ? BLOCK_WORDS : m->depth;
+    int64_t fold = format == FOLDED ? 4 : 1, block_depth = format == INT8 ? BLOCK_WORDS : m->depth;
     for (int64_t block = 0, k = 0; k < m->depth; block++) {
         Floats sum[MOST_ROWS][TILE_STRIPS];
         FOR_TILE(r, s) sum[r][s] = splat(0);
         for (int64_t end = least(k + block_depth, m->depth); k < end;) {
             if (m->lookahead) {
-                UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(scalars[r] + m->lookahead + k, 0, 2);
+                UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(scalars[r] + m->lookahead + k * fold);
             }
-            for (int64_t stop = m->lookahead ? least(k + LINE_WORDS, end) : end; k < stop; k++) {
+            for (int64_t stop = m->lookahead ? least(k + LINE_WORDS / fold, end) : end; k < stop; k++) {
                 const uint32_t *vectors = (const uint32_t *)m->vectors + k * m->vector_depth_step;
                 Words x[TILE_STRIPS];
                 UNROLLED for (int s = 0; s < strips; s++) x[s] = *(const Words *)(vectors + s * m->vector_strip_step);
                 FOR_TILE(r, s) {
                     const uint32_t *w = scalars[r] + k * m->scalar_depth_step;
                     if (format == FLOAT32) sum[r][s] += (Floats)x[s] * *(const float *)w;
+                    if (format == FOLDED) sum[r][s] += (Floats)x[s] * splat_four((const float *)w);
                     if (format == BFLOAT16) sum[r][s] = dot_bfloat16(sum[r][s], x[s], *w + (Words){0});
                     if (format == INT8) sum[r][s] = (Floats)dot_int8((Ints)sum[r][s], x[s], *w + (Words){0});
                 }
@@ -67,7 +70,7 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
 
 INLINE void tiles(int format, int strips, const Multiplication *m) {
     // With few registers, the emulated dot products need some for themselves.
-    int rows = REGISTERS == 16 && format != FLOAT32 ? 4 : strips * 2 > TILE_STRIPS ? 6 : MOST_ROWS;
+    int rows = REGISTERS == 16 && (format == BFLOAT16 || format == INT8) ? 4 : strips * 2 > TILE_STRIPS ? 6 : MOST_ROWS;
     for (int64_t row = 0; row < m->rows; row += rows) tile(format, rows, strips, m, row);
 }
 

@@ -24,13 +24,14 @@ int64_t next_task(Worker *worker, int64_t count) {
 }
 
 static int64_t workspace_vectors(const Call *call) { return pieces(call->capacity, LANES) * call->features; }
+static int64_t scratch_vectors(const Call *call) { return most(attention_scratch(call), product_scratch(call)); }
 
 static void work(void *shared) {
     const Call *call = shared;
     Worker worker = {.call = call, .number = call->thread_number(), .threads = call->thread_count()};
     worker.queues = (Queue *)call->memory;
     worker.workspace = (Floats *)(worker.queues + call->threads);
-    worker.scratch = worker.workspace + workspace_vectors(call) + worker.number * attention_scratch(call);
+    worker.scratch = worker.workspace + workspace_vectors(call) + worker.number * scratch_vectors(call);
     for (int64_t first = 0, end = 0; first < call->sequences; first = end) {
         worker.first_token = start_of(call, first);
         while (end < call->sequences && start_of(call, end + 1) - worker.first_token <= call->capacity) end++;
@@ -44,7 +45,7 @@ static void work(void *shared) {
 }
 
 __attribute__((visibility("default"))) int64_t reloom_memory(const Call *call) {
-    int64_t vectors = workspace_vectors(call) + call->threads * attention_scratch(call);
+    int64_t vectors = workspace_vectors(call) + call->threads * scratch_vectors(call);
     return call->threads * sizeof(Queue) + vectors * sizeof(Floats);
 }
 

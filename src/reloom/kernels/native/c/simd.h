@@ -39,6 +39,17 @@ INLINE Floats at_least(Floats x, Floats limit) { return vmaxq_f32(x, limit); }
 INLINE Floats at_most(Floats x, Floats limit) { return vminq_f32(x, limit); }
 #endif
 
+// Four consecutive values, over and over.
+INLINE Floats splat_four(const float *x) {
+#if defined(__AVX512F__)
+    return _mm512_broadcast_f32x4(_mm_loadu_ps(x));
+#elif defined(__AVX2__)
+    return _mm256_broadcast_ps((const __m128 *)x);
+#else
+    return vld1q_f32(x);
+#endif
+}
+
 // Writes lanes [from, to) alone: another thread may own the others.
 INLINE void store_lanes(Floats *target, Floats x, int from, int to) {
 #ifdef __AVX512F__

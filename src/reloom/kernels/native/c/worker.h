@@ -48,4 +48,5 @@ void step_load(Worker *, const Step *), step_store(Worker *, const Step *);
 void step_norm(Worker *, const Step *), step_rotate(Worker *, const Step *);
 void step_convert(Worker *, const Step *), step_product(Worker *, const Step *);
 void step_attend(Worker *, const Step *);
-int64_t attention_scratch(const Call *call);  // in vectors, for each thread
+// In vectors, for each thread.
+int64_t attention_scratch(const Call *call), product_scratch(const Call *call);
