@@ -153,7 +153,8 @@ def test_megatron_bridge_run_config(hf_folder, tmp_path):
     run = bridge_run(source)
     (run / "release" / "tokenizer").mkdir()
     (run / "release" / "tokenizer" / "tokenizer.json").write_text("{}")
-    assert assert_holds(run, source).warnings == []
+    [warning] = assert_holds(run, source).warnings
+    assert "seq_length, 64" in warning
     assert torch.equal(first_output(loaded(tmp_path / "back")), first_output(loaded(source)))
     assert (tmp_path / "back" / "tokenizer.json").exists()
 

@@ -1,11 +1,16 @@
 """Hashes of what reloom writes for each golden case and recipe.
 
 `released.json` holds those of the released version. To record it again, put that version's `src` on PYTHONPATH and run
-`python -m tests.released.fingerprints`.
+`python -m tests.released.fingerprints released.json`.
+
+`judged.json` holds those of the recipes that came later. Add one with `python -m tests.released.fingerprints
+judged.json RECIPE`, and only once the real Megatron has computed transformers' logits from it.
 """
 
+import contextlib
 import hashlib
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,11 +21,12 @@ from tests.files import GOLDEN, editing_tensors
 from tests.megatron.runs import load_written_file
 from tests.models import saved
 
-RECORD = Path(__file__).with_name("released.json")
+FOLDER = Path(__file__).parent
 
 # Corrections since the release. These are left out of the hashes, and each has a test of its own.
-ADDED_ARGS = set()
-CORRECTED_CONFIG_KEYS = set()
+ADDED_ARGS = {"attention_dropout", "hidden_dropout", "moe_aux_loss_coeff", "rank", "world_size"}
+CORRECTED_CONFIG_KEYS = {"attention_dropout", "attn_pdrop", "resid_pdrop", "router_aux_loss_coef"}
+CORRECTED_CONFIG_KEYS |= {"attention_probs_dropout_prob", "hidden_dropout_prob"}
 RENAMED_MODULE = ".mtp_model_layer."
 
 TARGETS = {
@@ -83,28 +89,29 @@ def _described(value):
     return value
 
 
-def record(names):
-    lines = []
-    for name in names:
+def record(file, names):
+    found = recorded(file)
+    for name in names or list(found):
+        found[name] = {}
         with tempfile.TemporaryDirectory() as scratch:
             source, options = source_of(name, Path(scratch, "source"))
             for target in TARGETS:
-                try:
-                    found = fingerprint(source, options, target, Path(scratch, target))
-                except reloom.ReloomError:
-                    continue
-                lines.append(f"{json.dumps(f'{name} to {target}')}: {json.dumps(found)}")
-    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+                with contextlib.suppress(reloom.ReloomError):
+                    found[name][target] = fingerprint(source, options, target, Path(scratch, target))
+    lines = [
+        f'"{name} to {to}": {json.dumps(digests)}' for name in found for to, digests in found[name].items()
+    ]
+    (FOLDER / file).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def recorded():
+def recorded(file):
     """By source, then by target."""
     by_source = {}
-    for conversion, digests in json.loads(RECORD.read_text()).items():
+    for conversion, digests in json.loads((FOLDER / file).read_text()).items():
         name, target = conversion.split(" to ")
         by_source.setdefault(name, {})[target] = digests
     return by_source
 
 
 if __name__ == "__main__":
-    record(recorded())
+    record(sys.argv[1], sys.argv[2:])

@@ -1,14 +1,19 @@
-"""Every file is written as the released version wrote it, whose outputs the real frameworks judged."""
+"""Every file is written as it was when the real frameworks judged it. That shows a wrong order in a table."""
 
 import pytest
 
+from tests.models import RECIPES
 from tests.released.fingerprints import fingerprint, recorded, source_of
 
-RECORDED = recorded()
+RECORDED = recorded("released.json") | recorded("judged.json")
 
 
 @pytest.mark.parametrize("name", RECORDED)
-def test_every_file_is_as_released(name, tmp_path):
+def test_every_file_is_as_recorded(name, tmp_path):
     source, options = source_of(name, tmp_path / "source")
     found = {target: fingerprint(source, options, target, tmp_path / target) for target in RECORDED[name]}
     assert found == RECORDED[name]
+
+
+def test_every_recipe_is_recorded():
+    assert RECIPES.keys() - RECORDED.keys() == set()

@@ -1,6 +1,6 @@
 """Where a model's settings come from, and which source wins."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,9 @@ class Settings:
     overrides: Config = field(default_factory=dict)  # --set
     given: Config = field(default_factory=dict)  # --config
     saved: Config = field(default_factory=dict)  # reloom.json
+    highest_token_id: Callable[[int], int | None] = lambda below: (
+        None
+    )  # of the tokenizer, which takes a while to read
 
     def stated(self, key: str) -> Any:
         """The value of `key` from any of these sources, or None."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from reloom.families.settings import Settings
@@ -15,6 +16,7 @@ from reloom.pipeline.companions import companions_in, left_behind
 from reloom.pipeline.hub import is_hub_id, locate
 from reloom.pipeline.lookalikes import blaming_lfs_pointers, is_lfs_pointer, not_a_checkpoint, refuse_adapter
 from reloom.pipeline.report import saved_config
+from reloom.pipeline.tokens import highest_token_id
 from reloom.storage.local import keeping_files_open
 from reloom.storage.location import FileSystem, Location, noting_files
 from reloom.tensor.lazy import Tensor
@@ -94,7 +96,8 @@ def open_source(
         for folder in (*layout.companion_folders(location), *others, root):  # the last wins
             companions |= companions_in(folder)
         with keeping_files_open(), blaming_lfs_pointers(location):
-            model = layout.read(location, Settings(set or {}, given, saved_config(root)), account)
+            settings = Settings(set or {}, given, saved_config(root), partial(highest_token_id, companions))
+            model = layout.read(location, settings, account)
         for folder in model.companion_folders:
             companions = companions_in(folder) | companions
     if ledger is None:

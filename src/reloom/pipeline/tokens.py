@@ -1,5 +1,6 @@
 """What the travelling files say about the vocabulary."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,9 +15,11 @@ NO_TOKENIZER = (
 )
 
 
-def highest_token_id(companions: Mapping[str, Tensor]) -> int | None:
+def highest_token_id(companions: Mapping[str, Tensor], below: float = math.inf) -> int | None:
     """Of all that the tokenizer's files and generation_config.json use. A SentencePiece model is not read."""
-    return max((found for found in _token_ids(companions) if type(found) is int), default=None)
+    return max(
+        (found for found in _token_ids(companions) if type(found) is int and found < below), default=None
+    )
 
 
 def _token_ids(companions: Mapping[str, Tensor]) -> Iterator[Any]:
@@ -25,9 +28,9 @@ def _token_ids(companions: Mapping[str, Tensor]) -> Iterator[Any]:
 
     tokenizer = content("tokenizer.json")
     if vocabulary := _mapping(tokenizer.get("model")).get("vocab") or content("vocab.json"):
-        yield from [len(vocabulary) - 1] if isinstance(vocabulary, list) else _mapping(vocabulary).values()
+        yield from range(len(vocabulary)) if isinstance(vocabulary, list) else _mapping(vocabulary).values()
     elif (lines := companions.get("vocab.txt")) and lines.size <= MAX_TEXT_BYTES:
-        yield len(lines.read().tobytes().rstrip(b"\r\n").splitlines()) - 1
+        yield from range(len(lines.read().tobytes().rstrip(b"\r\n").splitlines()))
     yield from (_mapping(token).get("id") for token in _listed(tokenizer.get("added_tokens")))
     yield from content("added_tokens.json").values()
     added = _mapping(content("tokenizer_config.json").get("added_tokens_decoder"))

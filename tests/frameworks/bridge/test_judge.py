@@ -10,7 +10,7 @@ import reloom
 from tests.files import editing_tensors
 from tests.frameworks.bridge.judge import NEWEST, OLDER, MegatronError, bridge_imports, bridge_outputs
 from tests.frameworks.bridge.tiny import FAMILIES, inputs_for, saved_with_tokenizer
-from tests.models import loaded
+from tests.models import loaded, token_ids
 
 TOLERANCE = 5e-5
 
@@ -48,7 +48,10 @@ def test_model_from_a_hugging_face_config(family, ep, imported):
     assert error(family, source, checkpoint, hf_config=source, ep=ep) < TOLERANCE
 
 
-@pytest.mark.parametrize(("family", "release"), [("llama", OLDER), ("deepseek_v3", NEWEST)])
+@pytest.mark.parametrize(
+    ("family", "release"),
+    [("llama", OLDER), *((family, NEWEST) for family in ("llama", "qwen3_moe", "deepseek_v3", "gpt_oss"))],
+)
 def test_what_bridge_wrote_converts_to_equal_tensors(family, release, imported, tmp_path):
     source, checkpoint = imported(family, release)
     reloom.convert(checkpoint, tmp_path / "back")
@@ -61,6 +64,27 @@ def test_bridge_loads_the_weights_that_reloom_wrote(family, tmp_path):
     source = saved_with_tokenizer(tmp_path / "hf", family)
     reloom.convert(source, tmp_path / "out", "megatron")
     assert error(family, source, tmp_path / "out", hf_config=source, tp=2) < TOLERANCE
+
+
+def test_what_bridge_wrote_of_qwen3_next_converts(imported, tmp_path):
+    source, checkpoint = imported("qwen3_next")
+    assert not [
+        warning for warning in reloom.convert(checkpoint, tmp_path / "back").warnings if "lacks" in warning
+    ]
+    got, wanted = (
+        loaded(folder)(**inputs_for("qwen3_next")).logits for folder in (tmp_path / "back", source)
+    )
+    assert (got - wanted).abs().max() < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "recipe", ["llama3", "gpt2", "qwen3_moe", "deepseek_v3", "deepseek_v3-direct", "gpt_oss", "qwen3_next"]
+)
+def test_bridge_builds_the_model_from_what_reloom_wrote_for_it(recipe, hf_folder, tmp_path):
+    source, inputs = hf_folder(recipe), {"input_ids": token_ids()}
+    reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", check=True)
+    got = bridge_outputs(tmp_path / "out", inputs, tp=2)["logits"]
+    assert (got[..., :101] - loaded(source)(**inputs).logits).abs().max() < TOLERANCE
 
 
 def test_control_a_changed_vision_weight_shows(imported, tmp_path):

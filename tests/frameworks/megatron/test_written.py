@@ -12,14 +12,16 @@ from tests.megatron.runs import DECODERS, FORMATS
 from tests.models import loaded, saved, token_ids
 
 
-def logits_of(source, folder, to, tokens=None, lenient=False, also=(), **options):
+def logits_of(source, folder, to, tokens=None, lenient=False, also=(), release=NEWEST, **options):
     """From Megatron, cut to the true vocabulary, and from transformers."""
     tokens = token_ids() if tokens is None else tokens
-    report = reloom.convert(source, folder, to, **{"impl": "local"} | options)
+    report = reloom.convert(source, folder, to, **options)
     with torch.no_grad():
         wanted = loaded(source)(input_ids=tokens).logits
-    is_local_latent = {"local", "--multi-latent-attention"} <= set(report.load_flags)
-    how = {"release": OLDER if is_local_latent else NEWEST, "lenient": lenient}
+    flags = set(report.load_flags)
+    # The two kinds of latent attention that reloom warns of, since the newest release does not build them.
+    is_older_only = "--multi-latent-attention" in flags and ("local" in flags or "--q-lora-rank" not in flags)
+    how = {"release": OLDER if is_older_only else release, "lenient": lenient}
     got = megatron_outputs(folder, [*report.load_flags, *also], {"input_ids": tokens}, **how)["logits"]
     return got[..., : wanted.shape[-1]], wanted
 
@@ -35,6 +37,12 @@ def test_every_family_on_four_ranks(recipe, to, hf_folder, tmp_path):
     source = hf_folder(recipe)
     sharding = {"ep": 2} if reloom.open(source).architecture.experts else {"pp": 2}
     assert error(source, tmp_path / "out", to, tp=2, **sharding) < TOLERANCE
+
+
+@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("recipe", ["llama-bias", "gpt2", "qwen3_moe", "gpt_oss", "deepseek_v3"])
+def test_the_local_spec(recipe, to, hf_folder, tmp_path):
+    assert error(hf_folder(recipe), tmp_path / "out", to, tp=2, impl="local") < TOLERANCE
 
 
 SHARDINGS = {
@@ -80,16 +88,36 @@ def test_bert_with_both_heads(to, hf_folder, tmp_path):
 
 
 @pytest.mark.parametrize("to", FORMATS)
-def test_prediction_layer_survives_a_visit_to_hugging_face(to, tmp_path):
+@pytest.mark.parametrize("release", [OLDER, NEWEST])
+def test_prediction_layer_survives_a_visit_to_hugging_face(release, to, tmp_path):
     case = GOLDEN / "megatron-deepseekv3-dist-mtp"
     reloom.convert(case / "checkpoint", tmp_path / "hf")
-    report = reloom.convert(tmp_path / "hf", tmp_path / "out", to, impl="local", tp=2, pp=2)
+    impl = "local" if release == OLDER else None
+    report = reloom.convert(tmp_path / "hf", tmp_path / "out", to, impl=impl, tp=2, pp=2)
     stored = stored_outputs(case)
     inputs = {"input_ids": stored["input.input_ids"]}
-    got = megatron_outputs(tmp_path / "out", report.load_flags, inputs, release=OLDER)
+    got = megatron_outputs(
+        tmp_path / "out", report.load_flags, inputs, release=release, lenient=to != "megatron"
+    )
     for name in ("logits", "mtp_logits"):
         wanted = stored[f"output.{name}"]
         assert (got[name][..., : wanted.shape[-1]] - wanted).abs().max() < TOLERANCE
+
+
+def test_yarn_outside_latent_attention(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "beta_fast": 2.0}
+    source = saved(tmp_path / "hf", "qwen3", rope_scaling=scaling)
+    assert error(source, tmp_path / "out", "megatron", tp=2) < TOLERANCE
+
+
+@pytest.mark.parametrize("recipe", ["llama-tied", "qwen3_moe"])
+def test_the_older_release(recipe, hf_folder, tmp_path):
+    assert error(hf_folder(recipe), tmp_path / "out", "megatron", tp=2, release=OLDER) < TOLERANCE
+
+
+def test_each_layer_has_its_own_keys_for_slime(hf_folder, tmp_path):
+    listed = ["--moe-layer-freq", "[1,1,1,1]"]
+    assert error(hf_folder("mixtral"), tmp_path / "out", "megatron", for_="slime", also=listed) < TOLERANCE
 
 
 def test_yarn_attention_factor_is_compensated(tmp_path):

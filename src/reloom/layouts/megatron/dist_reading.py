@@ -39,6 +39,14 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     args = args_in(common)
     if not args and (folder / RUN_CONFIG).is_file():
         args = bridge_args(folder / RUN_CONFIG)
+        if settings.stated("max_position_embeddings") is None and args.get("position_embedding_type") in (
+            "rope",
+            "yarn",
+        ):
+            ledger.warnings.append(
+                f"{RUN_CONFIG} has the run's seq_length, {args.get('seq_length')}, and not the model's own limit, "
+                "so that becomes max_position_embeddings. --config or --set max_position_embeddings=N settles it."
+            )
     ledger.facts |= {"iteration": folder.name, **recorded_sharding(args)}
     return replace(model_from(args, settings, ledger), companion_folders=(folder / "tokenizer",))
 

@@ -7,7 +7,9 @@ from reloom.containers.dcp_writing import Chunked, dcp_files
 from reloom.containers.text import json_bytes
 from reloom.containers.torch_file import torch_file_parts
 from reloom.layouts.base import Options, Written
-from reloom.layouts.megatron.folders import RELEASE, tracker_file
+from reloom.layouts.megatron.bridge import RUN_CONFIG
+from reloom.layouts.megatron.bridge_writing import run_config
+from reloom.layouts.megatron.folders import tracker_file
 from reloom.layouts.megatron.names import schema
 from reloom.layouts.megatron.placement import Placement
 from reloom.layouts.megatron.settings import tables_for
@@ -18,6 +20,7 @@ from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.packing import Binding
 from reloom.tensor.boxes import Shape
+from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.output import OutputFile
 
 _BACKENDS = {
@@ -56,12 +59,16 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             objects[_extra_state(key.replace("linear_proj.weight", "core_attention"), place, counts)] = (
                 _NO_STATE
             )
+    folder = target.consumer.folder
     files = [
-        OutputFile(f"{RELEASE}/common.pt", torch_file_parts(target.header())),
-        *dcp_files(RELEASE, tensors, objects, options.max_shard_size or _file_bytes(target)),
-        OutputFile(f"{RELEASE}/metadata.json", [json_bytes(_BACKENDS)], makes_loadable=True),
-        tracker_file(),
+        OutputFile(f"{folder}/common.pt", torch_file_parts(target.header())),
+        *dcp_files(folder, tensors, objects, options.max_shard_size or _file_bytes(target)),
+        OutputFile(f"{folder}/metadata.json", [json_bytes(_BACKENDS)], makes_loadable=True),
+        tracker_file(target.consumer.tracked),
     ]
+    if target.consumer.has_run_config:
+        settings = run_config(target.args, (target.model.dtype or FLOAT32).name)
+        files.insert(0, OutputFile(f"{folder}/{RUN_CONFIG}", [settings]))
     return Written(target.model, files, roles, target.flags)
 
 

@@ -10,6 +10,7 @@ _FLAG_NAMES = {
 _SWITCHED_OFF_BY = {
     "add_bias_linear": "--disable-bias-linear",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "bias_dropout_fusion": "--no-bias-dropout-fusion",
     "apply_rope_fusion": "--no-rope-fusion",
     "masked_softmax_fusion": "--no-masked-softmax-fusion",
     "gradient_accumulation_fusion": "--no-gradient-accumulation-fusion",

@@ -102,5 +102,5 @@ def _unfinished(iteration: Location) -> str:
     return unfinished_torch_file([iteration / name for name in files])
 
 
-def tracker_file() -> OutputFile:
-    return OutputFile(TRACKER, [RELEASE.encode()], makes_loadable=True)
+def tracker_file(tracked: str) -> OutputFile:
+    return OutputFile(TRACKER, [tracked.encode()], makes_loadable=True)

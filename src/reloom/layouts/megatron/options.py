@@ -26,4 +26,9 @@ OPTIONS = (
         "impl", ("transformer_engine", "local"), "Use the names of transformer_engine (default) or local."
     ),
     switch("grouped_gemm", "Use the names of grouped experts."),
+    choice(
+        "for_",
+        ("megatron-lm", "bridge", "ms-swift", "slime", "verl"),
+        "Who will load it: megatron-lm (default), bridge, ms-swift, slime or verl.",
+    ),
 )

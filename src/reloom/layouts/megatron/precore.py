@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from reloom.errors import ReloomError
 from reloom.tensor.lazy import Tensor, concat
 
-_LAYER = re.compile(
-    r"language_model\.(?:encoder|transformer)\.(layers\.\d+\.)?(.*)\.(weight|bias)", re.DOTALL
-)
+_LAYER = re.compile(r"language_model\.(?:encoder|transformer)\.(layers\.\d+\.)?(.*)(weight|bias)", re.DOTALL)
 _IN_STACK = {
     "input_norm": "input_layernorm",
     "input_layernorm": "input_layernorm",
@@ -23,6 +21,16 @@ _IN_STACK = {
     "final_norm": "final_layernorm",
     "final_layernorm": "final_layernorm",
 }
+# Transformer Engine's whole layer, whose names run on into `weight` and `bias`.
+_IN_ENGINE_LAYER = {
+    "self_attention.layernorm_qkv.layer_norm_": "input_layernorm.",
+    "self_attention.layernorm_qkv.": "self_attention.linear_qkv.",
+    "self_attention.proj.": "self_attention.linear_proj.",
+    "layernorm_mlp.layer_norm_": "pre_mlp_layernorm.",
+    "layernorm_mlp.fc1_": "mlp.linear_fc1.",
+    "layernorm_mlp.fc2_": "mlp.linear_fc2.",
+}
+_MODULES = {f"{old}.": f"{new}." for old, new in _IN_STACK.items()} | _IN_ENGINE_LAYER
 _OUTSIDE_STACK = {
     "language_model.embedding.word_embeddings": "embedding.word_embeddings",
     "language_model.embedding.position_embeddings": "embedding.position_embeddings",
@@ -42,8 +50,8 @@ def is_precore(state: Mapping[str, Tensor]) -> bool:
 
 def core_name(name: str, stack: str) -> str:
     """What megatron-core calls the tensor; `name` itself if that is unknown."""
-    if (layer := _LAYER.fullmatch(name)) and layer[2] in _IN_STACK:
-        return f"{stack}.{layer[1] or ''}{_IN_STACK[layer[2]]}.{layer[3]}"
+    if (layer := _LAYER.fullmatch(name)) and layer[2] in _MODULES:
+        return f"{stack}.{layer[1] or ''}{_MODULES[layer[2]]}{layer[3]}"
     module, _, kind = name.rpartition(".")
     return f"{_OUTSIDE_STACK[module]}.{kind}" if module in _OUTSIDE_STACK else name
 

@@ -7,6 +7,7 @@ from reloom.containers.torch_file import TorchFile, flatten, read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.folders import RANK_FOLDER
 from reloom.layouts.megatron.precore import is_precore
+from reloom.layouts.megatron.rank_identity import require_one_run
 from reloom.layouts.megatron.reading import args_in, drop_training_state
 from reloom.layouts.megatron.sharding import Ranks
 from reloom.model.config import Config, setting
@@ -24,6 +25,7 @@ class RankFile:
     pp: int
     ep: int
     chunks: dict[int, dict[str, Tensor]]  # by virtual stage
+    args: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class RankFiles:
 def open_rank_files(folder: Location, ledger: Ledger) -> RankFiles:
     found = [match for match in map(RANK_FOLDER.fullmatch, folder.names()) if match]
     numbers = {match[0]: [int(number) for number in match.groups() if number] for match in found}
+    if not found:
+        raise ReloomError(
+            f"{folder} is not one of Megatron's mp_rank_* folders, and holds none. Only they tell a file's rank. "
+            f"The file of a run on one rank belongs at mp_rank_00/{RANK_FILE}."
+        )
     _, first = _open(folder / found[0][0])
     args = args_in(first.content)
     ranks = _recorded_ranks(args) if "tensor_model_parallel_size" in args else _evident_ranks(folder, numbers)
@@ -51,9 +58,9 @@ def open_rank_files(folder: Location, ledger: Ledger) -> RankFiles:
         if (folder / name / "distrib_optim.pt").is_file():
             ledger.drop("distrib_optim.pt", "training state, not read")
         ledger.thorough_checks += saved.checksums([t for chunk in chunks.values() for t in chunk.values()])
-        files.append(
-            RankFile(file, tp, rest[0] if ranks.pp > 1 else 0, rest[-1] if ranks.ep > 1 else 0, chunks)
-        )
+        pp, ep = rest[0] if ranks.pp > 1 else 0, rest[-1] if ranks.ep > 1 else 0
+        files.append(RankFile(file, tp, pp, ep, chunks, args_in(saved.content)))
+    require_one_run(files, ranks, ledger)
     if args and any(is_precore(chunk) for chunk in files[0].chunks.values()):
         args = args | {"use_legacy_models": True}
     return RankFiles(args, setting(first.content, "checkpoint_version", float, 0.0), ranks, files)

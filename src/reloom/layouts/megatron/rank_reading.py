@@ -5,7 +5,7 @@ from reloom.layouts.megatron.folders import iteration_folder
 from reloom.layouts.megatron.gathering import Rank, gather
 from reloom.layouts.megatron.precore import core_name, in_head_order, is_precore
 from reloom.layouts.megatron.rank_files import RankFiles, open_rank_files
-from reloom.layouts.megatron.reading import given_model, model_from
+from reloom.layouts.megatron.reading import describes_model, given_model, model_from
 from reloom.layouts.megatron.sharding import recorded_sharding
 from reloom.model.config import Config, setting
 from reloom.model.ledger import Ledger
@@ -34,7 +34,7 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
 
 def _counts(args: Config, settings: Settings) -> tuple[int, int]:
     """Of heads and experts, which gathering needs before the structure is settled."""
-    if not args:
+    if not describes_model(args):
         structure, _, _ = given_model(settings, Ledger())
         return structure["heads"], structure["experts"]
     return setting(args, "num_attention_heads", int, 1), setting(args, "num_experts", int, 0)

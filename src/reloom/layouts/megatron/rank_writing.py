@@ -5,11 +5,12 @@ from typing import Any
 from reloom.containers.torch_file import torch_file_parts
 from reloom.errors import ReloomError
 from reloom.layouts.base import Options, Written
-from reloom.layouts.megatron.folders import RELEASE, tracker_file
+from reloom.layouts.megatron.folders import tracker_file
 from reloom.layouts.megatron.gathering import Rank
 from reloom.layouts.megatron.names import INNER_LAYER, NEWER_INNER_LAYER
 from reloom.layouts.megatron.placement import Placement
 from reloom.layouts.megatron.rank_files import RANK_FILE
+from reloom.layouts.megatron.rank_identity import global_rank
 from reloom.layouts.megatron.writing import extra_state_owner, prepare
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
@@ -42,10 +43,14 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
                 )
                 for chunk in range(sharding.vpp)
             }
-            name = f"{RELEASE}/{sharding.folder(tp, pp, ep)}/{RANK_FILE}"
-            files.append(OutputFile(name, torch_file_parts(target.header() | models)))
+            name = f"{target.consumer.folder}/{sharding.folder(tp, pp, ep)}/{RANK_FILE}"
+            files.append(
+                OutputFile(
+                    name, torch_file_parts(target.header(**global_rank(sharding, tp, pp, ep)) | models)
+                )
+            )
     roles = {binding.name: binding.roles for binding in placement.bindings}
-    return Written(target.model, [*files, tracker_file()], roles, target.flags)
+    return Written(target.model, [*files, tracker_file(target.consumer.tracked)], roles, target.flags)
 
 
 def _extra_state_owners(placement: Placement) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """From a run's `args` and its whole tensors, under global names, to a model. Both formats end here."""
 
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from reloom.containers.inert import Object
@@ -9,12 +10,18 @@ from reloom.families import FAMILIES
 from reloom.families.family import Family
 from reloom.families.placing import take_tensors, with_stored_parts
 from reloom.families.settings import Settings
+from reloom.families.tokens import held_to_tokens
 from reloom.layouts.megatron.caveats import caveats
+from reloom.layouts.megatron.forks import hugging_face_keys, unknown_settings
 from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
 from reloom.layouts.megatron.placement import Placement
 from reloom.layouts.megatron.settings import has_centred_norms, structure_of
 from reloom.layouts.megatron.sharding import Ranks
 from reloom.layouts.megatron.spellings import in_usual_spelling
+from reloom.layouts.megatron.training import training_keys
+from reloom.layouts.megatron.value_head import take_value_head, with_value_head
+from reloom.layouts.megatron.vocabulary import held_to_the_run, recorded_size
+from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, setting
 from reloom.model.differences import describe_losses
 from reloom.model.ledger import Ledger
@@ -53,11 +60,19 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
     """`ranks` are those whose shards lie end to end in the ledger's tensors; None for torch_dist."""
     if WORD_EMBEDDINGS not in ledger or len(ledger.tensors[WORD_EMBEDDINGS].shape) != 2:
         raise ReloomError(f"The checkpoint has no {WORD_EMBEDDINGS} matrix, so it is neither GPT nor BERT.")
+    if not describes_model(args):
+        args = {}
     structure, family, config = _described(args, settings, ledger) if args else given_model(settings, ledger)
+    rows = ledger.tensors[WORD_EMBEDDINGS].shape[0]
+    size = held_to_the_run(structure["vocab_size"], args, rows, settings, ledger)
+    size = held_to_tokens(size, ledger.tensors[WORD_EMBEDDINGS], config, settings, ledger)
+    head = take_value_head(ledger, structure, ranks.tp if ranks else 1)
     if structure.tied and OUTPUT_LAYER in ledger:
         ledger.drop_duplicate(OUTPUT_LAYER, WORD_EMBEDDINGS, ledger.tensors[WORD_EMBEDDINGS])
-    structure = with_stored_parts(structure.changed(parts=frozenset(["lm_head"])), ledger, schema(structure))
-    structure = _with_stored_prediction_layers(structure, ledger)
+    is_headless = head or (not structure.tied and ledger.dropped.get(OUTPUT_LAYER, "").startswith("--drop"))
+    structure = structure.changed(vocab_size=size, parts=frozenset([] if is_headless else ["lm_head"]))
+    structure = with_stored_parts(structure, ledger, schema(structure))
+    structure = _with_stored_prediction_layers(structure, args, ledger)
     types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
     structure = structure.changed(token_types=types.size // structure["hidden_size"] if types else 0)
     placement = Placement(structure, ranks or Ranks(1, 1, 1, 1), is_local=True, is_dist=ranks is None)
@@ -65,6 +80,7 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
         ledger, placement.bindings, structure, padded_vocabulary=True, unpack=placement.unpack
     )
     model = _with_token_types(model, structure, ledger)
+    model = with_value_head(model, head, ledger) if head else model
     if has_centred_norms(args) if args else family.centred:
         model = replace(model, centred=norm_scales(model))
     if family.centred and not args:
@@ -79,6 +95,11 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
     return _in_family(model, family, config)
 
 
+def describes_model(args: Config) -> bool:
+    """Those of ms-swift 4 hold training options only."""
+    return any(args.get(name) is not None for name in ("num_layers", "hidden_size", "num_attention_heads"))
+
+
 def _drops_tokens(args: Config) -> bool:
     capacities = (args.get("moe_expert_capacity_factor"), args.get("moe_expert_rank_capacity_factor"))
     return any(isinstance(capacity, int | float) and capacity > 0 for capacity in capacities)
@@ -89,7 +110,7 @@ def given_model(settings: Settings, ledger: Ledger) -> tuple[Structure, Family, 
     family = FAMILIES.get(str(settings.stated("model_type")))
     if family is None:
         raise ReloomError(
-            "The checkpoint has neither args nor run_config.yaml. Name the model's Hugging Face config with --config."
+            "Neither args nor a run_config.yaml describe the model. Name its Hugging Face config with --config."
         )
     config = settings.resolve({}, ledger)
     return family.structure(config), family, config
@@ -97,14 +118,17 @@ def given_model(settings: Settings, ledger: Ledger) -> tuple[Structure, Family, 
 
 def _described(args: Config, settings: Settings, ledger: Ledger) -> tuple[Structure, Family, Config]:
     is_bert = any(name.startswith("encoder.") for name in ledger.tensors)
-    structure = structure_of(args, "encoder" if is_bert else "decoder", _vocab_size(args, settings, ledger))
+    size = recorded_size(args, ledger.tensors[WORD_EMBEDDINGS].shape[0], settings, ledger)
+    ledger.warnings += unknown_settings(args)
+    structure = structure_of(args, "encoder" if is_bert else "decoder", size)
     if is_bert:
         types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
         structure = structure.changed(token_types=types.size // structure["hidden_size"] if types else 2)
     family = _nearest_family(structure, settings)
     # The user's settings are in a family's keys, so they act on `structure` through what they change there.
     recorded = family.config(structure)
-    config = settings.resolve(recorded, ledger)
+    more = training_keys(args, family.model_type, structure.has(Experts)) | hugging_face_keys(args, settings)
+    config = settings.resolve(recorded | more, ledger)
     if not is_bert and not (settings.given or settings.saved):
         # Absent ids would become those of the family's own tokenizer, which this run need not have used.
         config = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | config
@@ -133,36 +157,20 @@ def _nearest_family(structure: Structure, settings: Settings) -> Family:
     return min(FAMILIES.values(), key=distance)
 
 
-def _vocab_size(args: Config, settings: Settings, ledger: Ledger) -> int:
-    rows = ledger.tensors[WORD_EMBEDDINGS].shape[0]
-    tokenizer = setting(args, "tokenizer_type", str, "")
-    # A tokenizer that is read from a file ignores --vocab-size.
-    recorded = (
-        setting(args, "vocab_size", int, 0)
-        if tokenizer.startswith(("Null", "TikToken")) or not tokenizer
-        else 0
-    )
-    if settings.stated("vocab_size") is not None:
-        return recorded or setting({"vocab_size": settings.stated("vocab_size")}, "vocab_size", int)
-    if not recorded:
-        ledger.warnings.append(
-            f"The run does not record its vocabulary's size, so all {rows:,} rows are kept, padding included. "
-            "--set vocab_size=N settles it."
-        )
-    elif tokenizer == "NullTokenizer" and recorded < rows:
-        ledger.warnings.append(
-            f"Up to Megatron 0.16, NullTokenizer adds an end-of-document token to its {recorded:,}. "
-            f"If the run used it, keep its row with --set vocab_size={recorded + 1}."
-        )
-    return recorded or rows
+def _with_stored_prediction_layers(structure: Structure, args: Config, ledger: Ledger) -> Structure:
+    """Fewer than the run's own `args` say only where `--drop` took them. A published config may say any number."""
 
+    def mark(depth: int) -> str:
+        return f"mtp.layers.{depth}.eh_proj.weight"
 
-def _with_stored_prediction_layers(structure: Structure, ledger: Ledger) -> Structure:
-    """Fewer than `args` say only where `--drop` took them."""
-    layers = range(structure["prediction_layers"])
-    return structure.changed(
-        prediction_layers=sum(f"mtp.layers.{n}.eh_proj.weight" not in ledger.dropped for n in layers)
-    )
+    stored = next(depth for depth in count() if mark(depth) not in ledger)
+    kept = sum(mark(depth) not in ledger.dropped for depth in range(setting(args, "mtp_num_layers", int, 0)))
+    if structure["prediction_layers"] > max(stored, kept) and mark(stored) not in ledger.dropped:
+        ledger.warnings.append(
+            f"The config has {structure['prediction_layers']} prediction layers (num_nextn_predict_layers), "
+            f"but the run has {stored}, and so has the output."
+        )
+    return structure.changed(prediction_layers=max(stored, kept))
 
 
 def _with_token_types(model: Model, structure: Structure, ledger: Ledger) -> Model:

@@ -7,6 +7,8 @@ from reloom.model.config import Config
 NEUTRAL: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (),
     "qk_l2_norm": (False,),
+    "post_self_attn_layernorm": (False,),  # slime
+    "post_mlp_layernorm": (False,),
     "rotary_interleaved": (False,),
     "no_rope_freq": (0,),
     "mrope_section": (),
@@ -19,11 +21,13 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "use_mup": (False,),
     "enable_mhc_connections": (False,),
     "wide_residual": (False,),
+    "wide_residual_num_streams": (1,),
     "is_hybrid_model": (False,),
     "hybrid_override_pattern": (),
     "hybrid_layer_pattern": (),
     "heterogeneous_block_specs": (False,),
     "heterogeneous_layers_config_path": (),
+    "heterogeneous_layers_config_encoded_json": (),
     "spec": ("local",),
     "yaml_cfg": (),
     "enable_gpt_oss": (False,),

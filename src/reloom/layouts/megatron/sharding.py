@@ -28,10 +28,14 @@ class Ranks:
     ep: int
     etp: int
 
+    @property
+    def stage_size(self) -> int:
+        """The fewest ranks that a stage can have."""
+        return math.lcm(self.tp, self.etp * self.ep)
+
     def within_stage(self) -> list[tuple[int, int]]:
         """The TP and EP rank of each file of a stage. Its experts are cut as for rank `tp % etp`."""
-        world = math.lcm(self.tp, self.etp * self.ep)
-        return sorted({(rank % self.tp, rank // self.etp % self.ep) for rank in range(world)})
+        return sorted({(rank % self.tp, rank // self.etp % self.ep) for rank in range(self.stage_size)})
 
     def folder(self, tp: int, pp: int, ep: int) -> str:
         return f"mp_rank_{tp:02d}" + f"_{pp:03d}" * (self.pp > 1) + f"_{ep:03d}" * (self.ep > 1)

@@ -1,4 +1,4 @@
-"""Other spellings of Megatron-LM's `args`: those of older releases, and those of megatron-core's config classes."""
+"""Other spellings of Megatron-LM's `args`: in older releases, in forks, and in megatron-core's config classes."""
 
 from typing import Any
 
@@ -6,12 +6,19 @@ from reloom.errors import ReloomError
 from reloom.model.config import Config, setting
 
 # To the name that the tables use, which wins if a run has both.
-OLDER = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
+OLDER = {
+    "norm_epsilon": "layernorm_epsilon",
+    "apply_layernorm_1p": "layernorm_zero_centered_gamma",
+    "use_shared_expert_gate": "moe_shared_expert_gate",  # ms-swift 3
+    "use_gated_attention": "attention_output_gate",  # slime
+}
 # To the name in `args`. Megatron-Bridge saves these.
 CLASS_FIELDS = {
     "seq_length": "max_position_embeddings",
     "num_moe_experts": "num_experts",
     "rope_scaling": "use_rope_scaling",
+    "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
+    "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
     "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
     "bias_activation_fusion": "bias_gelu_fusion",
 }
@@ -27,6 +34,8 @@ TRANSLATED = {
     "share_embeddings_and_output_weights",
     "activation_func",
     "gated_linear_unit",
+    "transformer_layer_spec",
+    "partial_rotary_factor",
 }
 
 _ACTIVATIONS: dict[tuple[str, bool], dict[str, Any]] = {
@@ -35,10 +44,27 @@ _ACTIVATIONS: dict[tuple[str, bool], dict[str, Any]] = {
     ("squared_relu", False): {"squared_relu": True},
     ("gelu", False): {},
 }
+_ONLY_IN_ARGS = {
+    *(arg for args in _ACTIVATIONS.values() for arg in args),
+    *(
+        "group_query_attention",
+        "untie_embeddings_and_output_weights",
+        "ckpt_format",
+        "no_persist_layer_norm",
+        "spec",
+    ),
+}
 
 
 def in_usual_spelling(args: Config) -> dict[str, Any]:
     older = {new: args[old] for old, new in OLDER.items() if old in args and not args.get(new)}
+    if args.get(
+        "partial_rotary_factor"
+    ):  # ms-swift 3 computes its rope from this, whatever rotary_percent says
+        older["rotary_percent"] = args["partial_rotary_factor"]
+    if args.get("multi_latent_attention") and "seed" in args and "cache_mla_latents" not in args:
+        # Megatron 0.12 and 0.13, which lack that argument, stretch YaRN from this length.
+        older["original_max_position_embeddings"] = args.get("max_position_embeddings")
     return {**args, **older}
 
 
@@ -61,3 +87,20 @@ def args_from_config(fields: Config, activation: str) -> dict[str, Any]:
             f"The run's activation_func is {activation} in a {form} MLP, which reloom has no counterpart for."
         )
     return args | _ACTIVATIONS[activation, is_gated]
+
+
+def config_from_args(args: Config) -> tuple[dict[str, Any], str]:
+    """The inverse of `args_from_config`, for the args that reloom writes."""
+    (activation, is_gated), _ = next(
+        item for item in _ACTIVATIONS.items() if all(args.get(arg) for arg in item[1])
+    )
+    names = {arg: name for name, arg in CLASS_FIELDS.items()} | {"padded_vocab_size": "vocab_size"}
+    if args.get("position_embedding_type") == "yarn":
+        names |= {arg: name for name, arg in _YARN_FIELDS.items()}
+    fields = {
+        names.get(arg, arg): list(value) if isinstance(value, tuple) else value
+        for arg, value in args.items()
+        if arg not in _ONLY_IN_ARGS
+    }
+    fields["share_embeddings_and_output_weights"] = not args["untie_embeddings_and_output_weights"]
+    return fields | {"gated_linear_unit": is_gated}, activation

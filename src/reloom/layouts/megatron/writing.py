@@ -8,9 +8,11 @@ from reloom.containers.inert import Global, Object
 from reloom.errors import ReloomError, some
 from reloom.layouts.base import Options
 from reloom.layouts.megatron.caveats import caveats, writing_caveats
+from reloom.layouts.megatron.consumers import CONSUMERS, Consumer
 from reloom.layouts.megatron.flags import flags_for
 from reloom.layouts.megatron.settings import CENTRED, args_for, structure_of, tables_for
 from reloom.layouts.megatron.sharding import Sharding, sharding_for
+from reloom.layouts.megatron.training import training_args
 from reloom.model.blocks.experts import Experts
 from reloom.model.differences import describe_losses, differences
 from reloom.model.ledger import Remarks
@@ -35,6 +37,7 @@ class Target:
     tensors: Mapping[str, Tensor]  # by role, as stored: the vocabulary padded
     sharding: Sharding
     is_local: bool
+    consumer: Consumer
     args: dict[str, Any]  # those that have a flag
 
     @property
@@ -50,9 +53,11 @@ class Target:
         )
         return ["--no-moe-grouped-gemm"] if has_own_names and not self.args["moe_grouped_gemm"] else []
 
-    def header(self) -> dict[str, Any]:
+    def header(self, **more: int) -> dict[str, Any]:
         """What a checkpoint holds beside its weights. Megatron compares these args, and fails if one is absent."""
         args = self.args | {
+            **more,
+            **({} if self.consumer.iteration is None else {"no_save_optim": True, "no_save_rng": True}),
             "vocab_size": self.model.described("megatron")["vocab_size"],
             "params_dtype": Global("torch", (self.model.dtype or FLOAT32).name),
             "add_position_embedding": True,
@@ -61,7 +66,7 @@ class Target:
             "vocab_file": None,
         }
         namespace = Object(Global("argparse", "Namespace"), state=args, is_instance=True)
-        return {"args": namespace, "checkpoint_version": 3.0, "iteration": 0}
+        return {"args": namespace, "checkpoint_version": 3.0, "iteration": self.consumer.iteration or 0}
 
 
 def centred_norms(model: Model, options: Options) -> frozenset[str]:
@@ -77,6 +82,9 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
         raise ReloomError(
             f"Megatron builds {some(kinds)} from Transformer Engine only. Leave out --impl local."
         )
+    consumer = CONSUMERS[options.for_ or "megatron-lm"]
+    if not consumer.reads_rank_files and (ckpt_format != "torch_dist" or structure.kind != "decoder"):
+        raise ReloomError(f"--for {options.for_} needs a decoder, written with --to megatron.", code="usage")
     sharding = sharding_for(structure, options)
     multiple = options.pad_vocab_multiple or _DEFAULT_VOCAB_MULTIPLE
     rows = structure["vocab_size"] + -structure["vocab_size"] % (multiple * sharding.tp)
@@ -86,6 +94,11 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
     }
 
     args = args_for(structure) | sharding.args(structure)
+    args |= training_args(model.config, structure.has(Experts), remarks)
+    if structure.has(Experts) and structure["mlp_bias"]:
+        args["bias_dropout_fusion"] = False  # which grouped experts reject
+    if consumer.lists_expert_layers and structure.has(Experts):
+        args.setdefault("moe_layer_freq", [1] * structure["layers"])
     args |= {"padded_vocab_size": rows, "make_vocab_size_divisible_by": multiple}
     args |= {"bf16": model.dtype == BFLOAT16, "fp16": model.dtype == FLOAT16}
     args |= {
@@ -100,7 +113,9 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
     if model.centred:
         args[CENTRED] = True
 
-    remarks.warnings += caveats(structure) + writing_caveats(structure, impl == "local")
+    remarks.warnings += caveats(structure) + (
+        [] if consumer.has_run_config else writing_caveats(structure, impl == "local")
+    )
     sizes = {
         "tp": sharding.tp,
         "pp": sharding.pp,
@@ -111,8 +126,12 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
     remarks.facts |= {
         axis: size for axis, size in sizes.items() if size != (sharding.tp if axis == "etp" else 1)
     }
+    if consumer.hint:
+        remarks.facts["load with"] = consumer.hint.format(consumer.folder)
     remarks.facts["names"] = impl + (" (grouped experts)" if options.grouped_gemm else "")
-    return Target(model, structure.changed(vocab_size=rows), tensors, sharding, impl == "local", args)
+    return Target(
+        model, structure.changed(vocab_size=rows), tensors, sharding, impl == "local", consumer, args
+    )
 
 
 def _local_args(structure: Structure) -> dict[str, Any]:

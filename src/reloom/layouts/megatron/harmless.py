@@ -1,0 +1,146 @@
+"""Megatron settings that leave the model alone.
+
+With the tables and `refused`, these sort every field of its config classes. Of the parser's other arguments, only those
+are here whose names `forks` would take for arithmetic.
+"""
+
+# Of a part that is built only under a refused setting, or of another kind of model.
+_OF_REFUSED_PARTS = """
+    bert_embedder_type biencoder_projection_dim biencoder_shared_query_context_model classes_fraction
+    csa_compress_rotary_base csa_dense_mode csa_window_size decoder_num_layers dino_bottleneck_size
+    dino_head_hidden_size dino_local_crops_number dino_local_img_size dino_norm_last_layer dino_teacher_temp
+    dsa_fwd_use_dense_attn dsa_indexer_head_dim dsa_indexer_k_norm_epsilon dsa_indexer_k_norm_fp32 dsa_indexer_kpool
+    dsa_indexer_kpool_always_select_tail dsa_indexer_kpool_use_quantization dsa_indexer_loss_coeff dsa_indexer_mode
+    dsa_indexer_n_heads dsa_indexer_qk_proj_use_quantization dsa_indexer_rope_interleaved
+    dsa_indexer_rotate_activation dsa_indexer_scoring_relu dsa_indexer_skip_topk_offset dsa_indexer_topk
+    dsa_indexer_topk_freq dsa_indexer_use_sparse_loss dsa_indexer_weights_proj_output_dtype
+    dsa_indexer_weights_proj_use_quantization dsa_kernel_backend dsa_reset_indexer_on_load encoder_num_layers
+    gdp_cutedsl_kernel gdp_g_clamp_value gdp_num_chunk_states_to_recompute gdp_num_householder hash_moe_vocab_size
+    hybrid_attention_ratio hybrid_mlp_ratio hybrid_stack_spec ict_head_size img_h img_w mamba_head_dim
+    mamba_kernel_backend mamba_num_groups mamba_num_heads mamba_replay_ssm mamba_state_dim
+    mamba_training_ssm_states_dtype mask_factor mask_type mhc_fused_backend mhc_init_gating_factor
+    mhc_keep_mappings_in_fp32 mhc_learned_output_contract mhc_norm_eps_inside_sqrt mhc_num_residual_streams
+    mhc_recompute_attn_cuda_graph_split mhc_recompute_layer_num mhc_sinkhorn_iterations moe_shortcut_disable_mtp
+    moe_shortcut_parallel moe_shortcut_post_norm mup_attn_scale_power mup_base_head_dim mup_base_hidden_size
+    mup_embedding_mult mup_output_mult mup_width_mult num_channels num_classes output_projection_groups
+    output_projection_lora_rank patch_dim relative_attention_max_distance relative_attention_num_buckets
+    retriever_score_scaling swin_backbone_type use_fused_mhc use_mamba_mem_eff_path vision_backbone_type
+    vision_pretraining vision_pretraining_type wide_residual_learned_retention wide_residual_retention_max_forget
+"""
+
+# What these change shows in the tensors' names or shapes, from which it is read or refused.
+_TOLD_BY_TENSORS = """
+    add_position_embedding bert_binary_head deprecated_use_mcore_models hetereogenous_dist_checkpoint
+    make_vocab_size_divisible_by mla_down_proj_fusion model_type moe_grouped_gemm moe_single_grouped_bias
+    moe_single_grouped_weight moe_use_grouped_tensor moe_use_legacy_grouped_gemm mtp_enabled
+    mtp_layer_spec_transform params_dtype should_pad_vocab transformer transformer_impl
+    use_grouped_gemm_for_shared_expert use_legacy_models use_transformer_engine_full_layer_spec vocab_size
+"""
+
+# Initialisation, losses, and what else acts only while training.
+_TRAINING = """
+    account_for_loss_in_pipeline_split apply_wd_to_qk_layernorm calculate_per_token_loss cross_entropy_loss_fusion
+    cross_entropy_mxfp8_grad defer_embedding_wgrad_compute delay_wgrad_compute embedding_init_method
+    embedding_init_method_std embedding_min_norm experimental_attention_variant_loss_scale_func fim_fragment_rate
+    fim_no_prefix fim_rate fim_spm_rate finalize_model_grads_func fp8_wgrad freeze_base_model_for_mtp
+    grad_scale_func grad_sync_func gradient_accumulation_fusion hysteresis inference_flashinfer_mxfp8_token_capacity
+    init_method init_method_std init_model_with_meta_device keep_mtp_in_bf16 mask_prob moe_combine_bwd_dtype
+    moe_dispatch_fwd_dtype moe_enable_routing_replay moe_expert_capacity_factor moe_expert_rank_capacity_factor
+    moe_grad_scale_func moe_pad_expert_input_to_capacity moe_router_aux_loss_fusion moe_router_bias_update_rate
+    moe_router_qb_num_bins moe_router_quantile_balancing_ema moe_router_quantile_balancing_estimation_scope
+    moe_router_skip_muon moe_token_drop_policy moe_token_dropping moe_upcycling_granularity moe_use_upcycling
+    mtp_ce_loss_weight mtp_detach_heads mtp_grad_scale_func mtp_kd_logit_temperature mtp_kd_loss_scale
+    mtp_kl_loss_weight mtp_loss_early_backward mtp_loss_scaling_factor mtp_normalize_loss_by_main_tokens
+    mtp_standalone output_layer_init_method overlap_dispatch_backward_with_experts_wgrad perform_initialization
+    qk_clip qk_clip_alpha qk_clip_threshold reset_attention_mask reset_position_ids rmsnorm_weight_decay_mult sft
+    tp_comm_bulk_dgrad tp_comm_bulk_wgrad tp_comm_overlap_rs_dgrad use_cpu_initialization wgrad_deferral_limit
+"""
+
+# Precision and the choice of kernels, which move results by rounding alone.
+_PRECISION = """
+    activation_func_fp8_input_store apply_query_key_layer_scaling apply_rope_fusion attention_backend
+    attention_softmax_in_fp32 autocast_dtype batch_invariant_backend batch_invariant_collective batch_invariant_mode
+    batch_invariant_peer_tp_size bf16 bias_dropout_fusion cross_entropy_fusion_impl cuda_graph_impl
+    deterministic_mode disable_bf16_reduced_precision_matmul disable_jit_fuser enable_autocast
+    first_last_layers_bf16 flash_attention_version flash_decode fp16 fp16_lm_cross_entropy fp32_residual_connection
+    fp4 fp4_param fp4_quantizer_factory fp4_recipe fp4_recipe_attrs fp8 fp8_amax_compute_algo fp8_amax_history_len
+    fp8_dot_product_attention fp8_interval fp8_margin fp8_multi_head_attention fp8_output_proj fp8_param
+    fp8_quantizer_factory fp8_recipe fp8_recipe_attrs fused_residual_rmsnorm fused_single_qkv_rope
+    gdn_conv_pad_alignment gdn_gated_output_norm_fusion gdn_kernel_backend gdn_pre_gated_delta_rule_fusion
+    inference_disable_triton_nvls_kernels inference_fuse_tp_communication inference_grouped_gemm_backend
+    inference_moe_disable_fused_quant_kernels inference_moe_nvfp4_recipe inference_moe_router_backend
+    kitchen_attention_backend logit_dtype masked_softmax_fusion memory_efficient_layer_norm
+    mla_proj_use_quantization moe_ep_invariant_combine moe_flex_dispatcher_backend moe_megakernel_backend
+    moe_megakernel_backend_config moe_permute_fusion moe_permute_fusion_into_hybridep moe_router_dtype
+    moe_router_fusion moe_router_padding_for_fp8 moe_router_padding_for_quantization no_persist_layer_norm
+    num_layers_at_end_in_bf16 num_layers_at_start_in_bf16 onnx_safe persist_layer_norm pipeline_dtype
+    pipeline_model_parallel_comm_backend quant_recipe rmsnorm_impl tp_comm_bootstrap_backend tp_only_amax_red
+    triton_autotune_block_sizes triton_autotune_chaos triton_autotune_config_invariant
+    triton_autotune_enumerate_autotuners triton_autotune_mode triton_autotune_modules triton_autotune_on_miss
+    triton_autotune_verify_every triton_autotune_verify_strict use_flash_attn use_fused_mla_kv_rope_quant
+    use_fused_mla_q_uproj use_fused_weighted_squared_relu use_kitchen use_kitchen_attention use_te_activation_func
+    use_transformer_engine_op_fuser
+"""
+
+# Parallelism, memory, inference, logging and storage.
+_OPERATION = """
+    _cpu_offloading_context account_for_embedding_in_pipeline_split activation_offload_fraction adlr_autoresume
+    align_param_gather app_tag_run_version async_strategy async_write_results_mp_mode attention_cp_layout
+    barrier_with_L1_time batch_p2p_comm batch_p2p_sync cache_mla_latents checkpoint_activations
+    clone_scatter_output_in_embedding config_logger_dir context_parallel_size cp_comm_type cpu_offloading
+    cpu_offloading_activations cpu_offloading_double_buffering cpu_offloading_num_layers
+    cpu_offloading_retain_pinned_cpu_buffers cpu_offloading_weights create_all_gather_group
+    create_attention_mask_in_dataloader create_separate_param_all_gather_groups cuda_graph_modules
+    cuda_graph_pair_hybrid_layers cuda_graph_retain_backward_graph cuda_graph_scope
+    cuda_graph_thd_max_packed_sequences cuda_graph_use_single_mempool cuda_graph_warmup_steps
+    deallocate_pipeline_outputs decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers
+    delay_offload_until_cuda_graph delta_offload_bytes_across_pp_ranks disable_chunked_prefill
+    disable_msc_deprecated disable_parameter_transpose_cache disable_straggler_on_startup
+    disable_symmetric_registration distribute_saved_activations dynamic_context_parallel enable_chunked_prefill
+    enable_cuda_graph enable_experimental enable_ft_package enable_full_sharding_in_hsdp enable_gloo_process_groups
+    enable_msc ep_overlap_early_attn_memory_release error_injection_rate error_injection_type
+    expert_data_parallel_sharding_strategy expert_model_parallel_size expert_num_distributed_optimizer_instances
+    expert_outer_dp_sharding_strategy expert_tensor_parallel_num_weight_shards expert_tensor_parallel_size
+    external_cuda_graph extra_checkpoint_metadata fake_process_group fault_injector_fault_delay
+    fault_injector_fault_probabilities fault_injector_fault_types fault_injector_mtti_seconds
+    fault_injector_offset_seconds fine_grained_activation_offloading fine_grained_offloading_buffer_size_gib
+    fine_grained_offloading_max_inflight_offloads flight_recorder_include_only_active gtp_expert_remat_nccl_ub
+    gtp_remat_nccl_ub gtp_remat_opt_in_modules hf_model_id hf_model_revision hf_model_text_only
+    hierarchical_context_parallel_sizes high_priority_a2a_comm_stream inference_cuda_graph_scope
+    inference_moe_token_dispatcher_type inference_rng_tracker inference_sampling_seed inprocess_granularity
+    inprocess_last_call_wait inprocess_restart inprocess_termination_grace_time langrl_env_config
+    langrl_external_server layer_wise_param_layout linear_cp_layout linear_cp_mode log_max_attention_logit
+    logits_load_decode_threads logits_load_directory logits_load_ignore_errors logits_load_ignore_hash
+    logits_load_msc_prefetch_depth logits_load_prefetch_factor logits_save_directory logits_save_min_k
+    logits_save_top_k logits_save_top_p logits_save_top_p_min_k manual_gc max_seq_length_per_sample
+    max_seqlen_per_dp_cp_rank microbatch_group_size_per_vp_stage min_dynamic_context_parallel_size
+    min_offloaded_tensor_size mlp_chunks_for_prefill mlp_chunks_for_training moe_deepep_num_sms moe_enable_deepep
+    moe_flex_dispatcher_num_sms moe_hybridep_num_blocks_permute moe_hybridep_num_blocks_unpermute
+    moe_hybridep_num_sms moe_hybridep_num_sms_preprocessing moe_hybridep_pad_uneven_dispatch_inputs
+    moe_hybridep_routing_map_mode moe_layer_recompute moe_ncclep_static_shape moe_ncclep_zero_copy
+    moe_pad_experts_for_cuda_graph_inference moe_paged_stash moe_paged_stash_buffer_size_factor_cpu
+    moe_paged_stash_buffer_size_factor_cuda moe_paged_stash_page_size moe_per_layer_logging
+    moe_routing_trace_capture_hidden_states moe_routing_trace_capture_logits moe_routing_trace_dump_weights
+    moe_routing_trace_max_training_iters moe_shared_expert_overlap moe_token_dispatcher_type
+    moe_training_matches_inference moe_virtual_expert_load_balance nccl_all_reduce_for_prefill no_sync_func
+    num_floating_point_operations_so_far num_layers_per_virtual_pipeline_stage
+    num_microbatches_with_partial_activation_checkpoints nvtx_ranges offload_modules otel_enabled otel_span_groups
+    outer_dp_sharding_strategy output_bert_embeddings overlap_moe_expert_parallel_comm overlap_p2p_comm
+    overlap_p2p_comm_warmup_flush override_opt_param_scheduler pad_packed_seq_alignment parallel_output
+    param_sync_func pipeline_model_parallel_layout pipeline_model_parallel_size post_wrap_hooks pre_wrap_hooks
+    query_in_block_prob recompute_granularity recompute_method recompute_modules recompute_num_layers record_shapes
+    refit_method replication replication_factor replication_jump rerun_mode residual_stream_recompute_num_layers
+    result_rejected_tracker_filename run_workload_inspector_server save_activations_interval
+    save_tokens_per_expert_interval scatter_embedding_sequence_parallel scatter_gather_tensors_in_pipeline
+    sequence_packing_scheduler sequence_parallel sharp_enabled_group straggler_minmax_count
+    suggested_communication_unit_size symmetric_ar_type tensor_metrics tensor_model_parallel_size
+    tensor_parallel_num_sequence_shards tensor_parallel_num_weight_shards test_mode tiktoken_pattern timers
+    tp_comm_atomic_ag tp_comm_atomic_rs tp_comm_overlap tp_comm_overlap_ag tp_comm_overlap_cfg
+    tp_comm_overlap_disable_fc1 tp_comm_overlap_disable_qkv tp_comm_overlap_rs tp_comm_split_ag tp_comm_split_rs
+    trust_remote_code use_arbitrary_attention_mask use_gigatoken use_gloo_process_groups
+    use_inference_optimized_layers use_layer_wise_param_layout use_legacy_static_engine use_one_sent_docs
+    use_ring_exchange_p2p use_sharp use_te_rng_tracker use_tp_pp_dp_mapping variable_seq_lengths verify_integrity
+    virtual_pipeline_model_parallel_size
+"""
+
+HARMLESS = set(" ".join((_OF_REFUSED_PARTS, _TOLD_BY_TENSORS, _TRAINING, _PRECISION, _OPERATION)).split())

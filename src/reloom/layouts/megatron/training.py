@@ -1,0 +1,54 @@
+"""Settings that change how a model trains and not what it computes. Megatron's defaults are not transformers'."""
+
+from typing import Any
+
+from reloom.model.config import Config, setting
+from reloom.model.ledger import Remarks
+
+# By model type: its key for each dropout, and transformers' default for both.
+_DROPOUTS = {
+    "gpt2": ("attn_pdrop", "resid_pdrop", 0.1),
+    "megatron-bert": ("attention_probs_dropout_prob", "hidden_dropout_prob", 0.1),
+    "phi3": ("attention_dropout", "resid_pdrop", 0.0),
+}
+_USUAL_DROPOUTS = ("attention_dropout", "hidden_dropout", 0.0)
+_ROUTER_KEYS = {
+    "moe_aux_loss_coeff": "router_aux_loss_coef",
+    "moe_z_loss_coeff": "router_z_loss_coef",
+    "moe_input_jitter_eps": "router_jitter_noise",
+}
+
+TRAINING_ARGS = {"attention_dropout", "hidden_dropout", *_ROUTER_KEYS}
+
+
+def training_args(config: Config, has_experts: bool, remarks: Remarks) -> dict[str, Any]:
+    attention, hidden, default = _DROPOUTS.get(config.get("model_type", ""), _USUAL_DROPOUTS)
+    args: dict[str, Any] = {
+        "attention_dropout": setting(config, attention, float, default),
+        "hidden_dropout": setting(config, hidden, float, default),
+    }
+    if (embedding := config.get("embd_pdrop", args["hidden_dropout"])) != args["hidden_dropout"]:
+        remarks.warnings.append(
+            f"embd_pdrop is {embedding}, but Megatron drops from the embedding at its one --hidden-dropout, "
+            f"{args['hidden_dropout']}."
+        )
+    if has_experts:
+        stated = {"router_aux_loss_coef": config.get("aux_loss_alpha"), **config}  # DeepSeek's name for it
+        args |= {
+            arg: value for arg, key in _ROUTER_KEYS.items() if (value := setting(stated, key, float, 0.0))
+        }
+        if config.get("seq_aux") is True and "moe_aux_loss_coeff" in args:
+            args["moe_router_load_balancing_type"] = "seq_aux_loss"
+    return args
+
+
+def training_keys(args: Config, model_type: str, has_experts: bool) -> dict[str, Any]:
+    """The inverse, for what the run records as one number."""
+    attention, hidden, _ = _DROPOUTS.get(model_type, _USUAL_DROPOUTS)
+    keys = {"attention_dropout": attention}
+    if model_type in _DROPOUTS or args.get(
+        "hidden_dropout"
+    ):  # other families have none, but a reshard needs it
+        keys["hidden_dropout"] = hidden
+    keys |= {arg: key for arg, key in _ROUTER_KEYS.items() if has_experts and args.get(arg)}
+    return {key: float(args[arg]) for arg, key in keys.items() if type(args.get(arg)) in (int, float)}
