@@ -1,6 +1,7 @@
 """Tiny transformers models whose sizes all differ and whose norms and biases are random."""
 
 import copy
+import re
 
 import torch
 import transformers
@@ -111,10 +112,60 @@ RECIPES = {
 }
 
 
+_SPARSE = _LATENT | {"q_lora_rank": 18, "index_n_heads": 20, "index_head_dim": 16, "index_topk": 5}
+_QWEN3_5 = _HEADS | DELTA_NET | {"partial_rotary_factor": 0.5}
+_QWEN3_5_MOE = _QWEN3_5 | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_QWEN3_5_MOE |= {"shared_expert_intermediate_size": 28}
+_HYBRID = {
+    key: _HEADS[key] for key in _HEADS if key not in ("num_hidden_layers", "rms_norm_eps", "rope_theta")
+}
+_HYBRID |= {"mamba_num_heads": 12, "mamba_head_dim": 3, "n_groups": 4, "ssm_state_size": 5, "chunk_size": 4}
+_HYBRID_MOE = (
+    _HYBRID | _GROUPED_MOE | {"moe_shared_expert_intermediate_size": 28, "hybrid_override_pattern": "ME*E"}
+)
+_NEOX = ENCODER | {"rotary_pct": 1 / 3, "rotary_emb_base": 5000.0, "layer_norm_eps": 1e-4}
+
+_CENTRED_NORM = re.compile(r"(Qwen3_5(Moe)?|Gemma[23]?)RMSNorm|NemotronLayerNorm1P")
+
+# These have tests of their own, in tests/hf/test_families.py and tests/megatron/test_families.py.
+MORE_RECIPES = {
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", _QWEN3_5),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", _QWEN3_5_MOE),
+    "deepseek_v2": (
+        "DeepseekV2ForCausalLM",
+        _LATENT
+        | {"q_lora_rank": 18, "topk_method": "group_limited_greedy", "num_experts_per_tok": 3}
+        | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    ),
+    "deepseek_v32": (
+        "DeepseekV32ForCausalLM",
+        _SPARSE | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", _SPARSE | {"index_topk_pattern": "FSFS"}),
+    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", _LATENT | {"q_lora_rank": 18}),
+    "nemotron": ("NemotronForCausalLM", _HEADS | {"norm_eps": 1e-4}),
+    "hy_v3": (
+        "HYV3ForCausalLM",
+        _HEADS
+        | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "num_shared_experts": 3},
+    ),
+    "smollm3": ("SmolLM3ForCausalLM", DECODER | {"no_rope_layer_interval": 3}),
+    "seed_oss": ("SeedOssForCausalLM", _HEADS),
+    "ernie4_5": ("Ernie4_5ForCausalLM", _HEADS),
+    "gpt_neox": ("GPTNeoXForCausalLM", _NEOX | {"use_parallel_residual": False}),
+}
+
+
 def build(recipe, class_name=None, **settings):
     """The model of a recipe, as another class or with other settings if they are given."""
-    default_class, defaults = RECIPES[recipe]
-    return randomised(class_name or default_class, **(defaults | settings))
+    default_class, defaults = (RECIPES | MORE_RECIPES)[recipe]
+    model = randomised(class_name or default_class, **(defaults | settings))
+    for module in model.modules() if recipe in MORE_RECIPES else ():
+        if _CENTRED_NORM.fullmatch(
+            type(module).__name__
+        ):  # or its scale would be near two, and magnify rounding
+            module.weight.data -= 1
+    return model
 
 
 def randomised(class_name, **settings):

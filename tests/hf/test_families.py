@@ -12,7 +12,7 @@ from reloom.families import FAMILIES
 from reloom.model.differences import differences
 from reloom.model.rope import with_flat_rope
 from tests.files import assert_same_tensors, tensors_in
-from tests.models import RECIPES, build, first_output, loaded, saved
+from tests.models import MORE_RECIPES, RECIPES, build, first_output, loaded, saved
 
 HEADS = [(recipe, name) for recipe in ("llama", "gpt2", "bert") for name in FAMILIES[recipe].classes]
 
@@ -21,10 +21,32 @@ NOT_ARITHMETIC = re.compile(
     ".*(dropout.*|pdrop|_token_id)|summary_.*|initializer_.*|use_cache|pretraining_tp|reorder_and_upcast_attn"
     "|output_router_logits|router_aux_loss_coef|router_jitter_noise|original_max_position_embeddings"
 )
-IGNORED_BY_ITS_CODE = {"gpt_oss": {"hidden_act"}}
+_MAMBA_TRAINING = {"time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"}
+_MAMBA_KERNELS = {"use_mamba_kernels", "chunk_size", "mamba_ssm_cache_dtype", "residual_in_fp32"}
+_UNREAD = {
+    "expand",
+    "attention_bias",
+    "sliding_window",
+    "mamba_proj_bias",
+    "n_shared_experts",
+    "num_logits_to_keep",
+}
+_UNREAD |= {"moe_shared_expert_overlap", "num_nextn_predict_layers", "mtp_layers_block_type"}
+IGNORED_BY_ITS_CODE = {
+    "gpt_oss": {"hidden_act"},
+    "gpt_neox": {"is_decoder"},
+    "hy_v3": {"enable_moe_fp32_combine"},  # a precision
+    # The last two add or remove tensors, which then do not fit the table.
+    "nemotron_h": _MAMBA_TRAINING | _MAMBA_KERNELS | _UNREAD | {"use_bias", "use_conv_bias"},
+    **{model_type: {"head_dim"} for model_type in ("deepseek_v2", "deepseek_v32", "glm_moe_dsa")},
+}
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+def config_class(model_type):
+    return transformers.CONFIG_MAPPING["deepseek_v3" if model_type == "kimi_k2" else model_type]
+
+
+@pytest.mark.parametrize("recipe", RECIPES | MORE_RECIPES)
 def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path):
     source = hf_folder(recipe)
     report = reloom.convert(source, tmp_path / "out", max_shard_size="20kB")
@@ -37,6 +59,16 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
         wanted["lm_head.weight"] = wanted["shared.weight"]
     assert_same_tensors(tensors_in(tmp_path / "out"), wanted)
     assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(loaded(source)))
+
+
+@pytest.mark.parametrize("recipe", MORE_RECIPES)
+def test_a_model_in_memory_is_filled(recipe, hf_folder):
+    model, wanted = build(recipe), build(recipe).state_dict()
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    result = reloom.load_into(model, hf_folder(recipe))
+    assert (result.left, result.unused) == ([], [])
+    assert_same_tensors(model.state_dict(), wanted)
 
 
 @pytest.mark.parametrize(("recipe", "class_name"), HEADS)
@@ -63,15 +95,17 @@ def own_fields(config_class):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_no_setting_of_transformers_is_overlooked(model_type):
-    unmapped = own_fields(transformers.CONFIG_MAPPING[model_type]) - FAMILIES[model_type].keys
+    unmapped = own_fields(config_class(model_type)) - FAMILIES[model_type].keys
     unmapped -= IGNORED_BY_ITS_CODE.get(model_type, set())
     assert [key for key in unmapped if not NOT_ARITHMETIC.fullmatch(key)] == []
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_an_absent_key_means_what_it_means_to_transformers(model_type):
-    family, complete = FAMILIES[model_type], transformers.CONFIG_MAPPING[model_type]().to_dict()
+    family, complete = FAMILIES[model_type], config_class(model_type)().to_dict()
     complete = with_flat_rope(complete)
+    if model_type == "deepseek_v2":  # which transformers cannot run without
+        complete["num_experts_per_tok"] = 6
     wanted, compared = family.structure(complete), 0
     for key in family.keys & complete.keys() - {"num_nextn_predict_layers", "num_mtp_layers"}:
         try:

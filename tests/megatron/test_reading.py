@@ -190,7 +190,7 @@ def test_a_model_that_transformers_lacks_still_reshards(hf_folder, tmp_path):
     ("args", "cause"),
     [
         ({"moe_mlp_glu_interleave_size": 4}, "moe_mlp_glu_interleave_size is 4"),
-        ({"rotary_interleaved": True}, "rotary_interleaved"),
+        ({"rotary_interleaved": True}, "rope_interleaved"),
         ({"softmax_scale": 0.5}, "softmax_scale"),
         ({"window_size": (4, 4)}, "window_size"),
         ({"moe_router_load_balancing_type": "sinkhorn"}, "sinkhorn"),

@@ -18,22 +18,22 @@ LATENT = {
     "v_head_dim": 6,
 }
 
-SWITCHES = """qk_l2_norm post_self_attn_layernorm post_mlp_layernorm rotary_interleaved use_grouped_gemm_for_dense_mlp
-    dense_grouped_gemm use_mup enable_mhc_connections wide_residual is_hybrid_model heterogeneous_block_specs
+SWITCHES = """qk_l2_norm post_self_attn_layernorm post_mlp_layernorm use_grouped_gemm_for_dense_mlp
+    dense_grouped_gemm use_mup enable_mhc_connections wide_residual dsa_fwd_use_dense_attn heterogeneous_block_specs
     enable_gpt_oss export_qk_l2_norm mtp_use_repeated_layer mtp_hsm restore_modelopt_state
     moe_router_force_load_balancing moe_apply_probs_on_input export_moe_apply_probs_on_input moe_shortcut_connection
     moe_use_norm_before_up_proj moe_extended_tp apply_residual_connection_post_layernorm"""
 CHANGES = dict.fromkeys(SWITCHES.split(), True) | {
     "attn_logit_softcapping": 50.0,
-    "no_rope_freq": 4,
+    "dsa_indexer_kpool": 4,
+    "dsa_indexer_mode": "simplified",
+    "dsa_indexer_scoring_relu": False,
     "mrope_section": [16, 24, 24],
     "experimental_attention_variant": "gdn2",
     "csa_compress_ratios": [4, 128],
     "activation_func_tanh_clamp_scale": 3.0,
     "activation_func_tanh_clamp_scale_linear": 3.0,
     "wide_residual_num_streams": 4,
-    "hybrid_override_pattern": "M*",
-    "hybrid_layer_pattern": "M*",
     "heterogeneous_layers_config_path": "layers.json",
     "heterogeneous_layers_config_encoded_json": "{}",
     "spec": ["our_specs", "layer"],
@@ -48,7 +48,6 @@ CHANGES = dict.fromkeys(SWITCHES.split(), True) | {
     "moe_num_hash_layers": 1,
     "moe_mlp_glu_interleave_size": 32,
     "moe_shared_expert_glu_interleave_size": 32,
-    "moe_latent_size": 16,
     "expert_gtp_weight_remat_size": 2,
     "attention_latent_norm_epsilon": 1e-5,
     # Values that a table has no counterpart for.

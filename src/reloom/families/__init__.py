@@ -3,15 +3,26 @@
 from reloom.families import (
     bert,
     deepseek,
+    deepseek_v2,
+    deepseek_v32,
     ernie,
+    ernie4_5,
+    glm4_moe_lite,
     gpt2,
+    gpt_neox,
     gpt_oss,
+    hy_v3,
+    kimi_k2,
     llama,
     mixtral,
+    nemotron,
     phi3,
     qwen,
+    qwen3_5,
     qwen3_next,
     roberta_prelayernorm,
+    seed_oss,
+    smollm3,
     t5,
 )
 
@@ -43,6 +54,19 @@ ALWAYS_BY_ROLE = {
 _OTHERS = (
     gpt_oss.GPT_OSS,
     qwen3_next.QWEN3_NEXT,
+    qwen3_5.QWEN3_5_TEXT,
+    qwen3_5.QWEN3_5_MOE_TEXT,
+    deepseek_v2.DEEPSEEK_V2,
+    deepseek_v32.DEEPSEEK_V32,
+    deepseek_v32.GLM_MOE_DSA,
+    glm4_moe_lite.GLM4_MOE_LITE,
+    kimi_k2.KIMI_K2,
+    gpt_neox.GPT_NEOX,
+    nemotron.NEMOTRON,
+    hy_v3.HY_V3,
+    smollm3.SMOLLM3,
+    seed_oss.SEED_OSS,
+    ernie4_5.ERNIE4_5,
 )
 
 # Where several can express a model, the earliest is chosen. So a new family goes last.

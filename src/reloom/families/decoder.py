@@ -1,6 +1,8 @@
 """What the Llama-like families share."""
 
+import re
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -67,8 +69,9 @@ def decoder_family(
             predictions, PREDICTIONS, rules if predictions else ()
         )
 
-    is_latent = fixed.get("mixer") is LatentAttention
+    is_latent = issubclass(fixed.get("mixer", object), LatentAttention)
     read_rope = partial(_read_rope_scaling, rope_types, defaults.get("rope_scaling"))
+    rope = Derived(("rope_scaling", "rope_parameters"), read_rope, _write_rope_scaling)
     return Family(
         model_type=model_type,
         prefix="model.",
@@ -80,7 +83,7 @@ def decoder_family(
         fixed={"kind": "decoder", "norm": "rms", "gated": True, "positions": "rotary", **DENSE, **fixed},
         settings=[
             *_shared_settings({"head_dim": UNUSED, **defaults} if is_latent else defaults),
-            Derived(("rope_scaling", "rope_parameters"), read_rope, _write_rope_scaling),
+            *([] if defaults.get("rope_scaling") is UNUSED else [rope]),
             *settings,
         ],
         schema=Schema(
@@ -95,6 +98,16 @@ def decoder_family(
         stale=["*rotary_emb.inv_freq"],
         copies=copies,
         centred=centred,
+    )
+
+
+def stored_under(prefix: str, family: Family) -> Family:
+    """For a family whose checkpoints have another prefix than `model.`, which its models have in memory."""
+    return replace(
+        family,
+        classes={name: parts for name, parts in family.classes.items() if "lm_head" in parts},
+        schema=family.schema.renamed(lambda name: re.sub(r"^model\.", prefix, name)),
+        live_rules=family.live_schema.rules,
     )
 
 
@@ -148,6 +161,24 @@ def _write_rope_scaling(structure: Structure) -> dict[str, Any]:
     return {"rope_scaling": structure["rope_scaling"] and dict(structure["rope_scaling"])}
 
 
+def position_sections(default: tuple[int, ...] = (), interleaved: bool = True) -> Setting:
+    """How the rotation's frequencies are shared out between an image's time, height and width."""
+
+    def read(config: Config, fields: Fields) -> Fields:
+        sections = with_flat_rope(config).get("mrope_section") or default
+        if not isinstance(sections, list | tuple) or not all(type(size) is int for size in sections):
+            raise ReloomError("The setting mrope_section must be a list of whole numbers.")
+        return {"position_sections": tuple(sections)}
+
+    def write(structure: Structure) -> dict[str, Any]:
+        if not (sections := structure.settings.get("position_sections")):
+            return {}
+        scaling = {**(structure["rope_scaling"] or {"rope_type": "default"}), "mrope_section": list(sections)}
+        return {"rope_scaling": scaling | ({"mrope_interleaved": True} if interleaved else {})}
+
+    return Derived(("mrope_section", "mrope_interleaved"), read, write)
+
+
 def layer_types(
     config: Config, fields: Fields, allowed: Sequence[str], usual: Callable[[int], str]
 ) -> list[str]:
@@ -195,6 +226,75 @@ def dense_on(layers: Container[int], fields: Fields) -> Fields:
 
 def dense_layers_of(structure: Structure) -> list[int]:
     return [layer for layer, feed in enumerate(structure.each("feed")) if feed is not Experts]
+
+
+def first_dense_layers(default: int) -> Setting:
+    key = "first_k_dense_replace"
+    return Derived(
+        (key,),
+        lambda config, fields: dense_on(range(setting(config, key, int, default)), fields),
+        lambda structure: {key: len(dense_layers_of(structure))},
+    )
+
+
+def mlp_layer_types(dense_layers: int, obeys_count: bool = True) -> Setting:
+    """Serving engines read first_k_dense_replace alone. transformers falls back on it only if it `obeys_count`."""
+    key, count = "mlp_layer_types", first_dense_layers(dense_layers)
+
+    def read(config: Config, fields: Fields) -> Fields:
+        types, layers = config.get(key), fields["layers"]
+        if types is None:
+            counted = count.read(config, fields)
+            if not obeys_count and counted != count.read({}, fields):
+                raise ReloomError(
+                    f"transformers ignores this family's first_k_dense_replace. Give {key} too."
+                )
+            return counted
+        if (
+            not isinstance(types, list)
+            or len(types) != layers
+            or any(t not in ("dense", "sparse") for t in types)
+        ):
+            raise ReloomError(f"The setting {key} must list dense or sparse for {layers} layers.")
+        return dense_on([layer for layer in range(layers) if types[layer] == "dense"], fields)
+
+    def write(structure: Structure) -> dict[str, Any]:
+        types = ["sparse" if feed is Experts else "dense" for feed in structure.each("feed")]
+        return {key: types} | (count.write(structure) if types == sorted(types) else {})
+
+    return Derived((key, *count.keys), read, write)
+
+
+def shared_experts(key: str, default: int) -> Setting:
+    """Counted in experts of the usual size."""
+
+    def read(config: Config, fields: Fields) -> Fields:
+        if not (count := setting({key: default, **config}, key, int, 0)):
+            raise ReloomError(f"transformers builds this family with at least one of {key}.")
+        return {"shared_expert_size": count * fields["expert_size"]}
+
+    return Derived(
+        (key,),
+        read,
+        lambda structure: {key: structure["shared_expert_size"] // (structure["expert_size"] or 1)},
+    )
+
+
+def grouped_routing(groups: int, top_groups: int, scale: float) -> list[Setting]:
+    """DeepSeek-V3's, in which a group's score is that of its two best experts."""
+
+    def read(config: Config, fields: Fields) -> Fields:
+        return {
+            "router_group_score_experts": 2 if fields["router_top_groups"] < fields["router_groups"] else 0
+        }
+
+    return [
+        Key("norm_topk_prob", "router_normalised", default=True),
+        Key("routed_scaling_factor", "router_scale", default=scale),
+        Key("n_group", "router_groups", default=groups),
+        Key("topk_group", "router_top_groups", default=top_groups),
+        Derived((), read),
+    ]
 
 
 def _write_experts_size(structure: Structure) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """What the families with gated DeltaNet layers share."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from reloom.families.decoder import FULL, layer_types
+from reloom.families.decoder import FULL, decoder_family, layer_types
+from reloom.families.family import Family
 from reloom.model.blocks.attention import Attention
 from reloom.model.blocks.delta_net import DeltaNet
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
@@ -29,16 +31,18 @@ def _write_mixers(structure: Structure) -> dict[str, Any]:
     return {"layer_types": types} | ({"full_attention_interval": every} if is_regular else {})
 
 
-SETTINGS: list[Setting] = [
+_SETTINGS: list[Setting] = [
     Derived(("layer_types", "full_attention_interval"), _read_mixers, _write_mixers),
     Key("linear_num_key_heads", "delta_key_heads", default=16),
     Key("linear_key_head_dim", "delta_key_size", default=128),
     Key("linear_num_value_heads", "delta_value_heads", default=32),
     Key("linear_value_head_dim", "delta_value_size", default=128),
     Key("linear_conv_kernel_dim", "delta_kernel", default=4),
+    Key("partial_rotary_factor", "rotary_fraction", default=0.25),
 ]
 
-LAYER = [
+_LAYER = [
+    Rule("self_attn.q_proj", Pack("attention.query", "attention.gate", per="head")),
     Rule("input_layernorm", "delta.norm"),
     Rule("linear_attn.conv1d", Pack("delta.query_conv", "delta.key_conv", "delta.value_conv")),
     Rule("linear_attn.A_log", "delta.log_decay.weight"),
@@ -46,3 +50,28 @@ LAYER = [
     Rule("linear_attn.norm", "delta.output_norm"),
     Rule("linear_attn.out_proj", "delta.output"),
 ]
+
+
+def family(
+    model_type: str, stem: str, settings: Sequence[Setting], layer: Sequence[Rule], **more: Any
+) -> Family:
+    """`layer` names DeltaNet's input projections, in which these families differ."""
+    return decoder_family(
+        model_type,
+        stem,
+        [*_SETTINGS, *settings],
+        [*_LAYER, *layer],
+        predictions="mtp.layers.{}.",
+        outside=[
+            Rule("mtp.pre_fc_norm_embedding", "predictions.{}.prediction.embedding_norm"),
+            Rule("mtp.pre_fc_norm_hidden", "predictions.{}.prediction.hidden_norm"),
+            Rule("mtp.fc", "predictions.{}.prediction.projection"),
+            Rule("mtp.norm", "predictions.{}.prediction.final_norm"),
+        ],
+        # All but the norm of DeltaNet's output.
+        centred=["*.norm.weight", "*final_norm.weight", "*.attention.*", "*.prediction.*"],
+        prediction_mixer=Attention,
+        qk_norm=True,
+        attention_gate=True,
+        **more,
+    )

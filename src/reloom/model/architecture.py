@@ -52,7 +52,7 @@ class Architecture:
     norm_place: Literal["pre", "post"] = "pre"  # pre-norm stacks end in one more norm
     embedding_norm: bool = False
 
-    positions: Literal["learned", "rotary", "relative"]
+    positions: Literal["learned", "rotary", "relative", "none"]
     max_positions: int = 0
     rope_theta: float = 0.0
     rope_scaling: Mapping[str, Any] | None = None  # in Hugging Face's keys

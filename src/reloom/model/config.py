@@ -1,11 +1,13 @@
 """Rows between the keys of a framework's config and a structure's settings, each used in both directions."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from reloom.errors import ReloomError
+from reloom.model.blocks.base import Block
+from reloom.model.layering import kinds_in
 from reloom.model.structure import LAYER_COUNTS, MAX_LAYERS, Structure, setting_type
 
 Config: TypeAlias = Mapping[str, Any]
@@ -101,17 +103,21 @@ class Key:
 
 
 class Usually:
-    """A key whose unusual values change the arithmetic in a way that no other framework has."""
+    """A key whose unusual values change the arithmetic in a way that no other framework has.
 
-    def __init__(self, key: str, *usual: Any) -> None:
+    A `stated` key is written at its usual value too, for readers that have another default.
+    """
+
+    def __init__(self, key: str, *usual: Any, stated: bool = False) -> None:
         self.keys, self.usual = (key,), (None, *usual)
+        self.stated = {key: usual[0]} if stated else {}
 
     def read(self, config: Config, fields: Fields) -> Fields:
         value = config.get(self.keys[0])
         return {} if value in self.usual else {"other": fields.get("other", {}) | {self.keys[0]: value}}
 
     def write(self, structure: Structure) -> dict[str, Any]:
-        return {key: structure.other[key] for key in self.keys if key in structure.other}
+        return self.stated | {key: structure.other[key] for key in self.keys if key in structure.other}
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,15 @@ class Derived:
     keys: tuple[str, ...]
     read: Callable[[Config, Fields], Fields]
     write: Callable[[Structure], dict[str, Any]] = lambda structure: {}
+
+
+def only_with(kind: type[Block], rows: Sequence[Setting]) -> Setting:
+    """`rows`, for a model that has a block of this kind. An earlier row says which blocks it has."""
+    return Derived(
+        tuple(key for row in rows for key in row.keys),
+        lambda config, fields: read_settings(rows, config, fields) if kind in kinds_in(fields) else {},
+        lambda structure: write_settings(rows, structure) if structure.has(kind) else {},
+    )
 
 
 def read_settings(rows: Iterable[Setting], config: Config, fields: Mapping[str, Any]) -> Fields:

@@ -8,13 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reloom.model.blocks.attention import CrossAttention
+from reloom.errors import ReloomError
+from reloom.model.blocks.attention import Attention, CrossAttention
 from reloom.model.blocks.base import Block
-from reloom.model.blocks.mlp import FeedForward
+from reloom.model.blocks.experts import Experts
+from reloom.model.blocks.mamba2 import Mamba2
+from reloom.model.blocks.mlp import FeedForward, Mlp
 from reloom.model.blocks.prediction import Prediction
 from reloom.model.tower import Layer, Tower
 
 PLACES = ("mixer", "feed")
+# The mixer and feed of a layer that is a single block, by its symbol in both Megatron's and transformers' patterns.
+_SINGLE_BLOCKS = {"M": (Mamba2, None), "*": (Attention, None), "-": (None, Mlp), "E": (None, Experts)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,28 @@ def per_layer(values: Iterable[Any]) -> Any:
     return first if all(value is ... or value == first for value in each.values) else each
 
 
+def kinds_in(settings: Mapping[str, Any]) -> set[Any]:
+    """Of the layers' blocks."""
+    places = [settings[place] for place in PLACES]
+    return {kind for place in places for kind in (place.values if isinstance(place, PerLayer) else [place])}
+
+
+def single_blocks(pattern: str, key: str) -> dict[str, Any]:
+    """The settings for layers of one block each, from a pattern such as `M-M*E` that a config has under `key`."""
+    if not pattern or set(pattern) - _SINGLE_BLOCKS.keys():
+        raise ReloomError(
+            f"The setting {key} is {pattern!r:.80}; reloom maps the layers {' '.join(_SINGLE_BLOCKS)}."
+        )
+    mixers, feeds = zip(*(_SINGLE_BLOCKS[symbol] for symbol in pattern), strict=True)
+    return {"layers": len(pattern), "mixer": per_layer(mixers), "feed": per_layer(feeds)}
+
+
+def symbols_of(mixers: Iterable[Any], feeds: Iterable[Any]) -> str:
+    """The inverse of `single_blocks`, with `?` for any other kind of layer."""
+    symbols = {kinds: symbol for symbol, kinds in _SINGLE_BLOCKS.items()}
+    return "".join(symbols.get(kinds, "?") for kinds in zip(mixers, feeds, strict=True))
+
+
 def layers_of(settings: Mapping[str, Any], count: int, crossing: bool = False) -> tuple[Layer, ...]:
     """Equal layers are one object, so that what a block works out is worked out once."""
     varying = {name: value for name, value in settings.items() if isinstance(value, PerLayer)}
@@ -56,7 +83,9 @@ def layers_of(settings: Mapping[str, Any], count: int, crossing: bool = False) -
 def predictions_of(settings: Mapping[str, Any], count: int) -> tuple[Layer, ...]:
     if not count:
         return ()
+    # It runs apart from the layers, so it has none to borrow an index from.
     last = in_layer(settings, settings["layers"] - 1)
+    last["index_borrowed"] = False
     kinds = [last.get(f"prediction_{place}", last[place]) for place in PLACES]
     return (tuple(kind.of(last) for kind in (*kinds, Prediction) if kind),) * count
 

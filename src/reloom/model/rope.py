@@ -13,11 +13,11 @@ def with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
         return flat
     flat.pop("rope_parameters", None)
     scaling = dict(nested)
-    for key in ("rope_theta", "partial_rotary_factor"):
+    for key in ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"):
         if key in scaling:
             flat[key] = scaling.pop(key)
     kind = scaling.get("rope_type", scaling.get("type", "default"))
-    flat["rope_scaling"] = None if kind == "default" else scaling | {"rope_type": kind}
+    flat["rope_scaling"] = None if kind in ("default", "mrope") else scaling | {"rope_type": kind}
     return flat
 
 

@@ -1,26 +1,23 @@
 """Megatron-Core: its torch_dist checkpoints and its per-rank files."""
 
+from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
 from reloom.layouts.megatron import dist_reading, dist_writing, folders, rank_reading, rank_writing
 from reloom.layouts.megatron.options import OPTIONS
 from reloom.layouts.megatron.writing import centred_norms
 from reloom.layouts.options import MAX_SHARD_SIZE
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gpt2", "megatron-bert")
-_FAMILIES_WITH_EXPERTS = (
-    "mixtral",
-    "qwen2_moe",
-    "qwen3_moe",
-    "deepseek_v3",
-    "glm4_moe",
-    "gpt_oss",
-    "qwen3_next",
+# Megatron has a GPT, and a BERT whose embedding is not normed. A model that it cannot compute is refused by setting.
+_FAMILIES = tuple(
+    name
+    for name, family in FAMILIES.items()
+    if family.fixed["kind"] != "encoder-decoder" and not family.fixed.get("embedding_norm")
 )
 
 MEGATRON = Layout(
     name="megatron",
     summary="Megatron-Core's torch_dist",
-    families=_FAMILIES + _FAMILIES_WITH_EXPERTS,
+    families=_FAMILIES,
     recognise=folders.recognise_dist,
     read=dist_reading.read,
     write=dist_writing.write,
@@ -35,7 +32,7 @@ MEGATRON = Layout(
 MEGATRON_LEGACY = Layout(
     name="megatron-legacy",
     summary="Megatron's per-rank mp_rank_* files",
-    families=_FAMILIES + _FAMILIES_WITH_EXPERTS,
+    families=_FAMILIES,
     recognise=folders.recognise_ranks,
     read=rank_reading.read,
     write=rank_writing.write,

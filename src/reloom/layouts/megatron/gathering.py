@@ -43,7 +43,8 @@ class Gathered:
 
 
 def cut_axis(cut: Cut | None, is_local: bool) -> int | None:
-    return None if cut is None or (cut is Cut.ROWS_IF_LOCAL and not is_local) else int(cut is Cut.COLUMNS)
+    is_whole = cut in (None, Cut.WHOLE) or (cut is Cut.ROWS_IF_LOCAL and not is_local)
+    return None if is_whole else int(cut is Cut.COLUMNS)
 
 
 def gather(states: States, ranks: Ranks, experts: int, where: Callable[[Rank], object] = repr) -> Gathered:

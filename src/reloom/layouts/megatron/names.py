@@ -31,6 +31,7 @@ def _schema(stack: str, tables: Sequence[Table], naming: Naming) -> Schema:
     layer = [rule for table in tables for rule in table.rules(naming)]
     return Schema(
         *ends(stack),
+        *(rule for table in tables for rule in table.outside),
         *within(f"{stack}.layers.{{}}.", LAYERS, layer),
         *within("mtp.layers.{}" + INNER_LAYER, PREDICTIONS, layer),
         *within("mtp.layers.{}.", PREDICTIONS, PREDICTION),
@@ -48,4 +49,5 @@ def cut_of(name: str) -> Cut | None:
 @cache
 def _cuts() -> dict[str, Cut]:
     schemas = (_schema(stack, TABLES, Naming()) for stack in ("decoder", "encoder"))
-    return {rule.name: rule.cut for table in schemas for rule in table.rules if rule.cut}
+    rules = (rule for table in schemas for rule in table.rules if rule.cut)
+    return {name: rule.cut for rule in rules for name in (rule.name, *rule.also)}

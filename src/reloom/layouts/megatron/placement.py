@@ -14,6 +14,7 @@ from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
 from reloom.layouts.megatron.sharding import Ranks, Sharding
 from reloom.layouts.megatron.tables.base import Cut
 from reloom.layouts.megatron.tables.experts import EXPERTS
+from reloom.model.blocks.mamba2 import Mamba2
 from reloom.model.packing import Binding
 from reloom.model.structure import Structure
 from reloom.tensor.lazy import Tensor, Tile, concat
@@ -142,9 +143,14 @@ class Placement:
             return Place(binding, binding.rule.name.format(*numbers) + binding.suffix, stage)
         ep, numbers[1] = divmod(binding.expert, self.structure["experts"] // self.ranks.ep)
         name = binding.rule.name + binding.suffix
-        if self.is_grouped:
+        if self.is_grouped or self._is_hybrid:
             name = name.replace(EXPERTS + "{}.", "mlp.experts.") + "{}"
         return Place(binding, name.format(*numbers), stage, ep)
+
+    @cached_property
+    def _is_hybrid(self) -> bool:
+        """Megatron's hybrid model groups its experts whatever its flags say."""
+        return self.structure.has(Mamba2)
 
     def _copies(self, places: list[Place]) -> Iterator[Place]:
         if self.ranks.pp > 1:

@@ -7,7 +7,7 @@ from reloom.layouts.megatron.tables import TABLES
 from reloom.layouts.megatron.tables.base import Table, is_on
 from reloom.layouts.megatron.tables.model import SETTINGS
 from reloom.model.config import Config, Setting, read_settings, write_settings
-from reloom.model.layering import PLACES, PerLayer
+from reloom.model.layering import kinds_in
 from reloom.model.roles import Kind
 from reloom.model.structure import Structure
 
@@ -22,11 +22,7 @@ def structure_of(args: Config, kind: Kind, vocab_size: int) -> Structure:
     """All but `parts` and `token_types`, which the tensors decide."""
     require_neutral(args)
     fields = read_settings([*SETTINGS, *_LAYERS], args, {"kind": kind, "vocab_size": vocab_size})
-    kinds = {
-        k
-        for place in PLACES
-        for k in (fields[place].values if isinstance(fields[place], PerLayer) else [fields[place]])
-    }
+    kinds = kinds_in(fields)
     rows = (row for table in TABLES if table.block in kinds for row in table.settings)
     return Structure.of(read_settings(rows, args, fields))
 

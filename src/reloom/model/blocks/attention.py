@@ -21,6 +21,7 @@ class Attention(Block):
     attention_output_bias: bool = False
     qk_norm: bool = False
     scaled_attention: bool = True
+    rotated: bool = True  # false in a layer that leaves out the rotary positions of the others
     window: int = 0  # how many tokens a query sees, itself included; 0 for all
     attention_sinks: bool = False  # each head has a learned logit that takes part in its softmax
     attention_gate: bool = False  # each head's output is multiplied by the sigmoid of another projection

@@ -15,7 +15,7 @@ class Embedding(Block):
 
     norm: Norm
     vocab_size: int
-    positions: Literal["learned", "rotary", "relative"]
+    positions: Literal["learned", "rotary", "relative", "none"]
     max_positions: int = 0
     token_types: int = 0
     task_types: int = 0

@@ -30,6 +30,7 @@ class Experts(FeedForward):
     expert_size: int
     shared_expert_size: int = 0
     shared_expert_gate: bool = False
+    expert_latent_size: int = 0  # if not 0, the chosen experts read and write a projection of this size
 
     def __post_init__(self) -> None:
         if not (0 < self.experts_per_token <= self.experts and self.expert_size):
@@ -44,7 +45,10 @@ class Experts(FeedForward):
             yield Slot(
                 "selection.bias", (self.experts,), trained=False
             )  # moved by the load, not by a gradient
-        each = list(self.projections("experts.{}.", self.expert_size))
+        if latent := self.expert_latent_size:
+            yield from linear("latent_down", latent, self.hidden_size, self.mlp_bias)
+            yield from linear("latent_up", self.hidden_size, latent, self.mlp_bias)
+        each = list(self.projections("experts.{}.", self.expert_size, latent))
         for expert in range(self.experts):
             yield from (Slot(slot.role, slot.shape, slot.axes, expert) for slot in each)
         if self.shared_expert_size:

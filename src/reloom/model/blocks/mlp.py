@@ -16,11 +16,12 @@ class FeedForward(Block):
     gated: bool = False
     mlp_bias: bool = False
 
-    def projections(self, prefix: str, size: int) -> Iterator[Slot]:
+    def projections(self, prefix: str, size: int, width: int = 0) -> Iterator[Slot]:
+        width = width or self.hidden_size
         if self.gated:
-            yield from linear(f"{prefix}gate", size, self.hidden_size, self.mlp_bias)
-        yield from linear(f"{prefix}up", size, self.hidden_size, self.mlp_bias)
-        yield from linear(f"{prefix}down", self.hidden_size, size, self.mlp_bias)
+            yield from linear(f"{prefix}gate", size, width, self.mlp_bias)
+        yield from linear(f"{prefix}up", size, width, self.mlp_bias)
+        yield from linear(f"{prefix}down", width, size, self.mlp_bias)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,7 @@ class Rope(Value):
     theta: float = 0.0  # 0 where nothing is rotated
     scaling: Mapping[str, Any] | None = None  # in Hugging Face's keys
     fraction: float = field(default=1.0, metadata={"setting": "rotary_fraction"})
+    interleaved: bool = False  # neighbours are rotated together, and not the two halves of a head
 
 
 @dataclass(frozen=True, kw_only=True)

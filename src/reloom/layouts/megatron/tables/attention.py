@@ -72,6 +72,20 @@ def _write_window(structure: Structure) -> dict[str, Any]:
     }
 
 
+def _read_rotated(args: Config, fields: Fields) -> Fields:
+    if not args.get("no_rope_freq"):
+        return {}
+    skips = marked_layers(
+        args, "no_rope_freq", fields["layers"], lambda layer, period: (layer + 1) % period == 0
+    )
+    return {"rotated": per_layer(not skipped for skipped in skips)}
+
+
+def _write_rotated(structure: Structure) -> dict[str, Any]:
+    skips = [int(not rotated) for rotated in structure.each("rotated")]
+    return {"no_rope_freq": skips} if any(skips) else {}
+
+
 WINDOW = Derived(("window_size", "window_attn_skip_freq"), _read_window, _write_window)
 EXTRAS: list[Setting] = [
     Key(
@@ -82,6 +96,8 @@ EXTRAS: list[Setting] = [
         quiet=True,
     ),
     Key("attention_output_gate", "attention_gate", default=False, quiet=True),
+    Key("rotary_interleaved", "rope_interleaved", default=False, quiet=True),
+    Derived(("no_rope_freq",), _read_rotated, _write_rotated),
 ]
 
 TABLE = Table(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reloom.layouts.megatron.tables.base import Naming, Table, is_on, marked_layers, norm
+from reloom.layouts.megatron.tables.base import Cut, Naming, Table, is_on, marked_layers, norm
 from reloom.layouts.megatron.tables.mlp import PROJECTIONS
 from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.mlp import Mlp
@@ -20,6 +20,8 @@ def _rules(naming: Naming) -> list[Rule]:
         norm("pre_mlp_layernorm", "mlp.linear_fc1", "moe.norm", naming.is_local and naming.fuses_norms),
         Rule("mlp.router", "moe.router"),
         Rule("mlp.router.expert_bias", "moe.selection.bias"),
+        Rule("mlp.fc1_latent_proj", "moe.latent_down", cut=Cut.WHOLE),
+        Rule("mlp.fc2_latent_proj", "moe.latent_up", cut=Cut.WHOLE),
         *within(EXPERTS + "{}.", "moe.experts.{}.", PROJECTIONS),
         *within("mlp.shared_experts.", "moe.shared.", PROJECTIONS),
         Rule("mlp.shared_experts.gate_weight", "moe.shared_gate.weight"),
@@ -92,6 +94,7 @@ TABLE = Table(
             default="softmax",
             means={s: s for s in ("softmax", "sigmoid")},
         ),
+        Key("moe_latent_size", "expert_latent_size", default=0, quiet=True),
         Key("moe_router_enable_expert_bias", "router_selection_bias", default=False),
         Derived(_ROUTING_KEYS, _read_routing, _write_routing),
     ],

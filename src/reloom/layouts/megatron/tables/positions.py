@@ -21,6 +21,8 @@ def _read(args: Config, fields: Fields) -> Fields:
     is_learned = kind == "learned_absolute" and not is_on(args, "use_rotary_position_embeddings")
     if is_learned or fields["kind"] == "encoder":
         return {"positions": "learned"}
+    if kind == "none":
+        return {"positions": "none"}
     if kind not in ("rope", "yarn", "learned_absolute"):
         raise ReloomError(
             f"The run's position_embedding_type is {kind}, which reloom has no counterpart for."
@@ -83,7 +85,7 @@ def _with_defaults(args: Config, defaults: Config, prefix: str = "") -> Fields:
 
 def _write(structure: Structure) -> dict[str, Any]:
     if structure["positions"] != "rotary":
-        return {"position_embedding_type": "learned_absolute"}
+        return {"position_embedding_type": "none" if structure["positions"] == "none" else "learned_absolute"}
     args: dict[str, Any] = {
         "position_embedding_type": "rope",
         "rotary_base": int(structure["rope_theta"]),

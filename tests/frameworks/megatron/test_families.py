@@ -1,0 +1,52 @@
+"""The families that have tests of their own, held to megatron-core with Transformer Engine's layers."""
+
+import pytest
+import torch
+
+import reloom
+from tests.frameworks.megatron.judge import megatron_outputs, megatron_saves
+from tests.frameworks.megatron.kinds import KINDS
+from tests.frameworks.megatron.test_judge import TOLERANCE
+from tests.megatron.runs import FORMATS
+from tests.models import MORE_RECIPES, first_output, loaded, token_ids
+
+INPUTS = {"input_ids": token_ids()}
+
+
+def error(source, folder, to, **options):
+    flags = reloom.convert(source, folder, to, **options).load_flags
+    wanted = first_output(loaded(source))
+    largest = (megatron_outputs(folder, flags, INPUTS)["logits"][..., :101] - wanted).abs().max().item()
+    print(f"{source.name} to {to}: largest error {largest:.1e}")
+    return largest
+
+
+@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("recipe", MORE_RECIPES)
+def test_every_family_on_four_ranks(recipe, to, hf_folder, tmp_path):
+    source = hf_folder(recipe)
+    sharding = (
+        {"ep": 4, "etp": 1} if reloom.open(source).architecture.experts and to == "megatron" else {"pp": 2}
+    )
+    assert error(source, tmp_path / "out", to, tp=2, **sharding) < TOLERANCE
+
+
+SAVED = {
+    "deepseek_v32": KINDS["sparse attention"]
+    + " --dsa-indexer-n-heads 20 --norm-epsilon 1e-6 --moe-shared-expert-intermediate-size 40"
+    + " --mtp-num-layers 1 --sequence-parallel"
+    + " --dsa-indexer-weights-proj-output-dtype fp32 --no-dsa-indexer-weights-proj-use-quantization",
+}
+
+
+@pytest.mark.parametrize("form", ["torch_dist", "torch"])
+@pytest.mark.parametrize("model_type", SAVED)
+def test_what_megatron_saved_computes_the_same_in_transformers(model_type, form, tmp_path):
+    flags = f"{SAVED[model_type]} --tensor-model-parallel-size 2 --ckpt-format {form}".split()
+    wanted = megatron_saves(tmp_path / "run", flags, INPUTS)["logits"]
+    dropped = ["mtp.*"] * ("--mtp-num-layers" in flags)  # which transformers does not build
+    reloom.convert(tmp_path / "run", tmp_path / "hf", set={"vocab_size": 128}, drop=dropped)
+    model = loaded(tmp_path / "hf")
+    assert model.config.model_type == model_type
+    with torch.no_grad():
+        assert (model(**INPUTS).logits - wanted).abs().max() < TOLERANCE
