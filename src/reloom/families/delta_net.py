@@ -38,7 +38,6 @@ _SETTINGS: list[Setting] = [
     Key("linear_num_value_heads", "delta_value_heads", default=32),
     Key("linear_value_head_dim", "delta_value_size", default=128),
     Key("linear_conv_kernel_dim", "delta_kernel", default=4),
-    Key("partial_rotary_factor", "rotary_fraction", default=0.25),
 ]
 
 _LAYER = [

@@ -23,6 +23,7 @@ _LAYER = [
 def _family(model_type: str, stem: str, settings: Sequence[Setting], **more: Any) -> Family:
     shared = [
         ATTENTION_BIAS,
+        Key("partial_rotary_factor", "rotary_fraction", default=0.25),
         position_sections(),
         Key("mtp_num_hidden_layers", "prediction_layers", default=0, quiet=True),
     ]

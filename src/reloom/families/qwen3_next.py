@@ -11,6 +11,7 @@ QWEN3_NEXT = delta_net.family(
     settings=[
         *experts(normalised=True),
         ATTENTION_BIAS,
+        Key("partial_rotary_factor", "rotary_fraction", default=0.25),
         Key("num_experts_per_tok", "experts_per_token", default=10),
         Key("shared_expert_intermediate_size", "shared_expert_size", default=512),
     ],
