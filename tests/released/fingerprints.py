@@ -27,6 +27,7 @@ FOLDER = Path(__file__).parent
 ADDED_ARGS = {"attention_dropout", "hidden_dropout", "moe_aux_loss_coeff", "rank", "world_size"}
 CORRECTED_CONFIG_KEYS = {"attention_dropout", "attn_pdrop", "resid_pdrop", "router_aux_loss_coef"}
 CORRECTED_CONFIG_KEYS |= {"attention_probs_dropout_prob", "hidden_dropout_prob"}
+CORRECTED_CONFIG_KEYS |= {"scoring_func", "topk_method", "moe_layer_freq"}
 RENAMED_MODULE = ".mtp_model_layer."
 
 TARGETS = {
@@ -77,6 +78,7 @@ def _content(file, target):
         return repr((args, _described(state))).encode()
     if file.name == "config.json":
         config = json.loads(file.read_text())
+        (config.get("rope_scaling") or {}).pop("type", None)  # added beside `rope_type`
         return json.dumps({key: config[key] for key in config if key not in CORRECTED_CONFIG_KEYS}).encode()
     return file.read_bytes()
 

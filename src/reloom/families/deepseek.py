@@ -12,6 +12,13 @@ from reloom.model.schema import within
 from reloom.model.structure import Structure
 
 _LATENT_NORM_EPS = 1e-6  # fixed in transformers, whatever rms_norm_eps says
+# DeepSeek's own code and serving engines obey these, with other defaults; transformers has only these values.
+_FOR_ENGINES = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+
+
+def _always(key: str, usual: Any) -> Setting:
+    row = Usually(key, usual)
+    return Derived(row.keys, row.read, lambda structure: {key: usual} | row.write(structure))
 
 
 def _experts(dense_layers: int, groups: int, top_groups: int, scale: float) -> list[Setting]:
@@ -40,10 +47,7 @@ def _experts(dense_layers: int, groups: int, top_groups: int, scale: float) -> l
         Key("topk_group", "router_top_groups", default=top_groups),
         Key("num_nextn_predict_layers", "prediction_layers", default=0, also="num_mtp_layers"),
         Derived(("n_shared_experts", "first_k_dense_replace"), read, write),
-        # DeepSeek's own code and serving engines obey these; transformers has only the usual values.
-        Usually("scoring_func", "sigmoid"),
-        Usually("topk_method", "noaux_tc"),
-        Usually("moe_layer_freq", 1),
+        *(_always(key, usual) for key, usual in _FOR_ENGINES.items()),
     ]
 
 

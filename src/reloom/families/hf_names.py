@@ -7,8 +7,10 @@ from dataclasses import replace
 from reloom.errors import ReloomError, StorageError
 from reloom.families import ALWAYS_BY_ROLE, FAMILIES
 from reloom.families.family import Family, declared_classes
+from reloom.families.holders import unwrap, value_head_as_classifier
 from reloom.families.live_names import unfuse_experts, unwrapped
 from reloom.families.placing import Packed, pack, take_tensors, with_stored_parts
+from reloom.families.scrutiny import doubts, refuse_adapters, remove_attribute, require_values
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
@@ -29,6 +31,9 @@ def read_hf_names(ledger: Ledger, config: Config) -> Model:
     if not isinstance(model_type, str):
         raise ReloomError("The config has no model_type. Give it with --set model_type=NAME or --config.")
     family = FAMILIES.get(model_type)
+    if not ledger.by_name:
+        require_values(ledger)
+        refuse_adapters(ledger, has_table=family is not None)
     if family is None:
         return _as_named(ledger, config, f"reloom has no table for the model type {model_type}.")
     if ledger.by_name:
@@ -51,6 +56,9 @@ def tidy_names(ledger: Ledger) -> None:
 
 
 def _as_named(ledger: Ledger, config: Config, obstacle: str) -> Model:
+    if not ledger.by_name:
+        remove_attribute(ledger)
+        ledger.warnings += doubts(ledger.tensors, config)
     origins = {name: ledger.origin(name) for name in ledger.tensors}
     tensors = {name: ledger.take(name) for name in origins}
     return Model(structure=None, weights=tensors, origins=origins, config=config, obstacle=obstacle)
@@ -73,7 +81,8 @@ def _by_role_or_name(ledger: Ledger, family: Family, config: Config) -> Model:
 
 
 def _by_role(ledger: Ledger, family: Family, config: Config) -> Model:
-    _unwrap(ledger, family)
+    unwrap(ledger, family)
+    value_head_as_classifier(ledger, family)
     for glob in family.stale:
         ledger.drop_matching(glob, "stale: transformers ignores it")
     named = family if any(name.startswith(family.prefix) for name in ledger.tensors) else _bare(family)
@@ -93,18 +102,6 @@ def _with_stored_predictions(structure: Structure, ledger: Ledger, family: Famil
     while any(name in ledger for name in family.prediction_names(structure["layers"], count)):
         count += 1
     return structure.changed(prediction_layers=count)
-
-
-def _unwrap(ledger: Ledger, family: Family) -> None:
-    """Removes the attribute under which a training module, such as Lightning's, held the whole model."""
-    words = family.schema.spellings(WORDS)[0]
-    wrapped = [name for name in ledger.tensors if name.endswith(f".{words}")]
-    if len(wrapped) != 1 or words in ledger:
-        return
-    attribute = wrapped[0].removesuffix(words)
-    if all(name.startswith(attribute) for name in ledger.tensors):  # else the module has weights of its own
-        for name in sorted(ledger.tensors, key=len):
-            ledger.replace([name], {name.removeprefix(attribute): ledger.tensors[name]})
 
 
 def _drop_idle_bias(ledger: Ledger, schema: Schema, structure: Structure) -> None:

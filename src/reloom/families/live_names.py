@@ -11,7 +11,7 @@ from reloom.model.ledger import Ledger
 from reloom.model.packing import Pack, Rule
 from reloom.model.structure import Structure
 
-_WRAPPER = r"(?:(?<=\.)|^)(?:_orig_mod|_checkpoint_wrapped_module)\."
+_WRAPPER = r"(?:(?<=\.)|^)(?:_orig_mod|_(?:checkpoint_wrapped|fsdp_wrapped|forward|original)_module)\."
 _INNER_WRAPPERS = re.compile(_WRAPPER)
 _ALL_WRAPPERS = re.compile(rf"^(?:module\.)+|{_WRAPPER}(?:module\.)*")
 
@@ -26,7 +26,7 @@ FUSED_EXPERTS = [
 
 
 def unwrapped(name: str, outermost: bool = False) -> str:
-    """Without what compiling and activation checkpointing put into a name and, if asked, data parallelism before it."""
+    """Without what wrappers put into a name and, with `outermost`, what data parallelism puts before it."""
     if "_orig_mod." not in name and "module." not in name:
         return name
     return (_ALL_WRAPPERS if outermost else _INNER_WRAPPERS).sub("", name)

@@ -62,11 +62,10 @@ def with_stored_parts(structure: Structure, ledger: Ledger, schema: Schema) -> S
         raise ReloomError(f"{head} has {labels:,} labels; the limit is {MAX_LABELS:,}.")
 
     words, output, tied = find(WORDS), find(OUTPUT), structure.tied
-    if (
-        find("lm_head.transform.weight")
-        if structure.kind == "encoder"
-        else output or "lm_head" in structure.parts
-    ):
+    is_declared = (
+        "lm_head" in structure.parts and "sequence_head" not in parts
+    )  # a reward model keeps its base's class
+    if find("lm_head.transform.weight") if structure.kind == "encoder" else output or is_declared:
         parts.add("lm_head")
     if (
         structure.kind == "encoder-decoder"
@@ -116,6 +115,10 @@ def take_tensors(
         origins |= dict.fromkeys(binding.roles, ledger.origin(name))
     if missing:
         unplaced = f"\nNo rule places these: {some(ledger.tensors)}." if ledger.tensors else ""
+        if len(tensors) == len(structure.slots) - 1 and OUTPUT not in tensors and OUTPUT in structure.slots:
+            unplaced += (
+                "\nIf the LM head was tied to the embedding, say so with --set tie_word_embeddings=true."
+            )
         raise ReloomError(
             f"The checkpoint lacks {len(missing)} of the tensors that its settings call for: "
             f"{some(missing)}.{unplaced}"

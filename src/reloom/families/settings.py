@@ -1,11 +1,14 @@
 """Where a model's settings come from, and which source wins."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.errors import ReloomError, some
 from reloom.families import ALWAYS_BY_ROLE, FAMILIES
+from reloom.families.family import Family, declared_classes
+from reloom.families.overrides import mended, require_loadable
 from reloom.model.config import Config, Key, Setting
 from reloom.model.ledger import Remarks
 from reloom.model.rope import with_flat_rope
@@ -31,6 +34,9 @@ class Settings:
     highest_token_id: Callable[[int], int | None] = lambda below: (
         None
     )  # of the tokenizer, which takes a while to read
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "overrides", mended(self.overrides))
 
     def stated(self, key: str) -> Any:
         """The value of `key` from any of these sources, or None."""
@@ -60,12 +66,39 @@ class Settings:
             if model_type in ALWAYS_BY_ROLE:
                 raise ReloomError(complaint)
             remarks.warnings.append(f"{complaint} It is written all the same.")
-        config |= overrides
+        unchecked = {
+            k: v
+            for k, v in overrides.items()
+            if k.endswith("_token_id") or not family or k not in family.keys
+        }
+        require_loadable(
+            unchecked | {k: overrides[k] for k in overrides.keys() & {"vocab_size"}},
+            config,
+            {**config, **overrides},
+        )
+        config = _with_loadable_classes({**config, **overrides}, family, config.get("model_type"))
         for key, guess in guesses.items():
             if key not in config:
                 config[key] = guess.value
                 remarks.warnings.append(f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it.")
         return config
+
+
+def _with_loadable_classes(
+    config: dict[str, Any], family: Family | None, former_type: object
+) -> dict[str, Any]:
+    """Without the prefix that FSDP2 gives a class, in its family's spelling, and following a change of family."""
+    own = {name.lower(): name for name in family.classes} if family else {}
+    if family and isinstance(former_type, str) and FAMILIES.get(former_type, family) is not family:
+        same_parts = (
+            (old, new)
+            for old, parts in FAMILIES[former_type].classes.items()
+            for new in family.classes
+            if family.classes[new] == parts
+        )
+        own |= {old.lower(): new for old, new in same_parts}
+    names = [re.sub("^FSDP(?=[A-Z])", "", name) for name in declared_classes(config)]
+    return config | {"architectures": [own.get(name.lower(), name) for name in names]} if names else config
 
 
 def _with_usual_keys(config: dict[str, Any], settings: Sequence[Setting]) -> dict[str, Any]:

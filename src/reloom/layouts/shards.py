@@ -12,8 +12,15 @@ DEFAULT_SHARD_BYTES = 5_000_000_000
 INDEX = ".index.json"
 
 
-def read_shards(index: Location, read: Callable[[Location], Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """The tensors of all shards, which must be exactly those that the index lists."""
+def read_shards(
+    index: Location,
+    read: Callable[[Location], Mapping[str, Tensor]],
+    lacking: dict[str, Location] | None = None,
+) -> dict[str, Tensor]:
+    """The tensors of all shards, which must be exactly those that the index lists.
+
+    A caller that can tell whether a listed tensor is needed gives `lacking`, which gains those that no shard has.
+    """
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise ReloomError(f"{index} has no weight_map from tensor names to file names.")
@@ -24,14 +31,22 @@ def read_shards(index: Location, read: Callable[[Location], Mapping[str, Tensor]
     for shard, names in sorted(listed.items()):
         file = index.parent / shard
         found = read(file)
-        if absent := names - found.keys():
-            raise ReloomError(f"{file} lacks {some(sorted(absent))}, which {index.name} places in it.")
+        if absent := dict.fromkeys(sorted(names - found.keys()), file):
+            if lacking is None:
+                raise lack_refusal(index, absent)
+            lacking |= absent
         if unlisted := found.keys() - names:
             raise ReloomError(
                 f"{file} holds {some(sorted(unlisted))}, which {index.name} does not place in it."
             )
         tensors |= found
     return tensors
+
+
+def lack_refusal(index: Location, lacking: Mapping[str, Location], advice: str = "") -> ReloomError:
+    file = next(iter(lacking.values()))
+    names = [name for name in lacking if lacking[name] == file]
+    return ReloomError(f"{file} lacks {some(names)}, which {index.name} places in it.{advice}")
 
 
 def into_shards(tensors: Mapping[str, Tensor], max_bytes: int) -> list[dict[str, Tensor]]:

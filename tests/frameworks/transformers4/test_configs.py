@@ -12,6 +12,12 @@ from tests.models import first_output, loaded, saved, token_ids
 
 RECIPES = [*DECODERS, "megatron-bert"]
 TOLERANCE = 2e-5
+LONGROPE = {
+    "head_dim": 6,
+    "partial_rotary_factor": 1.0,
+    "original_max_position_embeddings": 8,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 3.0, 4.0]},
+}
 
 
 @pytest.fixture(scope="module")
@@ -22,13 +28,14 @@ def folder(tmp_path_factory):
         reloom.convert(saved(folder / recipe / "source", recipe), folder / recipe / "run", "megatron")
         (folder / recipe / "run" / "reloom.json").unlink()
         reloom.convert(folder / recipe / "run", folder / recipe / "written")
+    reloom.convert(saved(folder / "longrope" / "source", "phi3", **LONGROPE), folder / "longrope" / "written")
     saved(folder / "control" / "written", "qwen2")
     torch.save(token_ids(), folder / "tokens.pt")
     run_in("transformers4", Path(__file__).with_name("run_and_save.py"), folder)
     return folder
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, "longrope"])
 def test_it_computes_the_same(recipe, folder):
     wanted = first_output(loaded(folder / recipe / "source"))
     assert (torch.load(folder / recipe / "output.pt") - wanted).abs().max() < TOLERANCE

@@ -11,7 +11,7 @@ from reloom.containers.torch_file import flatten, is_torch_file, read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
 from reloom.families.settings import Settings
-from reloom.layouts.shards import INDEX, read_shards
+from reloom.layouts.shards import INDEX, lack_refusal, read_shards
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.storage.location import Location
@@ -45,7 +45,10 @@ def _folder(path: Location) -> Location:
 def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     weights = _weights(_folder(path), ledger)
     read_file = partial(read_weights_file, ledger=ledger)
-    ledger.add(read_shards(weights, read_file) if weights.name.endswith(".json") else read_file(weights))
+    lacking: dict[str, Location] = {}
+    ledger.add(
+        read_shards(weights, read_file, lacking) if weights.name.endswith(".json") else read_file(weights)
+    )
     ledger.facts["weights"] = weights.name
     if not ledger.tensors:
         raise ReloomError(f"{weights} holds no tensors.")
@@ -55,7 +58,20 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     recorded = read_json(config_file) if config_file.is_file() else {}
     if recorded:  # complete in itself: a key that its owner removed must not come back from reloom.json
         settings = replace(settings, saved={})
-    return read_hf_names(ledger, settings.resolve(recorded, ledger))
+    config = settings.resolve(recorded, ledger)
+    if not (lacking := {name: file for name, file in lacking.items() if ledger.admits(name)}):
+        return read_hf_names(ledger, config)
+    try:
+        model = read_hf_names(ledger, config)
+    except ReloomError as refusal:
+        raise lack_refusal(weights, lacking, f"\n{refusal}") from None
+    if model.structure is None:  # only a table can tell that the model is whole without them
+        raise lack_refusal(weights, lacking, " If the model does not need them, name them with --drop GLOB.")
+    ledger.dropped |= dict.fromkeys(lacking, f"listed in {weights.name}, but in no shard")
+    ledger.warnings.append(
+        f"{weights.name} lists {some(lacking)}, which no shard has. The model is whole without them."
+    )
+    return model
 
 
 def _weights(path: Location, ledger: Ledger) -> Location:
