@@ -1,6 +1,7 @@
 """ExpertChoiceMoE beside plain PyTorch: `python -m benchmarks.expert_choice [--device cuda]`."""
 
 import argparse
+import copy
 import time
 
 import torch
@@ -82,30 +83,31 @@ def race(title, runners, device, rounds):
         print(f"\n{OURS} runs at {shortest[FLOOR] / shortest[OURS]:.0%} of the floor's speed.")
 
 
-def compare(dtype, device, rounds):
+def compare(dtype, device, rounds, trains):
     torch.manual_seed(0)
     layer = ExpertChoiceMoE(HIDDEN, INTER, EXPERTS, device=device, dtype=dtype)
     experts = linear_experts(layer)
     x = torch.randn(BATCH, LENGTH, HIDDEN, device=device, dtype=dtype, requires_grad=True)
     gate = torch.randn(BATCH, LENGTH, EXPERTS, device=device, dtype=dtype, requires_grad=True)
+    twin = copy.deepcopy(layer)  # oneDNN asks to write to its operands, which makes the layer check its own
     upstream = torch.randn_like(x)
     methods = {
         LOOP: lambda: loop(experts, x, gate),
-        "`baddbmm`": lambda: batched(layer, x, gate),
+        "`baddbmm`": lambda: batched(twin, x, gate),
         OURS: lambda: layer(x, gate),
     }
 
     def training(method):
         def step():
             method().backward(upstream)
-            for tensor in x, gate, *layer.parameters(), *experts.parameters():
+            for tensor in x, gate, *layer.parameters(), *twin.parameters(), *experts.parameters():
                 tensor.grad = None
 
         return step
 
     with torch.inference_mode():
         layer.eval()
-        slices = sliced_experts(layer)
+        slices = sliced_experts(twin)
         runners = {
             LOOP: methods[LOOP],
             "Loop over the stacked weights": lambda: loop(slices, x, gate),
@@ -115,6 +117,8 @@ def compare(dtype, device, rounds):
                 run(), layer(x, gate), rtol=0, atol=1e-4 if dtype.itemsize == 4 else 0.07
             )
         race(f"Inference, {dtype}", runners | {FLOOR: floor(x)}, device, 4 * rounds)
+    if not trains:
+        return
     layer.train()
     steps = {name: training(method) for name, method in methods.items()}
     race(f"Forward and backward, {dtype}", steps, device, rounds)
@@ -124,10 +128,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--inference", action="store_true", help="leave out training")
     arguments = parser.parse_args()
     print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
-    for dtype in torch.float32, torch.bfloat16:
-        compare(dtype, arguments.device, arguments.rounds)
+    for dtype in arguments.dtypes:
+        compare(getattr(torch, dtype), arguments.device, arguments.rounds, not arguments.inference)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def main():
     parser.add_argument("--avx2", action="store_true", help="limit every engine to AVX2")
     parser.add_argument("--engines", nargs="+", choices=OWN + PEERS)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
     absent = ["onnxruntime"] * options.avx2 + PEERS * (not python_of("engines").exists())
@@ -86,18 +86,18 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder, started(commands, AVX2 if options.avx2 else {}) as workers:
         scratch, config = Path(folder), AutoConfig.from_pretrained(options.model)
-        peak = peak_flops(scratch, options.threads, options.avx2)
-        print(
-            f"{options.model}, {options.precision}, {options.threads} threads, peak {peak / 1e9:.0f} GFLOP/s"
-        )
+        print(f"{options.model}, {options.precision}, {options.threads} threads", flush=True)
+        peak = 0
         for workload in options.workloads:
             random = np.random.default_rng(0)
             calls = WORKLOADS[workload](random)
             np.savez(path := scratch / "batches.npz", *(batch(random, lengths) for lengths in calls))
             rounds = [take_turns(workers, str(path)) for _ in range(options.rounds)]
             seconds = {engine: np.min([each[engine] for each in rounds], axis=0).mean() for engine in engines}
+            peak = max(peak, peak_flops(scratch, options.threads, options.avx2))
             work = np.mean([flops(config, lengths) for lengths in calls])
-            print(f"\n{workload:18}{'ms':>9}{'x ' + engines[0]:>10}{'of peak':>9}{'max error':>11}")
+            heading = f"{workload:18}{'ms':>9}{'x ' + engines[0]:>10}{'of peak':>9}{'max error':>11}"
+            print(f"\n{heading}   float32 peak: {peak / 1e9:.0f} GFLOP/s")
             outputs = {engine: np.load(scratch / f"{engine}.npy") for engine in engines}
             for engine, own in seconds.items():
                 gain, error = seconds[engines[0]] / own, np.abs(outputs[engine] - outputs[engines[0]]).max()

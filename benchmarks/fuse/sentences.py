@@ -55,7 +55,7 @@ def main():
         backend: [python, "benchmarks.fuse.sentences", backend] for backend, python in pythons.items()
     }
     with started(commands, {"AS_WORKER": "1"}) as workers:
-        print(f"{'ms, float32':24}" + "".join(f"{backend:>10}" for backend in workers))
+        print(f"{'ms, float32':24}" + "".join(f"{backend:>10}" for backend in workers), flush=True)
         for number, workload in enumerate(WORKLOADS):
             turns = [take_turns(workers, number) for _ in range(rounds)]
             seconds = [np.min([turn[backend] for turn in turns], axis=0).mean() for backend in workers]

@@ -86,8 +86,12 @@ def test_unchanged_weights_are_neither_read_nor_converted_again(saved, monkeypat
     model = reloom.fuse(transformers.AutoModel.from_pretrained(saved[0]), precision="int8")
     with torch.inference_mode():
         model(**text())
+    checksum = stamps._checksum
     monkeypatch.setattr(stamps, "_checksum", None)
     monkeypatch.setattr("reloom.kernels.native.operands._quantised", None)
+    run(model, **text())
+    monkeypatch.setattr(stamps, "_checksum", checksum)
+    model.get_parameter(saved[1]).data_ptr()  # may write, but does not
     run(model, **text())
     model(**text())[0].sum().backward()  # moving them out of the file left them trainable
     assert model.get_parameter(saved[1]).grad is not None

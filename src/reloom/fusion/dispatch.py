@@ -29,7 +29,8 @@ def run_fastest(calls: Sequence[Call]) -> Tensor:
         layer.detour = None
     except Unsupported as why:
         native, layer.detour = None, str(why)
-    if native is not None and (pin or layer.precision):
+    # A lower precision is not a matter of speed alone, so it is never measured away.
+    if native is not None and (pin or native.operands.format != native.operands.own_format):
         return native()
 
     # Beside the native kernels, torch's ops compete without a packed copy of the weights.
@@ -37,8 +38,7 @@ def run_fastest(calls: Sequence[Call]) -> Tensor:
     if native is not None:
         paths["native"] = lambda some: NativeRun(some, library_for(pin), None)()
     if not layer.shape.native_only and pin != "stock":
-        packs_weights = native is None and native_obstacle(layer) is not None
-        paths["torch"] = partial(run_torch, packs_weights=packs_weights)
+        paths["torch"] = partial(run_torch, packs_weights=native is None)
     paths["stock"] = run_stock
 
     hidden, name = first.hidden, next(iter(paths))

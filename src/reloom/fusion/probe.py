@@ -47,8 +47,8 @@ def check_against_stock(forward: "LayerForward") -> bool:
 def check_on_real_input(call: Call) -> bool:
     """Whether a layer of an unlisted type may run fused. A window, say, shows only on inputs long enough for it."""
     forward, length = call.layer, call.hidden.shape[1]
-    masked, longest = call.mask is not None, 1 << length.bit_length()
-    if not any((masked, size) in forward.checked for size in range(length, longest + 1)):
+    masked = call.mask is not None
+    if not any(was_masked == masked and longest >= length for was_masked, longest in forward.checked):
         trial = call.without_cache()
         with pinning("stock"):
             wanted = run_stock([trial])
@@ -74,7 +74,8 @@ def _compare(call: Call, wanted: Tensor, real: Tensor | None) -> bool:
         computed = found.ne(0).any(dim=2) if real is None else real  # skipped padding is zeros
         ours, theirs = found[computed].float(), wanted[computed].float()
         difference = float((ours - theirs).norm() / theirs.norm())
-        if difference > (1e-1 if not exact else 2e-5 if shape.guessed else 1e-3):
+        limit = 1e-1 if not exact else 2e-5 if shape.guessed else 1e-3
+        if difference > limit or (ours.isnan() & theirs.isfinite()).any():
             raise ReloomError(
                 f"in a trial run the fused layer differed from the stock one by {difference:.3%}"
             )

@@ -47,10 +47,11 @@ class _Memory:
 
     def holds(self, operands: Operands) -> bool:
         values, copies = self._values(), list(map(operator.call, self.copies))
-        operands.alive += values, copies
+        if list(map(type, values)) != self.types:
+            return False
+        operands.alive += copies, list(map(Tensor.untyped_storage, compress(values, self.is_tensor)))
         return (
-            list(map(type, values)) == self.types
-            and self._facts(values) == self.facts
+            self._facts(values) == self.facts
             and None not in copies
             and (not copies or stamps.are_unchanged(compress(values, self.is_copied), self.epoch))
         )

@@ -107,8 +107,8 @@ class StackForward(Override):
 class LayerForward(Override):
     # What a pickle from reloom 0.1 gets, too.
     precision: Precision | None = None
-    # For an unlisted type: the sizes of input that it has passed a trial on, or how it failed one.
-    checked: frozenset[object] = frozenset()
+    # For an unlisted type: the inputs that it has passed a trial on (masked?, length), or how it failed one.
+    checked: frozenset[tuple[bool, int]] = frozenset()
     mismatch: str | None = None
     # On the first layer of a chain: why the native kernels did not run its last call.
     detour: str | None = None

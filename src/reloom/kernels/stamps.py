@@ -1,7 +1,7 @@
-"""Tells for certain whether a weight has changed since a copy of it was made.
+"""Tells whether a weight has changed since a copy of it was made, by a checksum of all its memory.
 
 torch's version counter misses edits through `.data` and NumPy. Its copy-on-write mark does not, because
-whoever asks for a writable pointer clears it. Memory that an array may already point to is checksummed.
+whoever asks for a writable pointer clears it. So a checksum is kept for as long as the mark stands.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from zlib_ng import zlib_ng
 
 from reloom.kernels import private
 
-_marks: weakref.WeakKeyDictionary[UntypedStorage, object] = weakref.WeakKeyDictionary()
+_checksums: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 _epoch = 0
 
@@ -24,21 +24,20 @@ def stamp_of(weight: Tensor) -> tuple[object, ...]:
     """A value that stays equal only as long as the values of this CPU tensor do."""
     global _epoch
     storage = weight.untyped_storage()
-    # In this order, and with the old mark dropped first, so that no thread pairs it with a new watch.
-    mark = _marks.get(storage) if private.is_unwritten(weight) else None
-    if mark is None:
+    # In this order, and with the old checksum dropped first, so that no thread pairs it with a new mark.
+    checksum = _checksums.get(storage) if private.is_unwritten(weight) else None
+    if checksum is None:
         with _lock:
-            if not private.is_unwritten(weight):
-                _epoch += _marks.pop(storage, None) is not None
+            _epoch += _checksums.pop(storage, None) is not None
+            checksum = _checksum(weight)
             # torch forbids resizing once NumPy, or a file, shares the memory.
-            if storage not in _marks and storage.resizable() and private.watch_for_writes(weight):
-                _marks[storage] = object()
-            mark = _marks.get(storage)
-    return mark or _checksum(weight), weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
+            if storage.resizable() and private.watch_for_writes(weight):
+                _checksums[storage] = checksum
+    return checksum, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
 
 
 def epoch() -> int:
-    """Counts the changes that `stamp_of` has come upon, in any weight."""
+    """Counts the cleared marks that `stamp_of` has come upon, in any weight."""
     return _epoch
 
 
@@ -48,7 +47,7 @@ def are_unchanged(weights: Iterable[Tensor], since: int) -> bool:
 
 
 def make_watchable(parameter: Tensor) -> None:
-    """Moves a parameter out of a mapped file, so that its stamp needs no checksum. Call it before taking views."""
+    """Moves a parameter out of a mapped file, so that its checksum can be kept. Call it before taking views."""
     if parameter.untyped_storage().resizable():
         return
     with _lock:
@@ -58,6 +57,6 @@ def make_watchable(parameter: Tensor) -> None:
 
 
 def _checksum(weight: Tensor) -> int:
-    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
-    memory = (ctypes.c_char * ((last + 1) * weight.element_size())).from_address(private.address_of(weight))
+    start = private.address_of(weight) - weight.storage_offset() * weight.element_size()
+    memory = (ctypes.c_char * weight.untyped_storage().nbytes()).from_address(start)
     return zlib_ng.crc32(memoryview(memory))

@@ -34,7 +34,8 @@ FLAGS = "-std=gnu11 -O2 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing 
 
 def library_path(folder: Path, name: str) -> Path:
     """The name holds a digest of the sources, so that a library left from other sources is never loaded."""
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))))
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))
+    digest = hashlib.sha256(sources + f"{FLAGS}{INSTRUCTION_SETS}".encode())
     return folder / f"{name}-{digest.hexdigest()[:12]}.so"
 
 
@@ -49,7 +50,7 @@ def kernel_sources() -> list[Path]:
     return sorted(path for path in SOURCES.glob("*.c") if path.name != "cpu.c")
 
 
-def build(folder: Path = LIBRARIES, flags: str = "") -> str | None:
+def build(folder: Path = LIBRARIES) -> str | None:
     """Builds all that the compiler can. Returns why the kernels will not run, or None."""
     folder.mkdir(exist_ok=True)
     sets = INSTRUCTION_SETS.get(MACHINE, {}) if os.name == "posix" else {}
@@ -60,7 +61,8 @@ def build(folder: Path = LIBRARIES, flags: str = "") -> str | None:
     def attempt(name: str) -> str | None:
         sources = kernel_sources() if name in sets else [SOURCES / "cpu.c"]
         try:
-            compile_to(targets[name], sources, f"-shared {sets.get(name, '')} {flags}")
+            if not targets[name].exists():
+                compile_to(targets[name], sources, f"-shared {sets.get(name, '')}")
         except OSError as error:
             return f"no C compiler was found ({error})"
         except subprocess.CalledProcessError as error:

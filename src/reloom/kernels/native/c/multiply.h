@@ -20,6 +20,8 @@ typedef struct {
 
 // A format for float32 vectors that hold a quarter as many tokens, and four steps of the depth for each.
 enum { FOLDED = INT8 + 1 };
+// Sums start afresh after this many terms, because longer runs lose more to rounding.
+enum { RUN_WORDS = 256 };
 enum { MOST_ROWS = 8, LINE_WORDS = 16, BLOCK_WORDS = INT8_BLOCK / 4 };
 
 #define UNROLLED _Pragma("GCC unroll 8")
@@ -32,7 +34,7 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
     UNROLLED for (int r = 0; r < rows; r++)
         scalars[r] = (const uint32_t *)m->scalars + (first_row + least(r, real_rows - 1)) * m->scalar_row_step;
 
-    int64_t fold = format == FOLDED ? 4 : 1, block_depth = format == INT8 ? BLOCK_WORDS : m->depth;
+    int64_t fold = format == FOLDED ? 4 : 1, block_depth = format == INT8 ? BLOCK_WORDS : RUN_WORDS;
     for (int64_t block = 0, k = 0; k < m->depth; block++) {
         Floats sum[MOST_ROWS][TILE_STRIPS];
         FOR_TILE(r, s) sum[r][s] = splat(0);
