@@ -57,6 +57,6 @@ def make_watchable(parameter: Tensor) -> None:
 
 
 def _checksum(weight: Tensor) -> int:
-    start = private.address_of(weight) - weight.storage_offset() * weight.element_size()
+    start = private.address_of(weight) - int(weight.storage_offset()) * weight.element_size()
     memory = (ctypes.c_char * weight.untyped_storage().nbytes()).from_address(start)
     return zlib_ng.crc32(memoryview(memory))
