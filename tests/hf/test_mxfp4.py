@@ -63,3 +63,8 @@ def test_scales_that_do_not_fit_are_refused(change, cause, published, tmp_path):
         change(tensors)
     with pytest.raises(reloom.ReloomError, match=cause):
         reloom.convert(published[0], tmp_path / "out")
+
+
+def test_more_experts_than_tensors(tmp_path):
+    source = saved(tmp_path / "hf", "gpt_oss", num_local_experts=300, intermediate_size=4)
+    assert reloom.open(source).architecture.experts == 300
