@@ -14,7 +14,7 @@ from reloom.tensor.output import Part, Payload
 
 @dataclass(frozen=True)
 class Rows:
-    """Stands, in a list, for the items that `build` makes of each row: text, whole numbers and tuples of those.
+    """Stands for the items that `build` makes of each row of text, whole numbers and tuples of whole numbers.
 
     `build` must use each value once, in order, whatever it is. Then most rows are pickled by filling in a template.
     """
@@ -38,7 +38,9 @@ def pickle_bytes(value: Any) -> bytes:
     """Protocol 2, in the opcodes that torch's weights-only reader accepts."""
     pickler = _Pickler(2)
     pickler.save(value)
-    return bytes(pickler.out + pickle.STOP)
+    pickler.out += pickle.STOP
+    pickler.memo.clear()
+    return bytes(pickler.out)
 
 
 def pickle_parts(value: Any) -> list[Part]:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from reloom.containers.inert import Global, Object, Persistent
-from reloom.containers.pickling import pickle_bytes
+from reloom.containers.pickling import Rows, pickle_bytes
 from reloom.containers.text import MAX_NESTING
 from reloom.containers.unpickle import unpickle
 from reloom.containers.zip_archive import Member, read_members, zip_parts
@@ -237,7 +237,8 @@ def torch_file_parts(content: Any) -> list[Part]:
         if isinstance(value, list):
             return [describe(inner) for inner in value]
         if isinstance(value, Tensor):
-            return _tensor_record(*storages.setdefault(id(value), (str(len(storages)), value)))
+            key, _ = storages.setdefault(id(value), (str(len(storages)), value))
+            return Rows(_recorder(value.shape, value.dtype), [(key,)])
         return value
 
     members: dict[str, bytes | Tensor] = {"archive/data.pkl": pickle_bytes(describe(content))}
@@ -266,6 +267,12 @@ def tensor_file_parts(tensor: Tensor, shape: Shape) -> tuple[list[Part], int]:
 def _parts_around(shape: Shape, dtype: DType) -> tuple[list[Part], int]:
     parts = torch_file_parts(Zeros(shape, dtype))
     return parts, sum(map(len, parts))
+
+
+@lru_cache(maxsize=1024)
+def _recorder(shape: Shape, dtype: DType) -> Callable[[str], list[Object]]:
+    """The same function for all tensors of a kind, so that they share a template."""
+    return lambda key: [_tensor_record(key, Zeros(shape, dtype))]
 
 
 def _tensor_record(key: str, tensor: Tensor) -> Object:

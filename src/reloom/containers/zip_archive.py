@@ -100,6 +100,9 @@ def read_members(file: Location, start: int, length: int) -> dict[str, Member]:
     return members
 
 
+_WIDE_EXTRA_BYTES = 28  # of an entry in the directory
+
+
 @dataclass(frozen=True, slots=True)
 class _Entry:
     name: bytes
@@ -127,8 +130,13 @@ def zip_parts(members: Mapping[str, bytes | Tensor]) -> list[Part]:
         entries.append(entry)
         parts += added
         offset += sum(map(len, added))
-    directory = partial(_directory, entries, offset)
-    return [*parts, Trailer(len(directory([0] * len(payloads))), payloads, directory)]
+    listing = sum(
+        _CENTRAL_HEADER.size + len(entry.name) + _WIDE_EXTRA_BYTES * entry.is_wide for entry in entries
+    )
+    return [
+        *parts,
+        Trailer(listing + len(_directory([], 0, [])), payloads, partial(_directory, entries, offset)),
+    ]
 
 
 def _local_header(entry: _Entry) -> bytes:

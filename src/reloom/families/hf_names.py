@@ -76,7 +76,8 @@ def _by_role_or_name(ledger: Ledger, family: Family, config: Config) -> Model:
         obstacle = f"it does not fit the table for {family.model_type}. {refusal}"
         ledger.warnings.append(f"The model keeps its own names, since {obstacle}")
         return _as_named(ledger, config, obstacle)
-    origins = {name: ledger.origin(name) for name in own_names}
+    origins = {origin[0]: origin for origin in model.origins.values() if origin and origin[0] in own_names}
+    origins |= {name: ledger.origin(name) for name in own_names if name not in origins}
     return replace(model, own_names=own_names, origins=ChainMap(dict(model.origins), origins))
 
 

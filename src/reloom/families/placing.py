@@ -44,7 +44,9 @@ def with_stored_parts(structure: Structure, ledger: Ledger, schema: Schema) -> S
 
     # Before a role is listed for each expert. A small lack is left to `take_tensors`, which names it.
     experts = sum(site.block.experts for site in structure.sites() if isinstance(site.block, Experts))
-    if experts > 1000 + sum(t.shape[0] if len(t.shape) == 3 and t.size else 1 for t in ledger.tensors.values()):
+    if experts > 1000 + sum(
+        t.shape[0] if len(t.shape) == 3 and t.size else 1 for t in ledger.tensors.values()
+    ):
         raise ReloomError(
             f"The settings call for {experts:,} experts in all, but the checkpoint has {len(ledger.tensors):,} tensors."
         )

@@ -89,6 +89,8 @@ class Binding:
         return parts
 
     def pack(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        if len(self.roles) == 1 and not self.rule.stacked:
+            return self._oriented(tensors[self.roles[0]])
         parts, each = self.parts(tensors), len(self.slots)
         packed = [self._oriented(weave(parts[n : n + each], self.turns)) for n in range(0, len(parts), each)]
         return stack(packed) if self.rule.stacked else packed[0]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import TypeAlias
@@ -10,6 +11,7 @@ Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[Shape, Shape]
 
 
+@lru_cache(maxsize=1024)  # which also lets tensors of one shape share the tuple
 def dense_strides(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):

@@ -81,7 +81,10 @@ class Tensor(ABC):
         """`count` equal parts."""
         if count > 2:
             self._require_few(count)
-        return self.split([self.shape[axis] // count] * count, axis)
+        size, spare = divmod(self.shape[axis], count)
+        if spare or not size or count == 1:
+            return self.split([size] * count, axis)
+        return self._split(list(range(0, size * count + 1, size)), axis)
 
     def _require_few(self, pieces: int) -> None:
         if pieces > min(MAX_PIECES, self.size):
@@ -326,7 +329,11 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     first = parts[0]
     if len(parts) == 1:
         return first
-    if any((_put(p.shape, axis, 0), p.dtype) != (_put(first.shape, axis, 0), first.dtype) for p in parts):
+    if any(
+        p.dtype != first.dtype
+        or (p.shape != first.shape and _put(p.shape, axis, 0) != _put(first.shape, axis, 0))
+        for p in parts
+    ):
         raise ValueError(f"cannot join {[(p.shape, p.dtype.name) for p in parts]} along axis {axis}")
     edges = [0, *accumulate(part.shape[axis] for part in parts)]
     zeros = (0,) * len(first.shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import TypeGuard
 
@@ -29,6 +30,16 @@ class Stored(Tensor):
     def _window(self, starts: Shape, sizes: Shape) -> "Stored":
         skipped = sum(map(int.__mul__, starts, self.strides)) * self.dtype.itemsize
         return Stored(sizes, self.dtype, self.source, self.offset + skipped, self.strides)
+
+    def _split(self, edges: list[int], axis: int) -> list[Tensor]:
+        # Directly, and sharing one shape: a plan cuts a hundred thousand experts.
+        size, step = edges[1], self.strides[axis] * self.dtype.itemsize
+        if not size or edges != list(range(0, edges[-1] + 1, size)):
+            return Tensor._split(self, edges, axis)
+        shape = _resized(self.shape, axis, size)
+        return [
+            Stored(shape, self.dtype, self.source, self.offset + at * step, self.strides) for at in edges[:-1]
+        ]
 
     def strip(self) -> tuple[Hashable, int] | None:
         column, misalignment = divmod(self.offset, self.dtype.itemsize)
@@ -146,9 +157,14 @@ def checked_shape(value: object, where: object) -> Shape:
     """A shape as a file states it, held to the limits."""
     if not isinstance(value, list | tuple) or len(value) > MAX_RANK or not all(map(is_count, value)):
         raise ReloomError(f"{where}: a shape is not a list of at most {MAX_RANK} sizes.")
-    if prod(size or 1 for size in value) > MAX_ELEMENTS:
+    if prod(filter(None, value)) > MAX_ELEMENTS:
         raise ReloomError(f"{where}: the shape {list(value)} is past the limit of 2^48 elements.")
     return tuple(value)
+
+
+@lru_cache(maxsize=1024)
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def _span(shape: Shape, strides: Shape) -> int:
