@@ -1,30 +1,78 @@
 #!/usr/bin/env python3
-"""Rewrites the README's table of families from the registry. With --check, fails if it is out of date."""
+"""Rewrites the tables of families in the README and docs/families.md. With --check, fails if one is out of date.
 
+A family counts as run only if tests/released holds the hashes of a conversion of it, which are recorded once a judge
+has passed that conversion.
+"""
+
+import json
 import re
 import sys
 from pathlib import Path
 
+from reloom.families import FAMILIES
 from reloom.layouts.registry import LAYOUTS
 
-README = Path(__file__).parents[1] / "README.md"
+ROOT = Path(__file__).parents[1]
+BRIDGES = 71  # calls of register_bridge in Megatron-Bridge 0.8.0
+MEGATRON = LAYOUTS["megatron"].families
+RECORDED = {
+    conversion: files
+    for name in ("released.json", "judged.json")
+    for conversion, files in json.loads((ROOT / "tests" / "released" / name).read_text()).items()
+}
 
 
-def table():
+def judge(name):
+    files = RECORDED.get(f"{name} to megatron")
+    if files is None:
+        return "not run"
+    return "Megatron-Bridge" if any(file.endswith("run_config.yaml") for file in files) else "Megatron-LM"
+
+
+def by_layout():
     by_families = {}
     for layout in sorted(LAYOUTS.values(), key=lambda layout: (-len(layout.families), not layout.write)):
         name = f"`{layout.name}`" + ("" if layout.write else " (read only)")
         by_families.setdefault(tuple(layout.families), []).append(name)
-    rows = [
-        f"| {', '.join(names)} | {', '.join(families).replace('*', 'and any other under its own names')} |\n"
-        for families, names in by_families.items()
-    ]
+    rows = [f"| {', '.join(names)} | {summary(families)} |\n" for families, names in by_families.items()]
     return "| Layout | Families |\n|---|---|\n" + "".join(rows)
 
 
-old = README.read_text()
-new, found = re.subn(r"\| Layout \| Families \|\n(\|.*\n)*", table(), old)
-if "--check" not in sys.argv:
-    README.write_text(new)
-elif new != old or not found:
-    sys.exit("The README's table of families is out of date. Run scripts/family_table.py.")
+def summary(families):
+    if "*" in families:
+        return f"[{len(families) - 1} families](docs/families.md), and any other under its own names"
+    if families != tuple(MEGATRON):
+        return ", ".join(families)
+    vision = sum(FAMILIES[name].text is not None for name in families)
+    run = sum(judge(name) != "not run" for name in families)
+    return (
+        f"[{len(families)} families](docs/families.md), {vision} of them with a vision tower; {run} were run in the "
+        f"real framework. Megatron-Bridge 0.8.0 has {BRIDGES} bridges"
+    )
+
+
+def by_family():
+    def others(name):
+        layouts = (
+            layout for layout in LAYOUTS.values() if name in layout.families and "*" not in layout.families
+        )
+        return ", ".join(f"`{layout.name}`" for layout in layouts if not layout.name.startswith("megatron"))
+
+    rows = [
+        f"| `{name}` | {'yes' if FAMILIES[name].text else ''} | {judge(name) if name in MEGATRON else 'no layout'} "
+        f"| {others(name)} |\n"
+        for name in sorted(FAMILIES)
+    ]
+    return "| Family | Vision | Megatron formats, run in | Other layouts |\n|---|---|---|---|\n" + "".join(
+        rows
+    )
+
+
+for file, table in ((ROOT / "README.md", by_layout()), (ROOT / "docs" / "families.md", by_family())):
+    old = file.read_text()
+    new, found = re.subn(re.escape(table.partition("\n")[0]) + r"\n(\|.*\n)*", table, old)
+    if "--check" not in sys.argv:
+        file.write_text(new)
+    elif new != old or not found:
+        sys.exit(f"The table of families in {file.name} is out of date. Run scripts/family_table.py.")

@@ -6,6 +6,8 @@ import re
 import torch
 import transformers
 
+from tests.files import editing_json
+
 DECODER = {
     "vocab_size": 101,
     "hidden_size": 24,
@@ -54,6 +56,7 @@ LLAMA3 = {
     "original_max_position_embeddings": 8192,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+KIMI_YARN = YARN | {"factor": 32.0, "beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 
 RECIPES = {
     "llama": ("LlamaForCausalLM", _HEADS | {"num_hidden_layers": 12}),
@@ -124,11 +127,89 @@ _HYBRID_MOE = (
     _HYBRID | _GROUPED_MOE | {"moe_shared_expert_intermediate_size": 28, "hybrid_override_pattern": "ME*E"}
 )
 _NEOX = ENCODER | {"rotary_pct": 1 / 3, "rotary_emb_base": 5000.0, "layer_norm_eps": 1e-4}
+# Whatever the config says, Megatron-Bridge gives an epsilon of 1e-5 to the norms after Gemma's attention and MLP.
+_GEMMA = _HEADS | {"sliding_window": 5, "query_pre_attn_scalar": 11, "rms_norm_eps": 1e-5}
+_GEMMA3 = _GEMMA | {"sliding_window_pattern": 3, "rope_local_base_freq": 300.0}
+_GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+_FEW_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 
+IMAGE, VIDEO, IMAGE_START, IMAGE_END = 100, 99, 98, 97
+_IMAGE_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO}
+_QWEN_TOKENS = _IMAGE_TOKENS | {"vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
+_TOWER = {"hidden_size": 16, "intermediate_size": 28, "patch_size": 2}
+_VIDEO_TOWER = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 24}
+_IMAGE_TOWER = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 8}
+_QWEN3_TOWER = _VIDEO_TOWER | {"num_position_embeddings": 9}
+
+
+def _vision(stem, text, tower, sections=(), **top):
+    rope = {"rope_scaling": {"rope_type": "default", "mrope_section": [*sections]}} if sections else {}
+    return f"{stem}ForConditionalGeneration", {"text_config": text | rope, "vision_config": tower, **top}
+
+
+_MINISTRAL = _HEADS | {"model_type": "ministral3", "max_position_embeddings": 32}
+_MINISTRAL |= {"rope_parameters": YARN | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3}}
+_DEEPSTACK = _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
+_WIDE = {"head_dim": 24}
+
+# Megatron-Bridge builds these, and Megatron-LM cannot.
+BRIDGE_RECIPES = {
+    "olmoe": ("OlmoeForCausalLM", DECODER | _FEW_EXPERTS | {"num_key_value_heads": 4}),
+    "minimax_m2": (
+        "MiniMaxM2ForCausalLM",
+        _HEADS | {"num_local_experts": 6, "num_experts_per_tok": 2, "rotary_dim": 4},
+    ),
+    "gemma": ("GemmaForCausalLM", _HEADS),
+    "gemma2": ("Gemma2ForCausalLM", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3_text": ("Gemma3ForCausalLM", _GEMMA3),
+    "gemma3": _vision(
+        "Gemma3",
+        _GEMMA3,
+        _IMAGE_TOWER | {"vision_use_head": False},
+        mm_tokens_per_image=4,
+        image_token_index=IMAGE,
+        boi_token_index=IMAGE_START,
+        eoi_token_index=IMAGE_END,
+    ),
+    "qwen2_5_vl": _vision(
+        "Qwen2_5_VL",
+        DECODER | {"hidden_size": 48},
+        _VIDEO_TOWER | {"out_hidden_size": 48, "window_size": 4, "fullatt_block_indexes": [1]},
+        (1, 2, 3),
+        **_QWEN_TOKENS,
+    ),
+    "qwen3_vl": _vision("Qwen3VL", DECODER | _WIDE, _DEEPSTACK, (7, 3, 2), **_QWEN_TOKENS),
+    "qwen3_vl_moe": _vision(
+        "Qwen3VLMoe",
+        DECODER | _WIDE | _FEW_EXPERTS | {"tie_word_embeddings": False},
+        _DEEPSTACK,
+        (7, 3, 2),
+        **_QWEN_TOKENS,
+    ),
+    "qwen3_5": _vision("Qwen3_5", _QWEN3_5 | _WIDE, _QWEN3_TOWER, (3, 2, 1), **_QWEN_TOKENS),
+    "qwen3_5_moe": _vision("Qwen3_5Moe", _QWEN3_5_MOE | _WIDE, _QWEN3_TOWER, (3, 2, 1), **_QWEN_TOKENS),
+    "glm4v_moe": _vision(
+        "Glm4vMoe",
+        DECODER | _WIDE | _GROUPED_MOE,
+        _VIDEO_TOWER | {"image_size": 8},
+        (1, 2, 3),
+        **_IMAGE_TOKENS,
+        image_start_token_id=IMAGE_START,
+        image_end_token_id=IMAGE_END,
+    ),
+    "mistral3": _vision("Mistral3", _MINISTRAL, _IMAGE_TOWER, image_token_index=IMAGE),
+    "mistral3-mistral": _vision(
+        "Mistral3",
+        _HEADS | {"model_type": "mistral", "sliding_window": None},
+        _IMAGE_TOWER,
+        image_token_index=IMAGE,
+        tie_word_embeddings=False,
+    ),
+}
 _CENTRED_NORM = re.compile(r"(Qwen3_5(Moe)?|Gemma[23]?)RMSNorm|NemotronLayerNorm1P")
 
 # These have tests of their own, in tests/hf/test_families.py and tests/megatron/test_families.py.
-MORE_RECIPES = {
+MEGATRON_RECIPES = {
     "qwen3_5_text": ("Qwen3_5ForCausalLM", _QWEN3_5),
     "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", _QWEN3_5_MOE),
     "deepseek_v2": (
@@ -143,6 +224,9 @@ MORE_RECIPES = {
     ),
     "glm_moe_dsa": ("GlmMoeDsaForCausalLM", _SPARSE | {"index_topk_pattern": "FSFS"}),
     "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", _LATENT | {"q_lora_rank": 18}),
+    "nemotron_h": ("NemotronHForCausalLM", _HYBRID | {"hybrid_override_pattern": "M-*M"}),
+    "nemotron_h-experts": ("NemotronHForCausalLM", _HYBRID_MOE),
+    "nemotron_h-latent": ("NemotronHForCausalLM", _HYBRID_MOE | {"moe_latent_size": 14}),
     "nemotron": ("NemotronForCausalLM", _HEADS | {"norm_eps": 1e-4}),
     "hy_v3": (
         "HYV3ForCausalLM",
@@ -154,6 +238,7 @@ MORE_RECIPES = {
     "ernie4_5": ("Ernie4_5ForCausalLM", _HEADS),
     "gpt_neox": ("GPTNeoXForCausalLM", _NEOX | {"use_parallel_residual": False}),
 }
+MORE_RECIPES = MEGATRON_RECIPES | BRIDGE_RECIPES
 
 
 def build(recipe, class_name=None, **settings):
@@ -182,7 +267,20 @@ def randomised(class_name, **settings):
 
 
 def saved(folder, recipe, class_name=None, **settings):
+    if recipe == "kimi_k2":
+        return as_kimi(saved(folder, "deepseek_v3", class_name, rope_scaling=KIMI_YARN, **settings))
     build(recipe, class_name, **settings).save_pretrained(folder)
+    return folder
+
+
+def as_kimi(folder):
+    """Makes a saved DeepSeek-V3 a Kimi K2, whose code transformers does not have."""
+    (folder / "modeling_deepseek.py").write_text("raise SystemExit('never run')\n")
+    with editing_json(folder / "config.json") as config:
+        config |= {
+            "model_type": "kimi_k2",
+            "auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"},
+        }
     return folder
 
 
@@ -200,8 +298,28 @@ def token_ids(vocab_size=101):
     return torch.randint(3, vocab_size, (2, 12), generator=torch.Generator().manual_seed(1))
 
 
+def inputs_for(config):
+    """For a vision model, each row has an image of four tokens."""
+    if not hasattr(config, "vision_config"):
+        return {"input_ids": token_ids()}
+    tokens, generator = token_ids(IMAGE_END), torch.Generator().manual_seed(2)
+    tokens[:, 2:8] = torch.tensor([IMAGE_START, *[IMAGE] * 4, IMAGE_END])
+    is_image, pixels = (tokens == IMAGE).long(), torch.randn(2, 3, 8, 8, generator=generator)
+    if config.model_type == "gemma3":
+        return {"input_ids": tokens, "pixel_values": pixels, "token_type_ids": is_image}
+    if config.model_type == "mistral3":
+        return {"input_ids": tokens, "pixel_values": pixels, "image_sizes": torch.tensor([[8, 8]] * 2)}
+    patches, grid = torch.randn(32, 24, generator=generator), torch.tensor([[1, 4, 4]] * 2)
+    return {
+        "input_ids": tokens,
+        "pixel_values": patches,
+        "image_grid_thw": grid,
+        "mm_token_type_ids": is_image,
+    }
+
+
 @torch.no_grad()
 def first_output(model):
     """The logits, or for a bare model the hidden states, on fixed tokens."""
     answer = {"decoder_input_ids": token_ids()[:, :7]} if model.config.is_encoder_decoder else {}
-    return model(input_ids=token_ids(), **answer)[0]
+    return model(**inputs_for(model.config), **answer)[0]

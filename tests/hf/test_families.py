@@ -10,7 +10,7 @@ import transformers
 import reloom
 from reloom.families import FAMILIES
 from reloom.model.differences import differences
-from reloom.model.rope import with_flat_rope
+from reloom.model.vision import TOWERS
 from tests.files import assert_same_tensors, tensors_in
 from tests.models import MORE_RECIPES, RECIPES, build, first_output, loaded, saved
 
@@ -46,6 +46,12 @@ def config_class(model_type):
     return transformers.CONFIG_MAPPING["deepseek_v3" if model_type == "kimi_k2" else model_type]
 
 
+def complete_config(model_type):
+    # transformers cannot run DeepSeek-V2 without this one.
+    stated = {"num_experts_per_tok": 6} if model_type == "deepseek_v2" else {}
+    return FAMILIES[model_type].respelt(config_class(model_type)(**stated).to_dict())
+
+
 @pytest.mark.parametrize("recipe", RECIPES | MORE_RECIPES)
 def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path):
     source = hf_folder(recipe)
@@ -57,6 +63,13 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
         recipe == "mt5"
     ):  # its tied head is stored too, since transformers 4 would scale the logits of a tied one
         wanted["lm_head.weight"] = wanted["shared.weight"]
+    # These two are written as they were published, which both transformers 4 and 5 read.
+    if recipe == "gemma3":
+        wanted = {
+            name.replace("vision_tower.", "vision_tower.vision_model."): t for name, t in wanted.items()
+        }
+    if recipe == "qwen3_vl_moe":
+        wanted = {name: t.mT.contiguous() if ".experts." in name else t for name, t in wanted.items()}
     assert_same_tensors(tensors_in(tmp_path / "out"), wanted)
     assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(loaded(source)))
 
@@ -95,24 +108,40 @@ def own_fields(config_class):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_no_setting_of_transformers_is_overlooked(model_type):
-    unmapped = own_fields(config_class(model_type)) - FAMILIES[model_type].keys
+    family = FAMILIES[model_type]
+    unmapped = own_fields(config_class(model_type)) - family.keys
+    if family.text:
+        config, tower = (
+            config_class(model_type)(),
+            TOWERS[family.structure(complete_config(model_type))["vision"]],
+        )
+        unmapped |= own_fields(type(config.text_config)) - family.text.keys
+        unmapped |= own_fields(type(config.vision_config)) - {*tower.config, "rope_parameters"}
     unmapped -= IGNORED_BY_ITS_CODE.get(model_type, set())
     assert [key for key in unmapped if not NOT_ARITHMETIC.fullmatch(key)] == []
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_an_absent_key_means_what_it_means_to_transformers(model_type):
-    family, complete = FAMILIES[model_type], config_class(model_type)().to_dict()
-    complete = with_flat_rope(complete)
-    if model_type == "deepseek_v2":  # which transformers cannot run without
-        complete["num_experts_per_tok"] = 6
+    family, complete = FAMILIES[model_type], complete_config(model_type)
     wanted, compared = family.structure(complete), 0
-    for key in family.keys & complete.keys() - {"num_nextn_predict_layers", "num_mtp_layers"}:
+    keys = family.keys & complete.keys() - {"num_nextn_predict_layers", "num_mtp_layers", "text_config"}
+    configs = {key: without(complete, key) for key in keys - {"vision_config"}}
+    # Mistral 3's default is a published model, and not its parts' own defaults.
+    for part in ("text_config", "vision_config") if family.text and model_type != "mistral3" else ():
+        configs |= {
+            f"{part}.{key}": complete | {part: without(complete[part], key)} for key in complete[part]
+        }
+    for key, config in configs.items():
         try:
-            got = family.structure({name: value for name, value in complete.items() if name != key})
+            got = family.structure(config)
         except reloom.ReloomError as refusal:
             assert "is not recorded" in str(refusal)
         else:
             assert differences(got, wanted) == {}, key
             compared += 1
     assert compared >= 3
+
+
+def without(config, key):
+    return {name: value for name, value in config.items() if name != key}

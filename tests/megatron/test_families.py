@@ -1,14 +1,29 @@
 """The families that have tests of their own, between Hugging Face and Megatron, with no Megatron installed."""
 
 import pytest
+import torch
 
 import reloom
-from tests.files import editing_json
-from tests.megatron.runs import FORMATS, assert_holds, written
-from tests.models import MORE_RECIPES
+from reloom.layouts.megatron.plain_form import in_plain_form
+from reloom.layouts.megatron.stacking import unstack
+from reloom.model.ledger import Ledger
+from reloom.tensor.computed import affine
+from reloom.tensor.dtypes import FLOAT32
+from reloom.tensor.lazy import Zeros, stack
+from tests.files import assert_same_tensors, config_of, editing_json, editing_tensors, tensors_in
+from tests.megatron.runs import FORMATS, assert_holds, editing_file, set_args, written
+from tests.models import MORE_RECIPES, first_output, loaded
+from tests.predictions import with_prediction_layer
+from tests.released.fingerprints import recorded
 
 # Megatron's args do not tell these from an earlier family, which computes the same.
 READ_AS_ANOTHER = {"hy_v3", "qwen3_5_moe_text"}
+
+
+def as_written(source):
+    """Two families are written under their published names, which transformers 5 reads and no longer saves."""
+    reloom.convert(source, source.with_name("written"))
+    return source.with_name("written")
 
 
 @pytest.mark.parametrize("to", FORMATS)
@@ -16,7 +31,11 @@ READ_AS_ANOTHER = {"hy_v3", "qwen3_5_moe_text"}
 def test_the_checkpoint_alone_gives_the_model_back(recipe, to, hf_folder):
     source = hf_folder(recipe)
     named = {"set": {"model_type": recipe}} if recipe in READ_AS_ANOTHER else {}
-    assert_holds(written(source, to, tp=2, pp=2), source, **named)
+    assert_holds(
+        written(source, to, tp=1 if recipe in ("olmoe", "minimax_m2") else 2, pp=2),
+        as_written(source),
+        **named,
+    )
 
 
 @pytest.mark.parametrize(
@@ -24,7 +43,12 @@ def test_the_checkpoint_alone_gives_the_model_back(recipe, to, hf_folder):
     [
         ("deepseek_v2", {"num_experts_per_tok": 4}, "router_group_score_experts is 1, but would become 2"),
         ("glm_moe_dsa", {"indexer_rope_interleave": False}, "indexer_rope_interleave"),
+        ("gemma2", {"layer_types": ["full_attention", "sliding_attention"] * 2}, "window"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "logit_cap is 30.0"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("gpt_neox", {"use_parallel_residual": True}, "use_parallel_residual"),
+        ("nemotron_h", {"layer_norm_epsilon": 1e-6}, "mamba_norm_eps is 1e-06, but would become 1e-05"),
+        ("nemotron_h", {"time_step_limit": [0.0, 0.5]}, "time_step_limit"),
     ],
 )
 def test_a_setting_with_no_counterpart_is_refused(recipe, settings, cause, hf_folder, tmp_path):
@@ -33,3 +57,125 @@ def test_a_setting_with_no_counterpart_is_refused(recipe, settings, cause, hf_fo
         config |= settings
     with pytest.raises(reloom.ReloomError, match=cause):
         reloom.convert(source, tmp_path / "run", "megatron")
+
+
+@pytest.mark.parametrize("pattern", ["M-GM", "M-*M/M*", "*--*"])
+def test_a_hybrid_of_other_layers_is_refused(pattern, hf_folder):
+    run = written(hf_folder("nemotron_h"))
+    set_args(run, hybrid_layer_pattern=pattern)
+    with pytest.raises(reloom.ReloomError, match="hybrid_layer_pattern"):
+        reloom.open(run)
+
+
+def test_every_recipe_is_recorded():
+    assert {*MORE_RECIPES, "kimi_k2"} - recorded("judged.json").keys() == set()
+
+
+def test_a_model_that_only_bridge_builds_is_written_for_it(hf_folder, tmp_path):
+    report = reloom.convert(source := hf_folder("gemma2"), tmp_path / "run", "megatron")
+    assert not report.load_flags and "Megatron-Bridge builds it up to 0.6.2" in report.warnings[0]
+    assert (tmp_path / "run" / "iter_0000000" / "run_config.yaml").is_file()
+    for options in ({"for_": "megatron-lm"}, {"impl": "local"}):
+        with pytest.raises(reloom.ReloomError, match="Megatron-LM has no flags for this model"):
+            reloom.convert(source, tmp_path / "other", "megatron", **options)
+
+
+@pytest.mark.parametrize("recipe", ["minimax_m2", "gemma3", "qwen3_5", "mistral3"])
+def test_its_run_config_alone_gives_the_model_back(recipe, hf_folder):
+    run = written(source := hf_folder(recipe), "megatron", pad_vocab_multiple=1)
+    with editing_file(run / "iter_0000000" / "common.pt") as common:
+        del common["args"]
+    assert_holds(run, as_written(source))
+
+
+def test_a_norm_across_heads_is_not_cut_between_files(hf_folder):
+    with pytest.raises(reloom.ReloomError, match="norm across heads"):
+        written(hf_folder("olmoe"), tp=2)
+
+
+def test_a_family_whose_code_is_its_own_keeps_it(hf_folder, tmp_path):
+    source = hf_folder("kimi_k2")
+    reloom.convert(source, tmp_path / "run", "megatron")
+    reloom.convert(tmp_path / "run", back := tmp_path / "back")
+    assert_same_tensors(tensors_in(back), tensors_in(source))
+    config = config_of(back)
+    assert (config["model_type"], config["rope_scaling"]["beta_fast"]) == ("kimi_k2", 1)
+    assert config["auto_map"] == config_of(source)["auto_map"]
+    assert (back / "modeling_deepseek.py").read_text() == (source / "modeling_deepseek.py").read_text()
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_a_vision_model_keeps_its_prediction_layer_and_its_other_keys(to, hf_folder, tmp_path):
+    source = with_prediction_layer(hf_folder("qwen3_5_moe"))
+    (source / "video_preprocessor_config.json").write_text("{}")
+    reloom.convert(source, tmp_path / "run", to, tp=2, pp=2, ep=2, check=True)
+    assert_holds(tmp_path / "run", source)
+    assert config_of(tmp_path / "back")["text_config"]["eos_token_id"] == 2
+    assert (tmp_path / "back" / "video_preprocessor_config.json").is_file()
+
+
+def test_a_flat_config_and_set_reach_the_language_model(hf_folder, tmp_path):
+    source = hf_folder("qwen2_5_vl")
+    wanted = first_output(loaded(source))
+    with editing_json(source / "config.json") as config:  # as Qwen2.5-VL was published
+        config |= config.pop("text_config") | {"model_type": "qwen2_5_vl", "rope_theta": 7.0}
+        config["rope_scaling"] = {
+            "type": "mrope",
+            "mrope_section": config.pop("rope_parameters")["mrope_section"],
+        }
+    reloom.convert(source, tmp_path / "out", set={"rope_theta": 5000.0})
+    assert torch.equal(first_output(loaded(tmp_path / "out")), wanted)
+    assert config_of(tmp_path / "out")["rope_theta"] == 5000
+
+
+def test_a_run_without_the_tower_is_refused(hf_folder):
+    run = written(hf_folder("qwen3_5_text"), "megatron")
+    with pytest.raises(reloom.ReloomError, match=r"holds a language model alone.*qwen3_5_text"):
+        reloom.open(run, config=hf_folder("qwen3_5"))
+
+
+def test_a_tower_that_lacks_a_tensor_is_refused(hf_folder):
+    with editing_tensors(source := hf_folder("qwen3_vl")) as tensors:
+        del tensors["model.visual.blocks.1.norm2.bias"]
+    with pytest.raises(reloom.ReloomError, match=r"lacks .*blocks\.1\.norm2\.bias"):
+        written(source, "megatron")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key", "value", "cause"),
+    [
+        ("qwen3_vl", "hidden_act", "silu", "vision_config"),
+        ("qwen3_vl", "rope_parameters", {"rope_theta": 500.0}, "vision_config"),
+        ("qwen2_5_vl", "depth", 10**9, "limit"),
+    ],
+)
+def test_a_tower_that_bridge_cannot_build_is_refused(recipe, key, value, cause, hf_folder):
+    with editing_json((source := hf_folder(recipe)) / "config.json") as config:
+        config["vision_config"][key] = value
+    with pytest.raises(reloom.ReloomError, match=cause):
+        written(source, "megatron")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "epsilon", "words"), [("glm4_moe_lite", 1e-5, "latents"), ("gemma2", 1e-6, "output of")]
+)
+def test_an_epsilon_that_one_side_fixes_is_told(recipe, epsilon, words, hf_folder, tmp_path):
+    report = reloom.convert(hf_folder(recipe), tmp_path / "run", "megatron", set={"rms_norm_eps": epsilon})
+    assert any(words in warning for warning in report.warnings)
+
+
+def test_experts_stacked_by_layer_under_a_prefix_keep_their_places():
+    """As Megatron-Bridge saves Qwen3-VL. With as many experts as layers, no shape would show a swap."""
+    ledger, parts = Ledger(), [[Zeros((1, 1), FLOAT32) for _ in range(2)] for _ in range(2)]
+    parts[0][1] = affine(parts[0][1], "marked", shift=1.0, dtype=FLOAT32)
+    ledger.add(
+        {
+            "language_model.decoder.layers.mlp.experts.experts.linear_fc2.weight": stack(
+                list(map(stack, parts))
+            )
+        }
+    )
+    unstack(ledger)
+    in_plain_form({}, ledger)
+    marked = [name for name, tensor in ledger.tensors.items() if next(tensor.blocks()).any()]
+    assert marked == ["decoder.layers.0.mlp.experts.local_experts.1.linear_fc2.weight"]

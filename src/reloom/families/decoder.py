@@ -15,7 +15,6 @@ from reloom.model.blocks.mlp import Mlp
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
 from reloom.model.layering import per_layer
 from reloom.model.packing import Rule
-from reloom.model.rope import with_flat_rope
 from reloom.model.schema import Schema, within
 from reloom.model.structure import Structure
 from reloom.model.tower import LAYERS, PREDICTIONS
@@ -138,9 +137,8 @@ def _shared_settings(defaults: Mapping[str, Any]) -> list[Setting]:
 def _read_rope_scaling(
     allowed: Sequence[str] | None, default: Config | None, config: Config, fields: Fields
 ) -> Fields:
-    flat = with_flat_rope(config)
-    scaling = flat.get("rope_scaling") or flat.get("rope_parameters")
-    if not scaling and default and "rope_scaling" not in flat:
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    if not scaling and default and "rope_scaling" not in config:
         scaling = dict(default)
     if not scaling:
         return {}
@@ -165,7 +163,7 @@ def position_sections(default: tuple[int, ...] = (), interleaved: bool = True) -
     """How the rotation's frequencies are shared out between an image's time, height and width."""
 
     def read(config: Config, fields: Fields) -> Fields:
-        sections = with_flat_rope(config).get("mrope_section") or default
+        sections = config.get("mrope_section") or default
         if not isinstance(sections, list | tuple) or not all(type(size) is int for size in sections):
             raise ReloomError("The setting mrope_section must be a list of whole numbers.")
         return {"position_sections": tuple(sections)}

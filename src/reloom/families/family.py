@@ -1,6 +1,6 @@
 """A model family: how Hugging Face names its tensors and spells its settings."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -13,11 +13,13 @@ from reloom.model.config import Config, Setting, read_settings, write_settings
 from reloom.model.differences import Differences, differences
 from reloom.model.packing import Rule
 from reloom.model.roles import Part
+from reloom.model.rope import with_flat_rope
 from reloom.model.schema import Schema
 from reloom.model.structure import Structure
 from reloom.model.tower import LAYERS, PREDICTIONS
 
 DENSE = {"mixer": Attention, "feed": Mlp}
+TEXT_CONFIG = "text_config"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,10 @@ class Family:
     former_classes: Mapping[str, str] = field(default_factory=dict)  # as old configs name one of `classes`
     stale: Sequence[str] = ()  # globs of stored tensors that transformers ignores
     copies: Mapping[str, str] = field(default_factory=dict)  # name to role, for each prediction layer
+    respelt: Callable[[Config], dict[str, Any]] = (
+        with_flat_rope  # a config, in the spelling that `settings` read
+    )
+    text: "Family | None" = None  # of the language model, in a family that has a vision tower
 
     @cached_property
     def keys(self) -> set[str]:
@@ -48,7 +54,8 @@ class Family:
         """What `config` describes. Its `parts` are those of the declared class, until tensors say otherwise."""
         declared = self.declared_class(config) or next(iter(self.classes))
         return Structure.of(
-            read_settings(self.settings, config, self.fixed) | {"parts": frozenset(self.classes[declared])}
+            read_settings(self.settings, self.respelt(config), self.fixed)
+            | {"parts": frozenset(self.classes[declared])}
         )
 
     def config(self, structure: Structure) -> dict[str, Any]:

@@ -3,19 +3,11 @@
 from dataclasses import replace
 
 from reloom.families import latent
-from reloom.families.decoder import first_dense_layers, grouped_routing, shared_experts
 
 _AS_DEEPSEEK = latent.latent_family(
     "kimi_k2",
     "DeepseekV3",
-    settings=[
-        *latent.expert_counts(),
-        *grouped_routing(groups=8, top_groups=4, scale=2.5),
-        *latent.USUAL_ROUTING,
-        latent.PREDICTION_LAYERS,
-        shared_experts("n_shared_experts", 1),
-        first_dense_layers(3),
-    ],
+    settings=latent.experts(dense_layers=3, groups=8, top_groups=4, scale=2.5),
     defaults={"num_key_value_heads": 128, "max_position_embeddings": 4096},
     **latent.BIASED_SIGMOID,
 )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from reloom.families.decoder import MLP, decoder_family
+from reloom.families.decoder import MLP, decoder_family, first_dense_layers, grouped_routing, shared_experts
 from reloom.families.family import Family
 from reloom.model.blocks.latent_attention import LatentAttention
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
@@ -23,7 +23,7 @@ EXPERTS_AND_PREDICTION = [
     Rule("shared_head.norm", "prediction.final_norm"),
 ]
 COPIES = {"model.layers.{}.embed_tokens.weight": WORDS, "model.layers.{}.shared_head.head.weight": OUTPUT}
-BIASED_SIGMOID = {"router_score": "sigmoid", "router_selection_bias": True}
+BIASED_SIGMOID: dict[str, Any] = {"router_score": "sigmoid", "router_selection_bias": True}
 # The models' own code and serving engines obey these; transformers has only the usual values.
 USUAL_ROUTING = [
     Usually("scoring_func", "sigmoid", stated=True),
@@ -91,3 +91,15 @@ def expert_counts(per_token: int | None = 8) -> list[Setting]:
 
 
 PREDICTION_LAYERS = Key("num_nextn_predict_layers", "prediction_layers", default=0, also="num_mtp_layers")
+
+
+def experts(dense_layers: int, groups: int, top_groups: int, scale: float) -> list[Setting]:
+    """DeepSeek-V3's keys."""
+    return [
+        *expert_counts(),
+        *grouped_routing(groups, top_groups, scale),
+        PREDICTION_LAYERS,
+        shared_experts("n_shared_experts", 1),
+        first_dense_layers(dense_layers),
+        *USUAL_ROUTING,
+    ]

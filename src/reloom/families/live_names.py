@@ -40,7 +40,10 @@ def unfuse_experts(ledger: Ledger, family: Family, structure: Structure) -> None
     stored = {binding.roles[0]: binding for binding in family.schema.bind(structure, "hf")}
     for fused in family.live_schema.bind(structure, "hf"):
         if fused.rule.stacked and fused.name in ledger:
-            if (shape := ledger.tensors[fused.name].shape) != fused.shape:
+            shape, own = ledger.tensors[fused.name].shape, stored[fused.roles[0]]
+            if (own.name, own.shape) == (fused.name, shape):  # the family stores them fused too
+                continue
+            if shape != fused.shape:
                 raise ReloomError(
                     f"{fused.name} has the shape {list(shape)}, not one of {structure['experts']} experts: "
                     f"the settings imply {list(fused.shape)}."

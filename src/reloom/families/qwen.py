@@ -20,17 +20,17 @@ from reloom.model.schema import within
 from reloom.model.structure import Structure
 
 
-def _window(slides: Callable[[int, int], bool] | None) -> Setting:
+def window_switch(slides: Callable[[int, int], bool] | None, limit: int = 28) -> Setting:
     """`slides(layer, max_window_layers)` applies where layer_types is absent; None means every layer, always."""
 
     def read(config: Config, fields: Fields) -> Fields:
         window = setting({"sliding_window": 4096, **config}, "sliding_window", int, 0)
-        limit = setting(config, "max_window_layers", int, 28)
+        first = setting(config, "max_window_layers", int, limit)
         if not (window and setting(config, "use_sliding_window", bool, False)):
             return {}
         if slides is None:
             return {"window": window}
-        types = layer_types(config, fields, (FULL, SLIDING), lambda n: SLIDING if slides(n, limit) else FULL)
+        types = layer_types(config, fields, (FULL, SLIDING), lambda n: SLIDING if slides(n, first) else FULL)
         return window_on(types, window)
 
     def write(structure: Structure) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def experts(normalised: bool) -> list[Setting]:
     ]
 
 
-_LATER_LAYERS_SLIDE = _window(lambda layer, limit: layer >= limit)
+_LATER_LAYERS_SLIDE = window_switch(lambda layer, limit: layer >= limit)
 ATTENTION_BIAS = Key("attention_bias", "qkv_bias", "attention_output_bias", default=False)
 SHARED_EXPERT = [
     *within("mlp.shared_expert.", "moe.shared.", MLP),
@@ -90,7 +90,7 @@ QWEN2_MOE = decoder_family(
     "Qwen2Moe",
     settings=[
         *experts(normalised=False),
-        _window(lambda layer, limit: layer % 2 == 0 and layer < limit),
+        window_switch(lambda layer, limit: layer % 2 == 0 and layer < limit),
         Key("num_experts_per_tok", "experts_per_token", default=4),
         Key("shared_expert_intermediate_size", "shared_expert_size"),
         Key("qkv_bias", "qkv_bias", default=True),
@@ -105,7 +105,7 @@ QWEN3_MOE = decoder_family(
     "Qwen3Moe",
     settings=[
         *experts(normalised=False),
-        _window(None),
+        window_switch(None),
         ATTENTION_BIAS,
         Key("num_experts_per_tok", "experts_per_token", default=8),
     ],

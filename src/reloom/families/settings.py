@@ -7,15 +7,15 @@ from typing import Any
 
 from reloom.errors import ReloomError, some
 from reloom.families import ALWAYS_BY_ROLE, FAMILIES
-from reloom.families.family import Family, declared_classes
+from reloom.families.family import TEXT_CONFIG, Family, declared_classes
 from reloom.families.overrides import mended, require_loadable
 from reloom.model.config import Config, Key, Setting
 from reloom.model.ledger import Remarks
-from reloom.model.rope import with_flat_rope
 
 # Keys that any family's config may have.
 _GENERAL_KEYS = {"architectures", "model_type", "id2label", "label2id", "problem_type", "use_cache"}
 _GENERAL_KEYS |= {f"{token}_token_id" for token in ("bos", "eos", "pad", "sep", "decoder_start")}
+_SECTIONS = (TEXT_CONFIG, "vision_config")  # of a vision model's config
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Settings:
 
     def stated(self, key: str) -> Any:
         """The value of `key` from any of these sources, or None."""
-        return {**self.saved, **self.given, **self.overrides}.get(key)
+        layers = (self.saved, self.given, self.overrides)
+        return _merged(*({**_inner(layer, TEXT_CONFIG), **layer} for layer in layers)).get(key)
 
     def resolve(
         self, recorded: Config, remarks: Remarks, guesses: Mapping[str, Guess] = {}
@@ -52,14 +53,14 @@ class Settings:
         if self.saved.get("model_type") != model_type:
             layers[0] = {k: v for k, v in self.saved.items() if k in _GENERAL_KEYS - {"architectures"}}
         if family:
-            layers = [_with_usual_keys(with_flat_rope(layer), family.settings) for layer in layers]
+            layers = [_with_usual_keys(family.respelt(layer), family.settings) for layer in layers]
         saved, recorded, given, overrides = layers
-        config = {**saved, **recorded, **given}
-        for key in sorted(family.keys & given.keys() & recorded.keys() - overrides.keys()) if family else []:
-            if given[key] != recorded[key] and recorded[key] is not None:
-                remarks.warnings.append(
-                    f"--config has {key} = {given[key]!r} and is followed; the checkpoint says {recorded[key]!r}."
-                )
+        config = _merged(saved, recorded, given)
+        if family:
+            remarks.warnings += _disagreements(family.keys - set(_SECTIONS), recorded, given, overrides)
+        for name in _SECTIONS if family and family.text else ():
+            inner = [_inner(layer, name) for layer in (recorded, given, overrides)]
+            remarks.warnings += _disagreements(set(inner[0]), *inner)
         known = _GENERAL_KEYS | config.keys() | guesses.keys() | (family.keys if family else overrides.keys())
         if unknown := overrides.keys() - known:
             complaint = f"--set {some(sorted(unknown))}: a {model_type} config has no such key."
@@ -76,7 +77,7 @@ class Settings:
             config,
             {**config, **overrides},
         )
-        config = _with_loadable_classes({**config, **overrides}, family, config.get("model_type"))
+        config = _with_loadable_classes(_merged(config, overrides), family, config.get("model_type"))
         for key, guess in guesses.items():
             if key not in config:
                 config[key] = guess.value
@@ -99,6 +100,27 @@ def _with_loadable_classes(
         own |= {old.lower(): new for old, new in same_parts}
     names = [re.sub("^FSDP(?=[A-Z])", "", name) for name in declared_classes(config)]
     return config | {"architectures": [own.get(name.lower(), name) for name in names]} if names else config
+
+
+def _inner(config: Config, name: str) -> Config:
+    return inner if isinstance(inner := config.get(name), dict) else {}
+
+
+def _merged(*layers: Config) -> dict[str, Any]:
+    """A later layer wins, key by key within a section too."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        sections = [name for name in _SECTIONS if isinstance(layer.get(name), dict)]
+        merged |= {**layer, **{name: {**_inner(merged, name), **layer[name]} for name in sections}}
+    return merged
+
+
+def _disagreements(keys: set[str], recorded: Config, given: Config, overrides: Config) -> list[str]:
+    return [
+        f"--config has {key} = {given[key]!r} and is followed; the checkpoint says {recorded[key]!r}."
+        for key in sorted(keys & given.keys() & recorded.keys() - overrides.keys())
+        if given[key] != recorded[key] and recorded[key] is not None
+    ]
 
 
 def _with_usual_keys(config: dict[str, Any], settings: Sequence[Setting]) -> dict[str, Any]:

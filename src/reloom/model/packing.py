@@ -31,6 +31,7 @@ class Rule:
 
     A rule names a module and covers its weight and its bias, whose native names end in `suffixes`.
     If the role itself ends in `.weight` or `.bias`, the rule covers that tensor alone, under exactly `name`.
+    If it ends in a dot, the rule covers each role that begins so and has no other rule, and keeps the rest of it.
     """
 
     name: str
@@ -41,6 +42,9 @@ class Rule:
     also: tuple[str, ...] = ()  # other spellings of `name`, which are read and never written
     if_gated: bool = False  # holds only for a model with a gated MLP, where it overrides an earlier rule
     cut: Any = None  # how the layout cuts the tensor between ranks
+    state_of: str = (
+        ""  # a module with no tensor of its own, whose state the layout saves along with this tensor
+    )
 
     @property
     def roles(self) -> tuple[str, ...]:

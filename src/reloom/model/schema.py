@@ -41,6 +41,7 @@ class Schema:
         self.rules = rules
         # With its place in the rule. A later rule overrides.
         self._by_role = {role: (rule, place) for rule in rules for place, role in enumerate(rule.roles)}
+        self._beginnings = [rule for rule in rules if rule.roles[0].endswith(".")]
 
     def renamed(self, change: Callable[[str], str]) -> "Schema":
         return Schema(*(replace(r, name=change(r.name), also=tuple(map(change, r.also))) for r in self.rules))
@@ -63,7 +64,7 @@ class Schema:
             (groups, unplaced), numbered = grouped[key], prefix.format(layer)
             homeless += [numbered + role for role in unplaced]
             for group in groups:
-                own = (prediction if group.counts_predictions else layer, group.slots[0].expert)
+                own = (prediction if group.counts_predictions else layer, group.slots[0].number)
                 numbers = tuple([number for number in own if number is not None])
                 roles = tuple([numbered + role for role in group.roles])
                 if group.counts_predictions and prediction and "{" not in group.rule.name:
@@ -82,16 +83,16 @@ class Schema:
         for slot in block.slots():
             own = self._find(prefix.replace(LAYERS, PREDICTIONS) + slot.role) if in_prediction else None
             if not (found := own or self._find(prefix + slot.role)):
-                unplaced.append(slot.role.format(slot.expert))
+                unplaced.append(slot.role.format(slot.number))
                 continue
             rule, suffix, place = found
-            if (key := (id(rule), suffix, None if rule.stacked else slot.expert)) not in groups:
+            if (key := (id(rule), suffix, None if rule.stacked else slot.number)) not in groups:
                 groups[key] = _Group(rule, suffix, own is not None)
             members.setdefault(key, []).append((place, slot))
         for key, group in groups.items():
-            slots = [slot for _, slot in sorted(members[key], key=lambda m: (m[1].expert or 0, m[0]))]
-            group.roles = [slot.role.format(slot.expert) for slot in slots]
-            group.slots = [slot for slot in slots if slot.expert == slots[0].expert]
+            slots = [slot for _, slot in sorted(members[key], key=lambda m: (m[1].number or 0, m[0]))]
+            group.roles = [slot.role.format(slot.number) for slot in slots]
+            group.slots = [slot for slot in slots if slot.number == slots[0].number]
             if isinstance(group.rule.role, Pack) and len(group.slots) > 1:
                 group.turns = group.rule.role.turns(slots[0])
         return list(groups.values()), unplaced
@@ -103,6 +104,18 @@ class Schema:
             return rule, "", place
         module, _, kind = pattern.rpartition(".")
         if module not in self._by_role:
-            return None
+            return self._kept(pattern)
         rule, place = self._by_role[module]
         return rule, rule.suffixes[kind == "bias"], place
+
+    def _kept(self, pattern: str) -> tuple[Rule, str, int] | None:
+        """By the last rule that names a beginning of it, and keeps the rest."""
+        for rule in reversed(self._beginnings):
+            if pattern.startswith(rule.roles[0]):
+                rest = pattern.removeprefix(rule.roles[0])
+                own = replace(
+                    rule, name=rule.name + rest, role=pattern, also=tuple(n + rest for n in rule.also)
+                )
+                self._by_role[pattern] = own, 0
+                return own, "", 0
+        return None

@@ -8,9 +8,11 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.model.blocks.base import Block, Slot, declaration
 from reloom.model.blocks.ends import Embedding, FinalNorm, Heads, RelativePositions
+from reloom.model.blocks.opaque import Opaque
 from reloom.model.layering import PerLayer, in_layer, layers_of, predictions_of, settings_of
 from reloom.model.roles import Kind, Part
 from reloom.model.tower import Site, Tower
+from reloom.model.vision import VISION
 
 MAX_LAYERS = 4096
 MAX_EXPERTS = 1 << 20  # in all layers together
@@ -23,9 +25,8 @@ LAYER_COUNTS = ("layers", "decoder_layers", "prediction_layers")
 class Structure:
     """Tables reach the blocks' fields as named settings: `of` builds the tree from them, and indexing reads one."""
 
-    towers: Mapping[
-        str, Tower
-    ]  # "text" has the embedding and the heads; an encoder-decoder also has "decoder"
+    # "text" has the embedding and the heads. An encoder-decoder also has "decoder", and a vision model "vision".
+    towers: Mapping[str, Tower]
     other: Mapping[
         str, Any
     ]  # settings that change the arithmetic and that only the source's own framework has
@@ -49,6 +50,8 @@ class Structure:
         if shared["kind"] == "encoder-decoder":
             layers = layers_of(settings, shared["decoder_layers"], crossing=True)
             towers["decoder"] = Tower(prefix="decoder.", start=start, layers=layers, end=end)
+        if shared.get("vision"):
+            towers["vision"] = Tower(prefix=VISION, start=(Opaque.of(shared),))
         used = _settings_in(towers)
         idle = {name: value for name, value in settings.items() if name not in used and name != "other"}
         return Structure(towers, settings.get("other", {}), idle)
@@ -105,7 +108,7 @@ class Structure:
         slots: dict[str, Slot] = {}
         for block, prefix, layer, _ in self.sites():
             if id(block) not in declared:
-                declared[id(block)] = [(slot.role.format(slot.expert), slot) for slot in block.slots()]
+                declared[id(block)] = [(slot.role.format(slot.number), slot) for slot in block.slots()]
             numbered = prefix.format(layer)
             slots |= {numbered + role: slot for role, slot in declared[id(block)]}
         return slots
@@ -122,7 +125,7 @@ def _settings_in(towers: Mapping[str, Tower]) -> dict[str, Any]:
         "decoder_layers": len(towers["decoder"].layers) if "decoder" in towers else 0,
         "prediction_layers": len(text.predictions),
     }
-    for block in (*text.start, *text.end, *text.heads):
+    for block in (*text.start, *text.end, *text.heads, *towers.get("vision", Tower()).start):
         settings |= block.settings
     return settings | settings_of(text)
 

@@ -8,7 +8,7 @@ from tests.frameworks.megatron.judge import megatron_outputs, megatron_saves
 from tests.frameworks.megatron.kinds import KINDS
 from tests.frameworks.megatron.test_judge import TOLERANCE
 from tests.megatron.runs import FORMATS
-from tests.models import MORE_RECIPES, first_output, loaded, token_ids
+from tests.models import MEGATRON_RECIPES, first_output, loaded, token_ids
 
 INPUTS = {"input_ids": token_ids()}
 
@@ -22,7 +22,7 @@ def error(source, folder, to, **options):
 
 
 @pytest.mark.parametrize("to", FORMATS)
-@pytest.mark.parametrize("recipe", MORE_RECIPES)
+@pytest.mark.parametrize("recipe", MEGATRON_RECIPES)
 def test_every_family_on_four_ranks(recipe, to, hf_folder, tmp_path):
     source = hf_folder(recipe)
     sharding = (
@@ -31,7 +31,13 @@ def test_every_family_on_four_ranks(recipe, to, hf_folder, tmp_path):
     assert error(source, tmp_path / "out", to, tp=2, **sharding) < TOLERANCE
 
 
+@pytest.mark.parametrize("options", [{"stage_layers": "1,3"}, {"pp": 2, "vpp": 2}], ids=["uneven", "virtual"])
+def test_a_hybrid_in_stages(options, hf_folder, tmp_path):
+    assert error(hf_folder("nemotron_h"), tmp_path / "out", "megatron-legacy", **options) < TOLERANCE
+
+
 SAVED = {
+    "nemotron_h": KINDS["Mamba-2 with experts"],
     "deepseek_v32": KINDS["sparse attention"]
     + " --dsa-indexer-n-heads 20 --norm-epsilon 1e-6 --moe-shared-expert-intermediate-size 40"
     + " --mtp-num-layers 1 --sequence-parallel"

@@ -1,5 +1,6 @@
 """Where Megatron and transformers do not quite compute the same, and the user is told so in both directions."""
 
+from reloom.families.latent import NORM_EPS
 from reloom.model.blocks.latent_attention import LatentAttention
 from reloom.model.structure import Structure
 
@@ -12,10 +13,27 @@ def caveats(structure: Structure) -> list[str]:
             f"The llama3 rope factor {scaling['factor']:g} is kept, but the stock GPT builder of Megatron-LM 0.19 "
             "and earlier ignores --rope-scaling-factor and uses 8. It holds in 0.21 and in Megatron-Bridge."
         )
-    if scaling["rope_type"] == "linear":
+    if scaling["rope_type"] == "linear" and not structure["scaled_embedding"]:
         warnings.append(
             f"The linear rope factor {scaling['factor']:g} is kept, but Megatron-LM's stock GPT builder ignores "
             "--rotary-seq-len-interpolation-factor in 0.9 to 0.16. It holds in 0.19 and in Megatron-Bridge."
+        )
+    if structure.has(LatentAttention) and structure["norm_eps"] != NORM_EPS:
+        warnings.append(
+            f"Megatron norms the attention's latents with the model's epsilon, {structure['norm_eps']:g}. "
+            f"transformers uses {NORM_EPS:g} there whatever the config says, so the two differ slightly."
+        )
+    if structure["output_norms"] and structure["norm_eps"] != 1e-5:
+        warnings.append(
+            "Megatron-Bridge norms the output of attention and MLP with an epsilon of 1e-05 whatever the config says. "
+            f"transformers uses the model's, {structure['norm_eps']:g}, so the two differ slightly."
+        )
+    if (
+        structure["vision"] == "siglip"
+        and 0 < max(structure.each("window")) < structure["vision_links"]["mm_tokens_per_image"]
+    ):
+        warnings.append(
+            "An image is longer than the window, which Megatron-Bridge applies within it and transformers does not."
         )
     if structure.kind == "encoder" and structure["activation"] != "gelu":
         warnings.append(

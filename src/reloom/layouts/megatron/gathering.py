@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from reloom.errors import ReloomError
-from reloom.layouts.megatron.names import INNER_LAYER, NEWER_INNER_LAYER, cut_of
+from reloom.layouts.megatron.names import INNER_LAYER, LANGUAGE_MODEL, NEWER_INNER_LAYER, cut_of
 from reloom.layouts.megatron.sharding import Ranks
 from reloom.layouts.megatron.tables.base import Cut
 from reloom.layouts.megatron.tables.experts import EXPERTS
@@ -45,6 +45,11 @@ class Gathered:
 def cut_axis(cut: Cut | None, is_local: bool) -> int | None:
     is_whole = cut in (None, Cut.WHOLE) or (cut is Cut.ROWS_IF_LOCAL and not is_local)
     return None if is_whole else int(cut is Cut.COLUMNS)
+
+
+def gathered_name(name: str) -> str:
+    """One spelling for a parameter's name, whichever release wrote it and whether or not a vision model wraps it."""
+    return name.removeprefix(LANGUAGE_MODEL).replace(NEWER_INNER_LAYER, INNER_LAYER)
 
 
 def gather(states: States, ranks: Ranks, experts: int, where: Callable[[Rank], object] = repr) -> Gathered:
@@ -105,7 +110,9 @@ def _globally_named(
         layers = 0
         for rank in ranks:
             for name, tensor in (
-                pair for item in states[rank].items() for pair in _ungrouped(*item, experts_per_rank)
+                pair
+                for item in states[rank].items()
+                for pair in _ungrouped(gathered_name(item[0]), item[1], experts_per_rank)
             ):
                 if layer := _LAYER.fullmatch(name):
                     layers = max(layers, int(layer[2]) + 1)
@@ -116,7 +123,7 @@ def _globally_named(
                             f"{where(rank)} has {name}, but a rank has {experts_per_rank} experts."
                         )
                     name = f"{expert[1]}{rank.ep * experts_per_rank + int(expert[2])}{expert[3]}"
-                yield rank, name.replace(NEWER_INNER_LAYER, INNER_LAYER), tensor
+                yield rank, name, tensor
         first_layer += layers
 
 

@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from reloom.errors import ReloomError
-from reloom.layouts.megatron.gathering import Rank, States, cut_axis, gather
-from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
+from reloom.layouts.megatron.gathering import Rank, States, cut_axis, gather, gathered_name
+from reloom.layouts.megatron.names import LANGUAGE_MODEL, OUTPUT_LAYER, WORD_EMBEDDINGS, schema
+from reloom.layouts.megatron.providers import BY_TOWER
 from reloom.layouts.megatron.sharding import Ranks, Sharding
 from reloom.layouts.megatron.tables.base import Cut
 from reloom.layouts.megatron.tables.experts import EXPERTS
 from reloom.model.blocks.mamba2 import Mamba2
 from reloom.model.packing import Binding
 from reloom.model.structure import Structure
+from reloom.model.vision import VISION
 from reloom.tensor.lazy import Tensor, Tile, concat
 
 
@@ -38,11 +40,14 @@ class Placement:
     is_local: bool = False
     is_dist: bool = False
     is_grouped: bool = False  # all of a rank's experts are one module
+    is_plain: bool = False  # the names are those that `in_plain_form` gives a run that is read
 
     @cached_property
     def bindings(self) -> list[Binding]:
         """Each tensor of the whole model."""
-        return schema(self.structure, self.is_local, self.is_dist).bind(self.structure, "megatron")
+        return schema(self.structure, self.is_local, self.is_dist, self.is_plain).bind(
+            self.structure, "megatron"
+        )
 
     def cut(
         self, tensors: Mapping[str, Tensor], ranks: Iterable[Rank] | None = None
@@ -67,9 +72,8 @@ class Placement:
     def join(self, states: States) -> dict[str, Tensor]:
         """The inverse of `cut`. A role that no rank has is left out."""
         gathered = gather(states, self.ranks, self.structure["experts"]).tensors
-        found = (
-            (binding, name) for binding in self.bindings for name in binding.spellings if name in gathered
-        )
+        spelt = ((binding, gathered_name(name)) for binding in self.bindings for name in binding.spellings)
+        found = ((binding, name) for binding, name in spelt if name in gathered)
         return {
             role: t for binding, name in found for role, t in self.unpack(binding, gathered[name]).items()
         }
@@ -134,11 +138,11 @@ class Placement:
         layers, role, numbers = self.structure["layers"], binding.roles[0], list(binding.numbers)
         if binding.layer is not None and binding.layer < layers:
             stage = bisect_right(first_layers, binding.layer) - 1
-            numbers[0] -= first_layers[stage]
+            numbers[0] -= first_layers[stage] * (1 + self._is_split)
         elif role.startswith("final_norm") and self.structure["prediction_layers"]:
             stage = bisect_right(first_layers, layers - 1) - 1  # it then stays with the last ordinary layer
         else:
-            stage = 0 if role.startswith("embedding.") else len(first_layers) - 1
+            stage = 0 if role.startswith(("embedding.", VISION)) else len(first_layers) - 1
         if binding.expert is None:
             return Place(binding, binding.rule.name.format(*numbers) + binding.suffix, stage)
         ep, numbers[1] = divmod(binding.expert, self.structure["experts"] // self.ranks.ep)
@@ -150,12 +154,17 @@ class Placement:
     @cached_property
     def _is_hybrid(self) -> bool:
         """Megatron's hybrid model groups its experts whatever its flags say."""
-        return self.structure.has(Mamba2)
+        return self._is_split or self.structure.has(Mamba2)
+
+    @cached_property
+    def _is_split(self) -> bool:
+        return BY_TOWER[self.structure["vision"]].is_split and not self.is_plain
 
     def _copies(self, places: list[Place]) -> Iterator[Place]:
         if self.ranks.pp > 1:
             words, last = places[0].binding, len(self._sharding.stage_layers) - 1
+            prefix = LANGUAGE_MODEL if words.name.startswith(LANGUAGE_MODEL) else ""
             if self.structure.tied and "lm_head" in self.structure.parts:
-                yield Place(words, OUTPUT_LAYER, last, is_copy=True)
+                yield Place(words, prefix + OUTPUT_LAYER, last, is_copy=True)
             if self.structure["prediction_layers"]:
-                yield Place(words, WORD_EMBEDDINGS, last, is_copy=True)
+                yield Place(words, prefix + WORD_EMBEDDINGS, last, is_copy=True)

@@ -7,7 +7,7 @@ from typing import Any
 from reloom.containers.inert import Object
 from reloom.errors import ReloomError
 from reloom.families import FAMILIES
-from reloom.families.family import Family
+from reloom.families.family import TEXT_CONFIG, Family
 from reloom.families.placing import take_tensors, with_stored_parts
 from reloom.families.settings import Settings
 from reloom.families.tokens import held_to_tokens
@@ -15,6 +15,8 @@ from reloom.layouts.megatron.caveats import caveats
 from reloom.layouts.megatron.forks import hugging_face_keys, unknown_settings
 from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
 from reloom.layouts.megatron.placement import Placement
+from reloom.layouts.megatron.plain_form import in_plain_form
+from reloom.layouts.megatron.providers import plain_args
 from reloom.layouts.megatron.settings import has_centred_norms, structure_of
 from reloom.layouts.megatron.sharding import Ranks
 from reloom.layouts.megatron.spellings import in_usual_spelling
@@ -33,6 +35,7 @@ from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Zeros
 
 _TOKEN_TYPE_EMBEDDINGS = "embedding.tokentype_embeddings.weight"
+_TOWERS = ("visual.", "vision_")
 _BOOKKEEPING = (
     "args",
     "checkpoint_version",
@@ -58,11 +61,13 @@ def drop_training_state(saved: dict[Any, Any], ledger: Ledger) -> None:
 
 def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | None = None) -> Model:
     """`ranks` are those whose shards lie end to end in the ledger's tensors; None for torch_dist."""
+    args = in_plain_form(args, ledger)
     if WORD_EMBEDDINGS not in ledger or len(ledger.tensors[WORD_EMBEDDINGS].shape) != 2:
         raise ReloomError(f"The checkpoint has no {WORD_EMBEDDINGS} matrix, so it is neither GPT nor BERT.")
     if not describes_model(args):
         args = {}
     structure, family, config = _described(args, settings, ledger) if args else given_model(settings, ledger)
+    _require_tower(family, structure, ledger)
     rows = ledger.tensors[WORD_EMBEDDINGS].shape[0]
     size = held_to_the_run(structure["vocab_size"], args, rows, settings, ledger)
     size = held_to_tokens(size, ledger.tensors[WORD_EMBEDDINGS], config, settings, ledger)
@@ -71,11 +76,13 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
         ledger.drop_duplicate(OUTPUT_LAYER, WORD_EMBEDDINGS, ledger.tensors[WORD_EMBEDDINGS])
     is_headless = head or (not structure.tied and ledger.dropped.get(OUTPUT_LAYER, "").startswith("--drop"))
     structure = structure.changed(vocab_size=size, parts=frozenset([] if is_headless else ["lm_head"]))
-    structure = with_stored_parts(structure, ledger, schema(structure))
+    structure = with_stored_parts(structure, ledger, schema(structure, is_plain=True))
     structure = _with_stored_prediction_layers(structure, args, ledger)
     types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
     structure = structure.changed(token_types=types.size // structure["hidden_size"] if types else 0)
-    placement = Placement(structure, ranks or Ranks(1, 1, 1, 1), is_local=True, is_dist=ranks is None)
+    placement = Placement(
+        structure, ranks or Ranks(1, 1, 1, 1), is_local=True, is_dist=ranks is None, is_plain=True
+    )
     model = take_tensors(
         ledger, placement.bindings, structure, padded_vocabulary=True, unpack=placement.unpack
     )
@@ -93,6 +100,15 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
             "The run's experts had a capacity, and dropped tokens past it. The output has none."
         )
     return _in_family(model, family, config)
+
+
+def _require_tower(family: Family, structure: Structure, ledger: Ledger) -> None:
+    if family.text and not (structure["vision"] and any(name.startswith(_TOWERS) for name in ledger.tensors)):
+        alone = family.text.model_type
+        raise ReloomError(
+            f"A {family.model_type} model has a vision tower, but the run holds a language model alone."
+            + (f" To export that, give the config of a {alone} model." if alone in FAMILIES else "")
+        )
 
 
 def describes_model(args: Config) -> bool:
@@ -119,7 +135,7 @@ def given_model(settings: Settings, ledger: Ledger) -> tuple[Structure, Family, 
 def _described(args: Config, settings: Settings, ledger: Ledger) -> tuple[Structure, Family, Config]:
     is_bert = any(name.startswith("encoder.") for name in ledger.tensors)
     size = recorded_size(args, ledger.tensors[WORD_EMBEDDINGS].shape[0], settings, ledger)
-    ledger.warnings += unknown_settings(args)
+    ledger.warnings += unknown_settings(plain_args(args))
     structure = structure_of(args, "encoder" if is_bert else "decoder", size)
     if is_bert:
         types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
@@ -127,8 +143,11 @@ def _described(args: Config, settings: Settings, ledger: Ledger) -> tuple[Struct
     family = _nearest_family(structure, settings)
     # The user's settings are in a family's keys, so they act on `structure` through what they change there.
     recorded = family.config(structure)
-    more = training_keys(args, family.model_type, structure.has(Experts)) | hugging_face_keys(args, settings)
-    config = settings.resolve(recorded | more, ledger)
+    more = training_keys(args, family.model_type, structure.has(Experts)) | hugging_face_keys(
+        plain_args(args), settings
+    )
+    whole = recorded | more if family.text is None else recorded | {TEXT_CONFIG: recorded[TEXT_CONFIG] | more}
+    config = settings.resolve(whole, ledger)
     if not is_bert and not (settings.given or settings.saved):
         # Absent ids would become those of the family's own tokenizer, which this run need not have used.
         config = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | config

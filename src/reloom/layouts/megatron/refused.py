@@ -3,6 +3,11 @@
 from reloom.errors import ReloomError
 from reloom.model.config import Config
 
+_HYBRID_SPECS = (
+    *("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"),
+    *("megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"),
+)
+
 # Each with the values that leave the model alone, or that a table maps. None, or an absent field, always does.
 NEUTRAL: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (),
@@ -27,7 +32,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "heterogeneous_block_specs": (False,),
     "heterogeneous_layers_config_path": (),
     "heterogeneous_layers_config_encoded_json": (),
-    "spec": ("local",),
+    "spec": ("local", *_HYBRID_SPECS),
     "yaml_cfg": (),
     "enable_gpt_oss": (False,),
     "export_qk_l2_norm": (False,),

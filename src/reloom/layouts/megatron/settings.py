@@ -1,12 +1,16 @@
 """Between a run's `args` and a structure, by the tables."""
 
+from contextlib import suppress
 from typing import Any
 
+from reloom.errors import ReloomError
+from reloom.layouts.megatron.providers import PROVIDER, PROVIDERS, plain_args, provider_of
 from reloom.layouts.megatron.refused import require_neutral
 from reloom.layouts.megatron.tables import TABLES
 from reloom.layouts.megatron.tables.base import Table, is_on
 from reloom.layouts.megatron.tables.model import SETTINGS
 from reloom.model.config import Config, Setting, read_settings, write_settings
+from reloom.model.differences import differences
 from reloom.model.layering import kinds_in
 from reloom.model.roles import Kind
 from reloom.model.structure import Structure
@@ -20,18 +24,41 @@ MAPPED = {CENTRED, *(key for row in _ROWS for key in row.keys)}
 
 def structure_of(args: Config, kind: Kind, vocab_size: int) -> Structure:
     """All but `parts` and `token_types`, which the tensors decide."""
-    require_neutral(args)
-    fields = read_settings([*SETTINGS, *_LAYERS], args, {"kind": kind, "vocab_size": vocab_size})
+    provider, plain = provider_of(args), plain_args(args)
+    require_neutral(plain)
+    fields = read_settings([*SETTINGS, *_LAYERS], plain, {"kind": kind, "vocab_size": vocab_size})
     kinds = kinds_in(fields)
-    rows = (row for table in TABLES if table.block in kinds for row in table.settings)
-    return Structure.of(read_settings(rows, args, fields))
+    fields = read_settings(
+        (row for table in TABLES if table.block in kinds for row in table.settings), plain, fields
+    )
+    return Structure.of(read_settings(provider.settings, args, {**fields, **provider.fixed}))
 
 
 def args_for(structure: Structure) -> dict[str, Any]:
-    """The nearest that Megatron comes to `structure`. Reading them back tells whether anything was lost."""
+    """The nearest that Megatron-LM comes to `structure`, or else that Megatron-Bridge does.
+
+    Reading them back tells whether anything was lost.
+    """
     tables = tables_for(structure)
     rows = [*SETTINGS, *(t.layers for t in tables if t.layers), *(row for t in tables for row in t.settings)]
-    return write_settings(rows, structure)
+    plain = write_settings(rows, structure)
+
+    def losses(args: Config) -> int:
+        decided = {name: structure[name] for name in ("parts", "labels", "token_types")}
+        return len(
+            differences(
+                structure, structure_of(args, structure.kind, structure["vocab_size"]).changed(**decided)
+            )
+        )
+
+    nearest, fewest = plain, losses(plain)
+    for name, provider in PROVIDERS.items() if structure.kind == "decoder" else ():
+        if fewest and name and provider.fixed.get("vision", "") == structure["vision"]:
+            with suppress(ReloomError):  # its fields cannot even hold this model's settings
+                args = plain | write_settings(provider.settings, structure) | {PROVIDER: name}
+                if (count := losses(args)) < fewest:
+                    nearest, fewest = args, count
+    return nearest
 
 
 def tables_for(structure: Structure) -> list[Table]:

@@ -41,6 +41,7 @@ TRANSLATED = {
 _ACTIVATIONS: dict[tuple[str, bool], dict[str, Any]] = {
     ("silu", True): {"swiglu": True},
     ("quick_gelu", True): {"quick_geglu": True},
+    ("fast_gelu", True): {"fast_geglu": True},
     ("squared_relu", False): {"squared_relu": True},
     ("gelu", False): {},
 }

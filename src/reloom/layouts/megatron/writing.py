@@ -6,14 +6,18 @@ from typing import Any
 
 from reloom.containers.inert import Global, Object
 from reloom.errors import ReloomError, some
+from reloom.families.family import TEXT_CONFIG
 from reloom.layouts.base import Options
 from reloom.layouts.megatron.caveats import caveats, writing_caveats
 from reloom.layouts.megatron.consumers import CONSUMERS, Consumer
 from reloom.layouts.megatron.flags import flags_for
+from reloom.layouts.megatron.providers import PROVIDER, provider_of
 from reloom.layouts.megatron.settings import CENTRED, args_for, structure_of, tables_for
 from reloom.layouts.megatron.sharding import Sharding, sharding_for
+from reloom.layouts.megatron.tables.base import Cut
 from reloom.layouts.megatron.training import training_args
 from reloom.model.blocks.experts import Experts
+from reloom.model.blocks.mamba2 import Mamba2
 from reloom.model.differences import describe_losses, differences
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
@@ -21,6 +25,7 @@ from reloom.model.offsets import norm_scales
 from reloom.model.packing import Binding
 from reloom.model.roles import TOKEN_TYPES, VOCABULARY_ROLES, part_of
 from reloom.model.structure import Structure
+from reloom.model.vision_settings import section
 from reloom.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from reloom.tensor.lazy import Tensor, Zeros
 
@@ -42,6 +47,8 @@ class Target:
 
     @property
     def flags(self) -> list[str]:
+        if PROVIDER in self.args:  # with any flags, Megatron-LM would build another model
+            return []
         # --finetune skips the comparison with a tokenizer that the checkpoint cannot know.
         return [*flags_for(self.args), *self._ungrouping, "--finetune"]
 
@@ -66,7 +73,12 @@ class Target:
             "vocab_file": None,
         }
         namespace = Object(Global("argparse", "Namespace"), state=args, is_instance=True)
-        return {"args": namespace, "checkpoint_version": 3.0, "iteration": self.consumer.iteration or 0}
+        header = {"args": namespace, "checkpoint_version": 3.0, "iteration": self.consumer.iteration or 0}
+        if provider_of(
+            args
+        ).numbers_layers:  # by which Megatron's loader asks for the tower's layers one by one
+            header["content_metadata"] = {"non_homogeneous_layers": True}
+        return header
 
 
 def centred_norms(model: Model, options: Options) -> frozenset[str]:
@@ -82,7 +94,13 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
         raise ReloomError(
             f"Megatron builds {some(kinds)} from Transformer Engine only. Leave out --impl local."
         )
-    consumer = CONSUMERS[options.for_ or "megatron-lm"]
+    args = args_for(structure)
+    default = (
+        _only_for_bridge(structure, args, options, remarks, ckpt_format)
+        if PROVIDER in args
+        else "megatron-lm"
+    )
+    consumer = CONSUMERS[options.for_ or default]
     if not consumer.reads_rank_files and (ckpt_format != "torch_dist" or structure.kind != "decoder"):
         raise ReloomError(f"--for {options.for_} needs a decoder, written with --to megatron.", code="usage")
     sharding = sharding_for(structure, options)
@@ -93,8 +111,10 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
         **{r: model.weights[r].pad_rows(rows) for r in VOCABULARY_ROLES if r in model.weights},
     }
 
-    args = args_for(structure) | sharding.args(structure)
-    args |= training_args(model.config, structure.has(Experts), remarks)
+    args |= sharding.args(structure)
+    args |= training_args(
+        {**model.config, **section(model.config, TEXT_CONFIG)}, structure.has(Experts), remarks
+    )
     if structure.has(Experts) and structure["mlp_bias"]:
         args["bias_dropout_fusion"] = False  # which grouped experts reject
     if consumer.lists_expert_layers and structure.has(Experts):
@@ -102,7 +122,7 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
     args |= {"padded_vocab_size": rows, "make_vocab_size_divisible_by": multiple}
     args |= {"bf16": model.dtype == BFLOAT16, "fp16": model.dtype == FLOAT16}
     args |= {
-        "moe_grouped_gemm": bool(options.grouped_gemm),
+        "moe_grouped_gemm": bool(options.grouped_gemm) or (structure.has(Mamba2) and structure.has(Experts)),
         "transformer_impl": impl,
         "ckpt_format": ckpt_format,
     }
@@ -110,8 +130,8 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
         args["bert_binary_head"] = "next_sentence" in structure.parts
     if impl == "local":
         args |= _local_args(structure)
-    if model.centred:
-        args[CENTRED] = True
+    if model.centred or PROVIDER in args:  # some providers centre by default
+        args[CENTRED] = bool(model.centred)
 
     remarks.warnings += caveats(structure) + (
         [] if consumer.has_run_config else writing_caveats(structure, impl == "local")
@@ -132,6 +152,30 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
     return Target(
         model, structure.changed(vocab_size=rows), tensors, sharding, impl == "local", consumer, args
     )
+
+
+def _only_for_bridge(
+    structure: Structure, args: Mapping[str, Any], options: Options, remarks: Remarks, ckpt_format: str
+) -> str:
+    """The consumer whose files are written for a model that only Megatron-Bridge builds."""
+    release = provider_of(args).last_release
+    who = "Megatron-LM has no flags for this model. Megatron-Bridge builds it" + f" up to {release}" * bool(
+        release
+    )
+    if options.for_ == "megatron-lm" or options.impl == "local":
+        given = "--impl local" if options.impl == "local" else "--for megatron-lm"
+        raise ReloomError(f"{who}, from Transformer Engine's layers. Leave out {given}.")
+    if ckpt_format == "torch_dist":
+        remarks.warnings += [] if options.for_ == "bridge" else [f"{who}, and the output has its names."]
+        return "bridge"
+    if structure["qk_norm_across_heads"] and (options.tp or 1) > 1:
+        raise ReloomError(
+            "Per-rank files do not tell a norm across heads that is cut by --tp. Use --to megatron."
+        )
+    remarks.warnings.append(
+        f"{who}, but loads only torch_dist, which --to megatron writes. These files are for its load_state_dict."
+    )
+    return "megatron-lm"
 
 
 def _local_args(structure: Structure) -> dict[str, Any]:
@@ -181,7 +225,9 @@ def extra_state_owner(name: str, binding: Binding, is_local: bool) -> str | None
     """The module that has an `_extra_state` entry on account of the tensor of this name, if one has."""
     module, is_weight, _ = name.rpartition(".weight")
     slot = binding.slots[0]
+    if binding.rule.state_of:
+        return binding.rule.state_of
     if not is_weight or binding.roles[0].startswith(("embedding.", "lm_head.")):
         return None
-    is_linear = binding.rule.cut and len(slot.shape) == 2
-    return module if is_linear or (slot.is_norm_scale and not is_local) else None
+    is_layer = binding.rule.cut is Cut.WHOLE or (binding.rule.cut and len(slot.shape) == 2)
+    return module if is_layer or (slot.is_norm_scale and not is_local) else None

@@ -20,7 +20,14 @@ class Attention(Block):
     qkv_bias: bool = False
     attention_output_bias: bool = False
     qk_norm: bool = False
+    qk_norm_across_heads: bool = False  # and not within each
     scaled_attention: bool = True
+    attention_scale_size: int = 0  # if not 0, scores are divided by its root, and not by that of `head_size`
+    attention_cap: float = 0.0  # if not 0, scores are squashed by tanh to within this of zero
+    # Queries are multiplied by 1 + growth * log(1 + position // span).
+    query_growth: float = 0.0
+    query_growth_span: int = 0
+    output_norms: bool = False  # the block's output is normed before it joins the residual
     rotated: bool = True  # false in a layer that leaves out the rotary positions of the others
     window: int = 0  # how many tokens a query sees, itself included; 0 for all
     attention_sinks: bool = False  # each head has a learned logit that takes part in its softmax
@@ -40,11 +47,13 @@ class Attention(Block):
         yield from self._projection("key", self.kv_heads)
         yield from self._projection("value", self.kv_heads)
         if self.qk_norm:
-            yield from self.norm.slots("query_norm", self.head_size)
-            yield from self.norm.slots("key_norm", self.head_size)
+            for name, heads in (("query_norm", self.heads), ("key_norm", self.kv_heads)):
+                yield from self.norm.slots(name, self.head_size * (heads if self.qk_norm_across_heads else 1))
         if self.attention_sinks:
             yield Slot("sinks.weight", (self.heads,), {"head": self.heads})
         yield from linear("output", self.hidden_size, self.heads * self.head_size, self.attention_output_bias)
+        if self.output_norms:
+            yield from self.norm.slots("output_norm", self.hidden_size)
 
     def _projection(self, name: str, heads: int) -> Iterator[Slot]:
         rows = heads * self.head_size

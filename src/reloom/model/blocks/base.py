@@ -13,12 +13,17 @@ from reloom.tensor.boxes import Shape
 class Slot:
     """One tensor of a block. Matrices are [out, in], and every role ends in `.weight` or `.bias`."""
 
-    role: str  # within the block; `{}` stands for `expert`
+    role: str  # within the block; `{}` stands for `number`
     shape: Shape
     axes: Mapping[str, int] = field(default_factory=dict)  # how many heads or groups its rows fall into
     expert: int | None = None
     trained: bool = True
     is_norm_scale: bool = False
+    depth: int | None = None  # its layer, in a block that is a whole tower
+
+    @property
+    def number(self) -> int | None:
+        return self.depth if self.expert is None else self.expert
 
 
 def linear(name: str, outputs: int, inputs: int, bias: bool = False, **axes: int) -> Iterator[Slot]:

@@ -20,6 +20,7 @@ class Embedding(Block):
     token_types: int = 0
     task_types: int = 0
     embedding_norm: bool = False
+    scaled_embedding: bool = False  # by hidden_size ** 0.5
 
     def slots(self) -> Iterator[Slot]:
         tables = {
@@ -63,6 +64,7 @@ class Heads(Block):
     parts: frozenset[Part] = frozenset()  # always decided from the tensors
     tied: bool = False  # the LM head's matrix is the word embedding
     scaled_logits: bool = False  # by hidden_size ** -0.5
+    logit_cap: float = 0.0  # if not 0, logits are squashed by tanh to within this of zero
     labels: int = 0
 
     def slots(self) -> Iterator[Slot]:

@@ -29,7 +29,10 @@ class Mlp(FeedForward):
     name = "mlp"
 
     ffn_size: int
+    output_norms: bool = False
 
     def slots(self) -> Iterator[Slot]:
         yield from self.norm.slots("norm", self.hidden_size)
         yield from self.projections("", self.ffn_size)
+        if self.output_norms:
+            yield from self.norm.slots("output_norm", self.hidden_size)

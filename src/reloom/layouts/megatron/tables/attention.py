@@ -19,6 +19,7 @@ def _rules(naming: Naming) -> list[Rule]:
         Rule("k_layernorm", "key_norm"),
         Rule("core_attention.softmax_offset", "sinks.weight", cut=Cut.ROWS),
         Rule("linear_proj", "output", cut=Cut.COLUMNS),
+        Rule("linear_proj.post_layernorm", "output_norm"),
     ]
     return [
         norm("input_layernorm", "self_attention.linear_qkv", "attention.norm", naming.fuses_norms),

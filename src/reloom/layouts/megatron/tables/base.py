@@ -18,7 +18,7 @@ class Cut(Enum):
     COLUMNS = auto()  # the bias stays whole
     ROWS_OF_EACH_PART = auto()  # each shard has its rows of the first role, then its rows of the next
     ROWS_IF_LOCAL = auto()  # Transformer Engine keeps these whole
-    WHOLE = auto()  # a linear layer of which every rank has all
+    WHOLE = auto()  # every rank has all of it, and yet it is a layer with an `_extra_state`
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,6 @@ class Naming:
 class Table:
     block: type[Block]
     rules: Callable[[Naming], Sequence[Rule]]  # with names and roles that are relative to the layer
-    outside: Sequence[Rule] = ()  # override the names of the ends, in a model that has the block
     settings: Sequence[Setting] = ()  # read and written only for a model that has the block
     # Reads which layers have the block, as `mixer` or `feed`. It is written only for a model that has it.
     layers: Setting | None = None

@@ -43,7 +43,11 @@ def _rules(naming: Naming) -> list[Rule]:
 
 def pattern_in(args: Config) -> str:
     """Without the marks between pipeline stages. It is empty unless the model is a hybrid."""
-    return (setting(args, PATTERN, str, "") or setting(args, OLDER_PATTERN, str, "")).replace("|", "")
+    return (
+        (setting(args, PATTERN, str, "") or setting(args, OLDER_PATTERN, str, ""))
+        .replace("|", "")
+        .rstrip("/")
+    )
 
 
 def _read_layers(args: Config, fields: Fields) -> Fields:
@@ -52,8 +56,8 @@ def _read_layers(args: Config, fields: Fields) -> Fields:
         return {}
     if "M" not in pattern or "/" in pattern or fields["prediction_layers"]:
         raise ReloomError(
-            f"The run's {PATTERN} is {pattern!r:.80}. reloom maps a hybrid model that has "
-            "Mamba layers and no prediction layers."
+            f"The run's {PATTERN} is {pattern!r:.80}. reloom maps a hybrid model that has Mamba layers and no "
+            "prediction layers, or whose layers are pairs of attention or DeltaNet and a feed-forward block."
         )
     return single_blocks(pattern, PATTERN)
 
@@ -67,7 +71,6 @@ def _write_layers(structure: Structure) -> dict[str, Any]:
 TABLE = Table(
     block=Mamba2,
     rules=_rules,
-    outside=[Rule("decoder.final_norm", "final_norm")],
     settings=[
         Key("mamba_head_dim", "mamba_head_size", default=64),
         Key(

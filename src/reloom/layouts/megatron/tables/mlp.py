@@ -16,6 +16,7 @@ TABLE = Table(
     rules=lambda naming: [
         norm("pre_mlp_layernorm", "mlp.linear_fc1", "mlp.norm", naming.fuses_norms),
         *within("mlp.", "mlp.", PROJECTIONS),
+        Rule("mlp.linear_fc2.post_layernorm", "mlp.output_norm"),
     ],
     layers=Derived((), lambda args, fields: {"feed": Mlp}),
 )

@@ -16,6 +16,8 @@ def _read_activation(args: Config, fields: Fields) -> Fields:
         return {"activation": "relu2"}
     if is_on(args, "quick_geglu"):
         return {"activation": "quick_gelu", "gated": True}
+    if is_on(args, "fast_geglu"):  # no flag, but what `spellings` makes of Gemma's activation_func
+        return {"activation": "gelu_new", "gated": True}
     # The fused kernel is the tanh form. Only models from before megatron-core obey openai_gelu.
     is_fused = fields["mlp_bias"] and setting(args, "bias_gelu_fusion", bool, True)
     is_tanh = is_fused or (is_on(args, "openai_gelu") and is_on(args, "use_legacy_models"))
@@ -46,7 +48,7 @@ SETTINGS: list[Setting] = [
     Key("add_bias_linear", "mlp_bias", "attention_output_bias", default=True),
     Derived(("add_qkv_bias",), _read_qkv_bias, lambda structure: {"add_qkv_bias": structure["qkv_bias"]}),
     Derived(
-        ("swiglu", "squared_relu", "quick_geglu", "bias_gelu_fusion", "openai_gelu"),
+        ("swiglu", "squared_relu", "quick_geglu", "fast_geglu", "bias_gelu_fusion", "openai_gelu"),
         _read_activation,
         _write_activation,
     ),

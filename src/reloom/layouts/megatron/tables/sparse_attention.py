@@ -47,6 +47,9 @@ def _write_layers(structure: Structure) -> dict[str, Any]:
         "multi_latent_attention": True,
         "qk_layernorm": True,
         "apply_rope_fusion": False,
+        # As transformers scores. In bfloat16, which is the default, other tokens are chosen now and then.
+        "dsa_indexer_weights_proj_output_dtype": "fp32",
+        "dsa_indexer_weights_proj_use_quantization": False,
     }
 
 

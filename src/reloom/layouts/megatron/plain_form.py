@@ -1,0 +1,78 @@
+"""Brings a run that is read to the plain form of a GPT, where Megatron-Bridge has wrapped it or made it a hybrid.
+
+A vision model holds its language model under a prefix. A hybrid model may have two layers for each of a GPT's: one for
+the attention and one for the feed-forward block.
+"""
+
+import re
+
+from reloom.layouts.megatron.names import INNER_LAYER, LANGUAGE_MODEL, NEWER_INNER_LAYER
+from reloom.layouts.megatron.providers import provider_of
+from reloom.layouts.megatron.stacking import unstack
+from reloom.layouts.megatron.tables.experts import EXPERTS
+from reloom.layouts.megatron.tables.mamba2 import OLDER_PATTERN, PATTERN, pattern_in
+from reloom.model.config import Config
+from reloom.model.ledger import Ledger
+
+_STACKED_IN_TOWER = re.compile(
+    r"(vision_model\.decoder\.(?:layers|deepstack_merger_list)\.)(\D.*)", re.DOTALL
+)
+# Under the prefix, `unstack` saw no stack of layers, and took the first axis of these for that of the experts.
+_EXPERTS_BY_LAYER = re.compile(rf"decoder\.layers\.{re.escape(EXPERTS)}([0-9]+)\.(.*)", re.DOTALL)
+_PAIRS = re.compile(r"((?:[G*][-E])+)(?:/\*[-E])*")
+_LAYER = re.compile(r"^decoder\.layers\.([0-9]{1,9})\.")
+_IN_PREDICTION = re.compile(rf"(?:{re.escape(INNER_LAYER)}|{re.escape(NEWER_INNER_LAYER)})layers\.[01]\.")
+_MOST_STACKED = 1 << 14
+_PREDICTION_PATTERN = "mtp_hybrid_override_pattern"
+
+
+def in_plain_form(args: Config, ledger: Ledger) -> Config:
+    """Renames the ledger's tensors, and returns the args that go with the new names."""
+    if wrapped := [name for name in ledger.tensors if name.startswith(LANGUAGE_MODEL)]:
+        for name in wrapped:
+            ledger.replace([name], {name.removeprefix(LANGUAGE_MODEL): ledger.tensors[name]})
+        _unstack_by(ledger, _EXPERTS_BY_LAYER, "decoder.layers.{0}." + EXPERTS + "{number}.{1}")
+        unstack(ledger)
+        _unstack_by(ledger, _STACKED_IN_TOWER, "{0}{number}.{1}")
+    pattern = pattern_in(args)
+    if pattern and not args.get("mtp_num_layers"):
+        args = {**args, _PREDICTION_PATTERN: None}
+    pairs = _PAIRS.fullmatch(pattern)
+    # A provider that splits the layers in its code records them whole.
+    if pairs or (provider_of(args).is_split and "decoder.final_norm.weight" in ledger):
+        _join_layers(ledger)
+    if not pairs:
+        return args
+    mixers, feeds = pairs[1][::2], pairs[1][1::2]
+    return {
+        **args,
+        **dict.fromkeys((PATTERN, OLDER_PATTERN, _PREDICTION_PATTERN, "is_hybrid_model")),
+        "num_layers": len(mixers),
+        "mtp_num_layers": args.get("mtp_num_layers") or pattern.count("/"),
+        "experimental_attention_variant": "gated_delta_net" if "G" in mixers else None,
+        "linear_attention_freq": [int(mixer == "G") for mixer in mixers],
+        "moe_layer_freq": [int(feed == "E") for feed in feeds],
+    }
+
+
+def _unstack_by(ledger: Ledger, pattern: re.Pattern[str], name: str) -> None:
+    for found in list(filter(None, map(pattern.fullmatch, ledger.tensors))):
+        stacked = ledger.tensors[found[0]]
+        if stacked.shape and stacked.shape[0] <= _MOST_STACKED:  # else no rule places it
+            parts = enumerate(stacked.unstack())
+            ledger.replace([found[0]], {name.format(*found.groups(), number=n): part for n, part in parts})
+
+
+def _join_layers(ledger: Ledger) -> None:
+    def joined(name: str) -> str:
+        name = _LAYER.sub(lambda layer: f"decoder.layers.{int(layer[1]) // 2}.", name)
+        return _IN_PREDICTION.sub(INNER_LAYER, name).replace(
+            "decoder.final_norm.", "decoder.final_layernorm."
+        )
+
+    def number(name: str) -> int:
+        return int(layer[1]) if (layer := _LAYER.match(name)) else 0
+
+    for name in sorted(ledger.tensors, key=number):  # so that each new name is free
+        if joined(name) != name:
+            ledger.replace([name], {joined(name): ledger.tensors[name]})

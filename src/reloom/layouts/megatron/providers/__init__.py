@@ -1,0 +1,40 @@
+"""The models that only Megatron-Bridge builds. `args` name theirs under PROVIDER, and have its fields too."""
+
+from reloom.errors import ReloomError
+from reloom.layouts.megatron.providers import gemma, text, vision
+from reloom.layouts.megatron.providers.base import Provider
+from reloom.model.config import Config, setting
+
+PROVIDER = "bridge_provider"
+
+# The first that computes a model is written. Checkpoints hold these names, so they stay.
+PROVIDERS = {
+    "": Provider(),  # Megatron-LM's own model
+    "latent_yarn": text.LATENT_YARN,
+    "norms_across_heads": text.NORMS_ACROSS_HEADS,
+    "gemma": gemma.GEMMA,
+    "gemma2": gemma.GEMMA2,
+    "gemma3_text": gemma.GEMMA3,
+    "gemma3": vision.GEMMA3,
+    "qwen2_5_vl": vision.QWEN2_5_VL,
+    "qwen3_vl": vision.QWEN3_VL,
+    "qwen3_5": vision.QWEN3_5,
+    "glm4v": vision.GLM4V,
+    "mistral3": vision.MISTRAL3,
+}
+BY_TOWER = {"": PROVIDERS[""]} | {each.fixed["vision"]: each for each in PROVIDERS.values() if each.tower}
+
+
+def provider_of(args: Config) -> Provider:
+    if (name := setting(args, PROVIDER, str, "")) not in PROVIDERS:
+        raise ReloomError(
+            f"The run's {PROVIDER} is {name!r:.80}, which this release of reloom does not know."
+        )
+    return PROVIDERS[name]
+
+
+def plain_args(args: Config) -> Config:
+    """Without the provider's own, as the tables are to see them."""
+    provider = provider_of(args)
+    own = {PROVIDER, *(key for row in provider.settings for key in row.keys)}
+    return {**{name: value for name, value in args.items() if name not in own}, **provider.assumed}

@@ -1,0 +1,36 @@
+"""What reloom knows of one of Megatron-Bridge's providers, which keep part of their arithmetic in code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from reloom.errors import ReloomError
+from reloom.model.config import Config, Fields, Setting
+from reloom.model.packing import Rule
+
+MODELS = "megatron.bridge.models"
+# Written with a provider's own rotary settings, so that the tables find no stretching beside them.
+UNSTRETCHED = {"use_rope_scaling": False, "rotary_seq_len_interpolation_factor": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provider:
+    """Classes and functions are named from MODELS on."""
+
+    classes: Sequence[str] = ()  # its own, of which the first is written; none if it is a plain class
+    with_experts: str = ""  # the class for a model that has experts, if that is another
+    specs: Sequence[str] = ()  # its layer specs; with a plain class, the first is written
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # the settings that its code implies
+    settings: Sequence[Setting] = ()  # rows that follow the tables', which do not see these rows' keys
+    assumed: Config = field(default_factory=dict)  # args that the tables see in their place
+    tower: Sequence[Rule] = ()  # the names of its vision tower
+    last_release: str = ""  # of Bridge, if later ones lack it
+    is_split: bool = False  # it builds a hybrid model, with two layers for each of the model's
+    numbers_layers: bool = False  # torch_dist is written with a key for each layer, in the tower too
+
+
+def require_unstretched(fields: Fields) -> None:
+    if fields.get("rope_scaling"):
+        raise ReloomError(
+            "The run stretches its positions in a way that its provider's own rotation ignores."
+        )

@@ -1,0 +1,100 @@
+"""The families that only Bridge builds, and those that it saves in a form of its own, held to Bridge itself."""
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import reloom
+from tests.frameworks.bridge import judge
+from tests.frameworks.bridge.judge import NEWEST, OLDER, bridge_imports, bridge_outputs
+from tests.frameworks.bridge.test_judge import TOLERANCE
+from tests.models import BRIDGE_RECIPES, KIMI_YARN, first_output, inputs_for, loaded, saved
+from tests.predictions import with_prediction_layer
+
+
+def release_for(recipe):
+    return OLDER if recipe in ("gemma", "gemma2") else NEWEST
+
+
+def eager(folder):
+    model = loaded(folder)
+    model.set_attn_implementation("eager")  # the only one that caps attention's scores
+    return model
+
+
+def judged(recipe, checkpoint, model, tp=1, rank_files=None):
+    # The judge's search for unread keys does not ask by the checkpoint's content_metadata, as Bridge's loader does,
+    # and so cannot follow these. A missing key still fails, and the test of per-rank files finds a spare one.
+    has_numbered_tower = recipe in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+    return judge._worker(release_for(recipe)).call(
+        "tests.frameworks.bridge.harness.families:outputs",
+        tp,
+        checkpoint=checkpoint,
+        rank_files=rank_files,
+        inputs=inputs_for(model.config),
+        lenient=has_numbered_tower or bool(rank_files),
+        overrides={"tensor_model_parallel_size": tp, "expert_tensor_parallel_size": 1},
+    )[-1]
+
+
+def error(name, outputs, model):
+    largest = (outputs["logits"][..., :101] - first_output(model)).abs().max().item()
+    print(f"{name}: largest error {largest:.1e}")
+    return largest
+
+
+@pytest.mark.parametrize("recipe", [*BRIDGE_RECIPES, "nemotron_h-experts", "qwen3_5_text"])
+def test_bridge_builds_and_loads_what_reloom_wrote(recipe, hf_folder, tmp_path):
+    model = eager(source := hf_folder(recipe))
+    reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=2)
+    outputs = judged(recipe, tmp_path / "out", model, tp=2)
+    assert error(recipe, outputs, model) < TOLERANCE
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in BRIDGE_RECIPES if "-" not in recipe])
+def test_its_model_takes_the_per_rank_files(recipe, hf_folder, tmp_path):
+    model = eager(source := hf_folder(recipe))
+    tp = 1 if recipe in ("olmoe", "minimax_m2") else 2
+    experts = {"grouped_gemm": True, "etp": 1} if reloom.open(source).architecture.experts else {}
+    reloom.convert(source, tmp_path / "described", "megatron", tp=tp, **experts)
+    reloom.convert(source, tmp_path / "ranks", "megatron-legacy", tp=tp, **experts)
+    outputs = judged(recipe, tmp_path / "described", model, tp, rank_files=tmp_path / "ranks")
+    assert error(f"{recipe} per rank", outputs, model) < TOLERANCE
+
+
+def test_kimi_computes_what_deepseek_does_with_its_yarn(tmp_path):
+    model = loaded(saved(tmp_path / "deepseek", "deepseek_v3", rope_scaling=KIMI_YARN))
+    reloom.convert(saved(tmp_path / "kimi", "kimi_k2"), tmp_path / "out", "megatron")
+    inputs = inputs_for(model.config)
+    assert error("kimi_k2", bridge_outputs(tmp_path / "out", inputs, tp=2), model) < TOLERANCE
+    assert error("control", bridge_outputs(tmp_path / "out", inputs, beta_fast=32.0), model) > 10 * TOLERANCE
+
+
+def imported(source, recipe):
+    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(101)}, unk_token="w0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), eos_token="w2"
+    )
+    tokenizer.save_pretrained(source)
+    bridge_imports(source, source.with_name("run"), release=release_for(recipe))
+    return source.with_name("run")
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    ["qwen3_5_text", "nemotron_h", "olmoe", "minimax_m2", "gemma2", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"],
+)
+def test_what_bridge_saved_is_the_same_model(recipe, hf_folder, tmp_path):
+    source = hf_folder(recipe)
+    report = reloom.convert(imported(source, recipe), tmp_path / "back")
+    assert [warning for warning in report.warnings if "Megatron lacks" in warning] == []
+    torch.testing.assert_close(first_output(eager(tmp_path / "back")), first_output(eager(source)))
+
+
+def test_a_prediction_layer_is_where_bridge_puts_it(hf_folder, tmp_path):
+    source = with_prediction_layer(hf_folder("qwen3_5_moe"))
+    reloom.convert(source, tmp_path / "out", "megatron")
+    assert reloom.diff(imported(source, "qwen3_5_moe"), tmp_path / "out").equal
+    model = eager(source)
+    assert error("with a prediction layer", judged("qwen3_5_moe", tmp_path / "out", model), model) < TOLERANCE
