@@ -79,11 +79,11 @@ def test_another_class_inside_a_users_module(hf_folder):
     assert torch.equal(first_output(tagger.encoder._orig_mod), first_output(build("bert").bert))
 
 
-@pytest.mark.parametrize("class_name", ["GemmaForCausalLM", "GemmaModel"])
+@pytest.mark.parametrize("class_name", ["CohereForCausalLM", "CohereModel"])
 def test_a_model_with_no_table(class_name, tmp_path):
     source = randomised(class_name, **DECODER, head_dim=8)
     source.save_pretrained(tmp_path)
-    model = blank(randomised("GemmaForCausalLM", **DECODER, head_dim=8))
+    model = blank(randomised("CohereForCausalLM", **DECODER, head_dim=8))
     assert reloom.load_into(model, tmp_path).left == []
     assert_same_tensors(model.model.state_dict(), source.base_model.state_dict())
 
@@ -136,7 +136,7 @@ MISFITS = {
         "is torch.float8_e5m2 in the module",
     ),
     "other sizes": (lambda: build("bert"), "vocab_size is 93"),
-    "other type": (lambda: randomised("GemmaModel", **DECODER), "model type gemma"),
+    "other type": (lambda: randomised("CohereModel", **DECODER), "model type cohere"),
     "unknown module": (lambda: nn.Linear(2, 2), "neither is nor holds"),
 }
 

@@ -70,7 +70,7 @@ def test_a_model_with_no_table_keeps_its_names_and_buffers(stage, saving):
 
 
 def test_a_tied_model_with_no_table(saving):
-    model = randomised("GemmaForCausalLM", **DECODER, head_dim=8)
+    model = randomised("CohereForCausalLM", **DECODER, head_dim=8)
     assert_reads_as(saving(3, model=model), model)
 
 
@@ -146,7 +146,7 @@ def test_refuses_old_stage_3_parameters_without_values(saving):
 
 
 def test_refuses_to_guess_ties_without_a_table(saving):
-    model = randomised("GemmaForCausalLM", **DECODER, head_dim=8)
+    model = randomised("CohereForCausalLM", **DECODER, head_dim=8)
     tag = saving(3, model=model)
     as_in_2021(tag, one_map=False)
     with pytest.raises(ReloomError, match=r"names lm_head\.weight, but holds no values"):

@@ -56,7 +56,7 @@ def test_fused_experts(tmp_path):
 
 def test_a_family_without_a_table(tmp_path):
     sizes = {"vocab_size": 101, "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 1}
-    randomised("GemmaForCausalLM", **sizes, head_dim=4).save_pretrained(tmp_path / "in")
+    randomised("CohereForCausalLM", **sizes, head_dim=4).save_pretrained(tmp_path / "in")
     products = quantise(tmp_path / "in", [16, 16])
     reloom.convert(tmp_path / "in", tmp_path / "out", dtype="fp32")
     assert_same_tensors(tensors_in(tmp_path / "out"), products)

@@ -12,11 +12,11 @@ from tests.proving.cases import checkpoint
 
 
 @pytest.fixture
-def gemma(tmp_path):
+def cohere(tmp_path):
     """A model that reloom has no table for."""
-    randomised("GemmaForCausalLM", **DECODER, head_dim=8).save_pretrained(tmp_path / "gemma")
-    assert reloom.open(tmp_path / "gemma").architecture is None
-    return tmp_path / "gemma"
+    randomised("CohereForCausalLM", **DECODER, head_dim=8).save_pretrained(tmp_path / "cohere")
+    assert reloom.open(tmp_path / "cohere").architecture is None
+    return tmp_path / "cohere"
 
 
 @pytest.mark.parametrize("recipe", ["llama-tied", "gpt2", "qwen2_moe", "deepseek_v3", "megatron-bert"])
@@ -51,10 +51,10 @@ def test_the_dtype_is_the_checkpoints_unless_another_is_asked_for(hf_folder, tmp
     assert reloom.load(tmp_path / "out", dtype=torch.float32).dtype == torch.float32
 
 
-def test_other_keywords_go_to_transformers(gemma):
-    model = reloom.load(gemma, attn_implementation="eager")
+def test_other_keywords_go_to_transformers(cohere):
+    model = reloom.load(cohere, attn_implementation="eager")
     assert model.config._attn_implementation == "eager"
-    assert_same_tensors(model.state_dict(), loaded(gemma).state_dict())
+    assert_same_tensors(model.state_dict(), loaded(cohere).state_dict())
 
 
 def test_what_the_class_has_no_place_for_is_a_warning():
@@ -71,23 +71,27 @@ def test_what_the_class_has_no_place_for_is_a_warning():
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(2)}), r"has the shape \[2\]"),
     ],
 )
-def test_no_weight_is_invented_or_lost(edit, message, gemma):
-    with editing_tensors(gemma) as tensors:
+def test_no_weight_is_invented_or_lost(edit, message, cohere):
+    with editing_tensors(cohere) as tensors:
         edit(tensors)
     with pytest.raises(ReloomError, match=message):
-        reloom.load(gemma)
+        reloom.load(cohere)
 
 
-def test_a_checkpoints_own_code_never_runs(gemma):
-    (gemma / "own.py").write_text(f"open({str(gemma / 'ran')!r}, 'w')")
-    with editing_json(gemma / "config.json") as config:
+def test_a_checkpoints_own_code_never_runs(cohere):
+    (cohere / "own.py").write_text(f"open({str(cohere / 'ran')!r}, 'w')")
+    with editing_json(cohere / "config.json") as config:
         config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     with pytest.warns(UserWarning, match="own code is not run"):
-        assert isinstance(reloom.load(gemma), transformers.GemmaForCausalLM)
-    for settings in ({"architectures": ["Model"]}, {"model_type": "own"}, {"architectures": ["GemmaConfig"]}):
+        assert isinstance(reloom.load(cohere), transformers.CohereForCausalLM)
+    for settings in (
+        {"architectures": ["Model"]},
+        {"model_type": "own"},
+        {"architectures": ["CohereConfig"]},
+    ):
         with pytest.raises(ReloomError, match="never runs a checkpoint's own code"):
-            reloom.load(gemma, set=settings)
-    assert not (gemma / "ran").exists()
+            reloom.load(cohere, set=settings)
+    assert not (cohere / "ran").exists()
 
 
 def test_a_file_that_shrinks_while_loading_is_named(hf_folder, monkeypatch):
