@@ -66,6 +66,9 @@ def convert(
     set: Set = None,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast to bf16, fp16, fp32 or fp64.")] = None,
     drop: Drop = None,
+    optimizer: Annotated[
+        bool, Option("--optimizer", help="Carry the training state too: master weights, moments, step.")
+    ] = False,
     check: Annotated[
         bool, Option("--check", help="Read the output back and compare every bit before publishing it.")
     ] = False,
@@ -101,6 +104,7 @@ def convert(
         set=parse_settings(set),
         drop=drop or (),
         dtype=dtype,
+        optimizer=optimizer,
         check=check,
         dry_run=dry_run,
         overwrite=overwrite,

@@ -199,9 +199,13 @@ def _assemble(
     if dtype is None:
         raise ReloomError(f"{where}: {key} has a dtype that reloom does not read.")
     tiles: list[Tile] = []
+    empty: list[Shape] = []
     for chunk in chunks:
         fields = chunk.fields if isinstance(chunk, Object) else {}
         starts, sizes = _size(fields.get("offsets"), where), _size(fields.get("sizes"), where)
+        if not all(sizes) and all(shape):  # a rank that got no rows; several may name the same place
+            empty.append(starts)
+            continue
         item = items.pop((key, starts), None)
         if item is None or not len(starts) == len(sizes) == len(shape):
             raise ReloomError(f"{where}: the chunk of {key} at {list(starts)} is missing or listed twice.")
@@ -211,6 +215,8 @@ def _assemble(
             raise ReloomError(
                 f"{where}: the chunk of {key} at {list(starts)} is larger than its stored bytes."
             )
+    for starts in empty:
+        items.pop((key, starts), None)
     if not tile_exactly(shape, [(starts, tile.shape) for starts, tile in tiles]):
         raise ReloomError(f"{where}: the chunks of {key} overlap or leave a gap in its shape {list(shape)}.")
     return mosaic(shape, dtype, tiles)

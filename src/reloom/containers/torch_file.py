@@ -130,6 +130,8 @@ def _rebuilder(file: Location, storages: dict[str, tuple[int, int]]) -> Callable
     def rebuild(call: Object) -> Any:
         if call.kind == "torch._tensor._rebuild_from_type_v2":
             match call.args:
+                case (Global(name="_rebuild_wrapper_subclass"), *_):
+                    return call  # a DTensor, say, whose values are in its state
                 case (maker, _, tuple(args), _):
                     call = Object(maker, args)
         if call.kind.startswith("torch._utils._rebuild_parameter") and call.args:

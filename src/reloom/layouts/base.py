@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from reloom.containers.text import read_json
 from reloom.families.settings import Settings
@@ -36,6 +36,8 @@ class Layout:
     write: Callable[[Model, Options, Remarks], Written] | None = None
     read_config: Callable[[Location], Mapping[str, Any]] = read_json  # --config, in Hugging Face's keys
     options: Sequence[Option] = ()
+    # What `write` makes of a model's training state. With "masters" it wants float32, and keeps a working copy too.
+    resumes_from: Literal["weights", "masters"] | None = None
     # The next three decide what `--overwrite` may delete, so they name nothing that is not surely the layout's.
     marks: Sequence[str] = ()  # its config or tracker: without one of these, a top folder is no checkpoint
     files: Sequence[str] = ()  # globs of its files in the top folder, the marks among them

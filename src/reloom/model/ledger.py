@@ -32,6 +32,7 @@ class Ledger(Remarks):
     drop_globs: tuple[str, ...] = ()
     spare_globs: tuple[str, ...] = ()  # like `drop_globs`, but they need not match
     by_name: bool = False  # keep Hugging Face's names even if there is a table for the model
+    optimizer: bool = False  # read the training state too
     tensors: dict[str, Tensor] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)  # run by every conversion
     thorough_checks: list[Check] = field(default_factory=list)  # run by `--check` and `diff` too

@@ -10,6 +10,7 @@ from reloom.errors import ReloomError
 from reloom.model.architecture import Architecture, flat_view
 from reloom.model.ledger import Remarks
 from reloom.model.structure import Structure
+from reloom.model.training import Training
 from reloom.storage.location import Location
 from reloom.tensor.computed import affine
 from reloom.tensor.dtypes import FLOAT32, FLOATS, DType
@@ -50,6 +51,7 @@ class Model:
     own_names: Mapping[str, Tensor] = field(default_factory=dict)  # to which `tensors` answers too
     companions: Mapping[str, Tensor] = field(default_factory=dict)  # tokenizer files and such, as bytes
     companion_folders: tuple[Location, ...] = ()  # where a layout keeps those, if not in its top folder
+    training: Training | None = None  # read only on request
 
     def __repr__(self) -> str:
         return f"<Model {self.config.get('model_type')} of {len(self.weights)} tensors>"
@@ -86,7 +88,18 @@ class Model:
             if role not in structure.slots:
                 remarks.dropped |= dict.fromkeys(self.origins[role], reason)
         weights = {role: self.weights[role] for role in structure.slots}
-        return replace(self, structure=structure, weights=weights, centred=self.centred.intersection(weights))
+        centred, training = self.centred.intersection(weights), self.training and self.training.only(weights)
+        return replace(self, structure=structure, weights=weights, centred=centred, training=training)
+
+    @property
+    def moments(self) -> dict[str, Tensor]:
+        """All of the optimizer's, each as `exp_avg.ROLE` or `exp_avg_sq.ROLE`."""
+        moments = self.training.moments if self.training else {}
+        return {f"{kind}.{role}": tensor for kind, of in moments.items() for role, tensor in of.items()}
+
+    def holding(self, values: Mapping[str, Tensor]) -> "Model":
+        """With `values` in the place of those weights, so that whatever arranges weights arranges them."""
+        return replace(self, weights={**self.weights, **values}, training=None)
 
     def hf_config(self) -> dict[str, Any]:
         """`config`, brought up to date with the structure."""

@@ -17,6 +17,7 @@ from reloom.pipeline.planning import plan_conversion
 from reloom.pipeline.publishing import Publication, refusing_to_write
 from reloom.pipeline.replacing import require_replaceable
 from reloom.pipeline.report import Report
+from reloom.pipeline.resuming import open_with_state
 from reloom.pipeline.runs import Export, Iterations, export_saves, require_all_exported
 from reloom.pipeline.source import PathLike, open_source
 from reloom.storage.location import Location, noting_files
@@ -47,8 +48,8 @@ def convert(
     """Converts the checkpoint at `src` into the folder `dst`, or raises ReloomError and leaves it as it was.
 
     Either may be an fsspec URL. The keywords are the flags of `reloom convert`: `from_`, `config`, `set`,
-    `drop`, `dtype`, `check`, `dry_run`, `overwrite`, `resume`, `workers`, `ray`, and those that each layout
-    declares, such as `tp`. `progress` is called with a step's name, the bytes done and the bytes in all.
+    `drop`, `dtype`, `optimizer`, `check`, `dry_run`, `overwrite`, `resume`, `workers`, `ray`, and those that each
+    layout declares, such as `tp`. `progress` is called with a step's name, the bytes done and the bytes in all.
 
     With `iterations` or `watch`, `src` is a run, each save gets a folder in `dst`, and the result is a list.
     """
@@ -76,6 +77,7 @@ class Conversion:
     from_: str | None = None
     config: PathLike | None = None
     set: Mapping[str, Any] | None = None
+    optimizer: bool = False
     check: bool = False
     dry_run: bool = False
     overwrite: bool = False
@@ -117,7 +119,7 @@ class Conversion:
             if not (self.resume or draft.partial.is_dir()) and draft.is_occupied():
                 require_replaceable(destination, self.overwrite)
         with noting_files():
-            source = open_source(
+            source = (open_with_state if self.optimizer else open_source)(
                 src,
                 from_=self.from_,
                 config=self.config,
@@ -132,7 +134,7 @@ class Conversion:
             "from": source.layout.name,
             "dtype": self.dtype,
             "check": self.check,
-        }
+        } | ({"optimizer": True} if self.optimizer else {})
         options = vars(self.options) | choices | {"set": dict(self.set or {}), "drop": sorted(self.drop)}
         stamps = {str(file): file.stamp() for file in source.files}
         plan = plan.reporting(fingerprint=fingerprint(stamps, options))

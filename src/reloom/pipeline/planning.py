@@ -12,6 +12,7 @@ from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.offsets import recentred
 from reloom.pipeline.report import REPORT_FILE, Report
+from reloom.pipeline.resuming import ready_to_resume
 from reloom.pipeline.source import Source
 from reloom.pipeline.tokens import NO_TOKENIZER, lacks_tokenizer
 from reloom.tensor.computed import cast
@@ -47,7 +48,11 @@ def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DTy
     ledger = source.ledger
     remarks = Remarks(dict(ledger.dropped), list(ledger.changes), list(ledger.warnings))
     model = recentred(source.model, layout.centred(source.model, options), remarks)
-    written = layout.write(_with_dtype(model, dtype, remarks) if dtype else model, options, remarks)
+    if model.training:
+        model = ready_to_resume(model, layout, dtype, remarks)
+    elif dtype:
+        model = _with_dtype(model, dtype, remarks)
+    written = layout.write(model, options, remarks)
     model, own = written.model, {file.name for file in written.files}
     files = [OutputFile(name, [Payload(data)]) for name, data in model.companions.items() if name not in own]
     files += written.files

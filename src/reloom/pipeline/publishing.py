@@ -133,7 +133,7 @@ class Publication:
         if self.check:  # which verifies every checksum
             self.plan.source.require_unchanged()
         else:
-            integrity.after(self.plan.model.tensors.values())
+            integrity.after([*self.plan.model.tensors.values(), *self.plan.model.moments.values()])
         for name in last:
             draft.prepare_last(name, sizes[name])
             self._write([job for job in jobs if job.file == name], identity["bytes"])

@@ -8,6 +8,7 @@ from reloom.pipeline.compare.settings import setting_differences
 from reloom.pipeline.compare.sweep import failures
 from reloom.pipeline.executor import Progress, Workers
 from reloom.pipeline.planning import Plan
+from reloom.pipeline.resuming import open_with_state
 from reloom.pipeline.soundness import NOT_FINITE, FiniteDuplicate
 from reloom.pipeline.source import open_source
 from reloom.storage.location import Location
@@ -20,7 +21,7 @@ def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progr
     """Raises ReloomError unless `folder` holds `plan.model` bit for bit, and every checksum and every
     redundant copy, in it and in the source, is right. Returns warnings."""
     try:
-        output = open_source(folder)
+        output = (open_with_state if plan.model.training else open_source)(folder)
     except StorageError:
         raise
     except ReloomError as refusal:
@@ -29,11 +30,12 @@ def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progr
         raise _failure(f"the output reads back as {output.layout.name}, not as {plan.layout.name}.")
     for problem in _structural_problems(plan.model, output.model):
         raise _failure(problem)
-    roles = list(plan.model.weights)
+    planned, found = ({**model.weights, **model.moments} for model in (plan.model, output.model))
+    roles = list(planned)
     checks = [
         *(
-            FiniteDuplicate(output.model.weights[role], tensor, f"{role} reads back with other values.")
-            for role, tensor in plan.model.weights.items()
+            FiniteDuplicate(found[role], tensor, f"{role} reads back with other values.")
+            for role, tensor in planned.items()
         ),
         *_companions(plan, folder),
         *output.ledger.checks,
@@ -68,8 +70,14 @@ def _structural_problems(planned: Model, found: Model) -> Iterator[str]:
         yield f"the output holds tensors that the source lacks: {some(added)}."
     if shifted := planned.centred ^ found.centred:
         yield f"{some(sorted(shifted))} read back with another offset."
-    for role, tensor in planned.weights.items():
-        other = found.weights[role]
+    if planned.training and found.training:
+        for name, ours, theirs in planned.training.differences(found.training):
+            yield f"the optimizer's {name} is {ours!r}, but reads back as {theirs!r}."
+    if odd := planned.moments.keys() ^ found.moments.keys():
+        yield f"only the output or only the source has {some(sorted(odd))}."
+    others = {**found.weights, **found.moments}
+    for role, tensor in {**planned.weights, **planned.moments}.items():
+        other = others[role]
         if (tensor.shape, tensor.dtype) != (other.shape, other.dtype):
             yield (
                 f"{role} is {tensor.dtype.name} {list(tensor.shape)}, "

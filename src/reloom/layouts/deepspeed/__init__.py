@@ -3,9 +3,10 @@
 from functools import partial
 
 from reloom.families import FAMILIES
+from reloom.families.hf_names import hf_centred
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
-from reloom.layouts.deepspeed import bert_writing, folders, reading
+from reloom.layouts.deepspeed import bert_writing, folders, reading, universal_writing
 from reloom.layouts.deepspeed.names import Layers
 from reloom.layouts.options import PAD_VOCAB_MULTIPLE
 
@@ -37,5 +38,19 @@ DEEPSPEED_ZERO = Layout(
     read_config=read_given_config,
     marks=folders.FILES,
     files=folders.FILES,
+    saves=folders.saves,
+)
+DEEPSPEED_UNIVERSAL = Layout(
+    name="deepspeed-universal",
+    summary="DeepSpeed's Universal Checkpoint",
+    families=list(FAMILIES),
+    recognise=folders.recognise_universal,
+    read=reading.read,
+    write=universal_writing.write,
+    read_config=read_given_config,
+    centred=lambda model, options: hf_centred(model),
+    resumes_from="masters",
+    marks=[folders.UNIVERSAL_TRACKER],
+    files=[folders.UNIVERSAL_TRACKER, "config.json"],
     saves=folders.saves,
 )

@@ -10,12 +10,13 @@ from reloom.layouts.deepspeed.names import MARKS, Layers
 from reloom.layouts.saves import Save, ahead_of, tracked_name, unfinished_torch_file
 from reloom.storage.location import Location
 
-TRACKER = "latest"
+TRACKER, UNIVERSAL_TRACKER = "latest", "latest_universal"
 MODEL_FILE = "mp_rank_00_model_states.pt"
 FILES = (TRACKER, CONFIG, "config.json")
 
 _STATES = re.compile(r"(mp_rank|(bf16_)?zero_pp_rank|layer|expert|expp_rank)_[0-9].*(model|optim)_states\.pt")
 _RANK_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,9})_mp_rank_00_(model|optim)_states\.pt")
+_UNIVERSAL_FILES = ("optimizer_state.pt", "*/fp32.pt", "*/exp_avg.pt", "*/exp_avg_sq.pt", "*/step.pt")
 _BARE_FILES = ("model.safetensors", "pytorch_model.bin")
 _HEAD_BYTES = 1 << 18  # every container has its names first
 _PARALLEL = {
@@ -30,6 +31,15 @@ def recognise_engine(path: Location) -> Location | None:
     if _states(folder):
         return root_of(folder)
     return folder if _tags(folder) else None
+
+
+def is_universal(tag: Location) -> bool:
+    return "zero" in tag.names() and (tag / "zero").is_dir()
+
+
+def recognise_universal(path: Location) -> Location | None:
+    root = recognise_engine(path)
+    return root if root and is_universal(tag_folder(path)) else None
 
 
 def recognise_bert(layers: Layers, path: Location) -> Location | None:
@@ -51,7 +61,7 @@ def bare_file(path: Location) -> Location:
 
 
 def _folder(path: Location) -> Location:
-    is_inside = path.name in (TRACKER, CONFIG) or _STATES.fullmatch(path.name)
+    is_inside = path.name in (TRACKER, UNIVERSAL_TRACKER, CONFIG) or _STATES.fullmatch(path.name)
     return path.parent if is_inside and path.is_file() else path
 
 
@@ -62,7 +72,8 @@ def _states(folder: Location) -> list[str]:
 def _tags(root: Location) -> list[str]:
     # A tag can have any name, but the engine's folder is known by its tracker or by the usual ones.
     names = root.names()
-    likely = [name for name in names if TRACKER in names or name.startswith(("global_step", "epoch"))]
+    is_tracked = TRACKER in names or UNIVERSAL_TRACKER in names
+    likely = [name for name in names if is_tracked or name.startswith(("global_step", "epoch"))]
     return [name for name in likely if _states(root / name)]
 
 
@@ -73,7 +84,10 @@ def saves(run: Location) -> list[Save]:
         Save(
             run / tag,
             ahead_of(run / TRACKER, newest, tag) or _unfinished(run / tag, is_tracked=bool(newest)),
-            tuple(glob.escape(f"{tag}/{name}") for name in _states(run / tag)),
+            tuple(glob.escape(f"{tag}/{name}") for name in _states(run / tag))
+            + tuple(
+                f"{glob.escape(tag)}/zero/{name}" for name in _UNIVERSAL_FILES if is_universal(run / tag)
+            ),
         )
         for tag in tags
     ]
@@ -82,6 +96,7 @@ def saves(run: Location) -> list[Save]:
 def _unfinished(tag: Location, is_tracked: bool) -> str:
     names = _states(tag)
     # The model's file is written first, and by itself it would read as a save of the module's own weights.
+    is_tracked = is_tracked or is_universal(tag)
     if not is_tracked and not any(name.endswith("optim_states.pt") for name in names):
         return f"there is no {TRACKER} file"
     return unfinished_torch_file([tag / name for name in names])
@@ -97,7 +112,9 @@ def tag_folder(path: Location) -> Location:
     folder = _folder(path)
     if _states(folder):
         return folder
-    tags, tracker = _tags(folder), folder / TRACKER
+    # Beside the run that it was made from, a Universal Checkpoint has to be named.
+    is_named = path.name == UNIVERSAL_TRACKER or not (folder / TRACKER).is_file()
+    tags, tracker = _tags(folder), folder / (UNIVERSAL_TRACKER if is_named else TRACKER)
     if tracker.is_file():
         newest = tracker.read_text().strip()
         if newest not in tags:
@@ -121,9 +138,9 @@ def tag_files(tag: Location) -> TagFiles:
     for kind, pattern in _PARALLEL.items():
         if found := list(filter(pattern.fullmatch, names)):
             refuse_parallel(kind, tag, f"it holds {found[0]}")
-    if (tag / "zero").is_dir():
-        raise ReloomError(f"{tag} is a Universal Checkpoint. Name the ZeRO checkpoint that it was made from.")
     models, optimizers = _by_rank(tag, names, "model"), _by_rank(tag, names, "optim")
+    if MODEL_FILE in names and is_universal(tag):  # the other name is there for stage 3 to find
+        models = []
     if models and MODEL_FILE in names:
         raise ReloomError(f"{tag} mixes two saves: it has both {MODEL_FILE} and {models[0].name}.")
     if not models and MODEL_FILE not in names:

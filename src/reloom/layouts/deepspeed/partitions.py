@@ -1,7 +1,7 @@
 """Puts ZeRO's flat partitions together again, as views of each rank's file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
 
@@ -9,7 +9,10 @@ from reloom.containers.inert import Object
 from reloom.containers.torch_file import TorchFile, flatten, read_torch_file, require_backed
 from reloom.errors import ReloomError
 from reloom.layouts.deepspeed.folders import refuse_parallel
+from reloom.layouts.deepspeed.optimizer import flat_states, groups_with_members
+from reloom.layouts.optimizers.adam import one_step, training_from
 from reloom.model.ledger import Ledger
+from reloom.model.training import MOMENTS, Training
 from reloom.storage.location import Location
 from reloom.tensor.boxes import Shape
 from reloom.tensor.lazy import Tensor, concat
@@ -31,14 +34,15 @@ class _Rank:
     old_shapes: Any  # until February 2022, param_shapes was kept here
     progress: dict[str, float]  # what shows how far training had come, and is the same on every rank
     sums: tuple[int, ...]  # of the groups, where the file has them
+    optimizer: Any  # the state dict of the optimizer inside ZeRO
 
 
 def read_masters(
     files: Sequence[Location], header: dict[Any, Any], model_file: Location, ledger: Ledger
-) -> dict[str, Tensor]:
-    """The weights that the optimizer trains. `header` is the content of `model_file`."""
+) -> tuple[dict[str, Tensor], Training | None]:
+    """The weights that the optimizer trains and, if the ledger asks, its state. `header` is in `model_file`."""
     ranks = [_read_rank(file, len(files), ledger) for file in files]
-    first, tag = ranks[0], model_file.parent
+    first = ranks[0]
     for file, rank in zip(files, ranks, strict=True):
         if rank.stage != first.stage or [g.dtype for g in rank.groups] != [g.dtype for g in first.groups]:
             raise ReloomError(
@@ -48,9 +52,26 @@ def read_masters(
     _require_one_step(files, ranks)
     _compare_with_model_file(first, header, model_file, ledger)
     ledger.facts |= {"stage": first.stage, "ranks": len(ranks)}
-    ledger.dropped["optimizer_state_dict"] = "training state, but for the master weights"
     recorded = header.get("param_shapes") or first.old_shapes
-    groups = _shape_groups(recorded, model_file)
+    masters = _by_name(ranks, files, recorded, model_file)
+    if not ledger.optimizer:
+        ledger.dropped["optimizer_state_dict"] = "training state, but for the master weights"
+        return masters, None
+    flat = [flat_states(rank.optimizer, rank.groups, file) for file, rank in zip(files, ranks, strict=True)]
+    step = one_step((step for state in flat for step in state.steps), model_file.parent)
+    states: dict[str, dict[str, Any]] = {name: {"step": step} for name in masters}
+    for kind in MOMENTS:
+        holding = [replace(rank, groups=state.moments[kind]) for rank, state in zip(ranks, flat, strict=True)]
+        for name, tensor in _by_name(holding, files, recorded, model_file).items():
+            states[name][kind] = tensor
+    groups = groups_with_members(flat[0].groups, shape_groups(recorded, model_file), files[0])
+    return masters, training_from(states, groups, files[0])
+
+
+def _by_name(
+    ranks: Sequence[_Rank], files: Sequence[Location], recorded: Any, model_file: Location
+) -> dict[str, Tensor]:
+    first, tag, groups = ranks[0], model_file.parent, shape_groups(recorded, model_file)
     if first.stage == 3:
         shapes = {name: shape for group in groups for name, shape in group.items()}
         return _from_every_rank(shapes, [concat(rank.groups) for rank in ranks], files)
@@ -103,14 +124,16 @@ def _read_rank(file: Location, count: int, ledger: Ledger) -> _Rank:
     if len({group.dtype for group in groups}) > 1:
         raise ReloomError(f"{file} is damaged: {key} has several dtypes.", code="damaged")
     require_backed(groups, file)
-    ledger.thorough_checks += (checksums := saved.checksums(of=groups))
+    checksums = saved.checksums(of=groups)
+    ledger.thorough_checks += saved.checksums() if ledger.optimizer else checksums
     paddings, old_shapes = state.get("param_alignment_paddings"), saved.content.get("param_shapes")
-    return _Rank(stage, groups, paddings, old_shapes, _progress(state), tuple(c.expected for c in checksums))
-
-
-def _progress(state: dict[Any, Any]) -> dict[str, float]:
-    """torch's optimizers count steps in each parameter's state, and fused ones in each group."""
     base = state.get("base_optimizer_state") or state.get("optimizer_state_dict")
+    sums = tuple(checksum.expected for checksum in checksums)
+    return _Rank(stage, groups, paddings, old_shapes, _progress(state, base), sums, base)
+
+
+def _progress(state: dict[Any, Any], base: Any) -> dict[str, float]:
+    """torch's optimizers count steps in each parameter's state, and fused ones in each group."""
     first = _first(base.get("state") if isinstance(base, dict) else base)
     group = _first(base.get("param_groups")) if isinstance(base, dict) else {}
     scaler = state.get("loss_scaler")
@@ -164,7 +187,7 @@ def _is_flat(value: object) -> bool:
     return isinstance(value, Tensor) and len(value.shape) == 1
 
 
-def _shape_groups(recorded: Any, file: Location) -> list[Shapes]:
+def shape_groups(recorded: Any, file: Location) -> list[Shapes]:
     """Before October 2021 one map served all groups."""
     maps = [recorded] if isinstance(recorded, dict) else recorded
     if not isinstance(maps, list) or not maps or not all(isinstance(shapes, dict) for shapes in maps):
@@ -259,7 +282,7 @@ def frozen_parameters(
     """Stage 3 keeps the shares of these in each rank's model file, in the training dtype."""
     if not first.content.get("frozen_param_shapes"):
         return {}
-    shapes = _shape_groups([first.content["frozen_param_shapes"]], files[0])[0]
+    shapes = shape_groups([first.content["frozen_param_shapes"]], files[0])[0]
     if len(files) != ranks:
         raise ReloomError(
             f"{files[0].parent} has {len(files)} *_model_states.pt files, but its frozen weights lie in {ranks}."

@@ -11,6 +11,7 @@ from reloom.layouts.deepspeed.bert_reading import read_bert
 from reloom.layouts.deepspeed.folders import bare_file, recognise_engine, root_of, tag_folder
 from reloom.layouts.deepspeed.names import Layers, layers_in
 from reloom.layouts.deepspeed.state import add_bare_file, add_engine_state
+from reloom.layouts.optimizers.attaching import with_hf_state
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
@@ -18,11 +19,12 @@ from reloom.storage.location import Location
 
 
 def read(path: Location, settings: Settings, ledger: Ledger, layers: Layers | None = None) -> Model:
-    valueless = []
+    valueless: list[str] = []
+    state = None
     if recognise_engine(path):
         tag = tag_folder(path)
         folders = [tag, root_of(tag)]
-        valueless = add_engine_state(tag, ledger)
+        valueless, state = add_engine_state(tag, ledger)
     else:
         file = bare_file(path)
         folders = [file.parent]
@@ -31,9 +33,10 @@ def read(path: Location, settings: Settings, ledger: Ledger, layers: Layers | No
     if layers and found != layers:
         instead = f"It is of the layout deepspeed-{found}." if found else f"It holds: {some(ledger.tensors)}."
         raise ReloomError(f"{path} is not a DeepSpeed BERT with {layers} layers. {instead}")
+    stored = dict(ledger.tensors)
     model = (partial(read_bert, found) if found else _with_hf_names)(folders, settings, ledger)
     _require_tied(valueless, model, ledger)
-    return model
+    return with_hf_state(model, stored, state, model.config, ledger) if state and not found else model
 
 
 def _with_hf_names(folders: list[Location], settings: Settings, ledger: Ledger) -> Model:

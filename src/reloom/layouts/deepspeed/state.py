@@ -5,9 +5,13 @@ from typing import Any
 from reloom.containers.safetensors import is_safetensors, read_safetensors
 from reloom.containers.torch_file import TorchFile, flatten, read_torch_file, require_backed
 from reloom.errors import ReloomError
-from reloom.layouts.deepspeed.folders import refuse_parallel, tag_files
+from reloom.layouts.deepspeed.folders import is_universal, refuse_parallel, tag_files
+from reloom.layouts.deepspeed.optimizer import with_progress
 from reloom.layouts.deepspeed.partitions import frozen_parameters, read_masters
+from reloom.layouts.deepspeed.universal_reading import read_universal
+from reloom.layouts.optimizers.adam import no_state
 from reloom.model.ledger import Ledger
+from reloom.model.training import Training
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 
@@ -32,8 +36,8 @@ def add_bare_file(file: Location, ledger: Ledger) -> None:
     ledger.add(module)
 
 
-def add_engine_state(tag: Location, ledger: Ledger) -> list[str]:
-    """Returns the names of the parameters for which stage 3 saved no values."""
+def add_engine_state(tag: Location, ledger: Ledger) -> tuple[list[str], Training | None]:
+    """Returns the names of the parameters for which stage 3 saved no values, and the state if the ledger asks."""
     files = tag_files(tag)
     file, saved = files.models[0], read_torch_file(files.models[0])
     header = saved.content
@@ -44,8 +48,11 @@ def add_engine_state(tag: Location, ledger: Ledger) -> list[str]:
     ledger.facts["checkpoint"] = tag.name
 
     whole: dict[str, Tensor] = {}
-    if files.optimizers:
-        whole = read_masters(files.optimizers, header, file, ledger)
+    training = None
+    if is_universal(tag):
+        whole, training = read_universal(tag, header, file, ledger)
+    elif files.optimizers:
+        whole, training = read_masters(files.optimizers, header, file, ledger)
         if is_stage_3 != (ledger.facts["stage"] == 3):
             raise ReloomError(
                 f"{tag} mixes two saves: {file.name} is not of stage {ledger.facts['stage']}.", code="damaged"
@@ -57,8 +64,13 @@ def add_engine_state(tag: Location, ledger: Ledger) -> list[str]:
             f"{tag} has no *_optim_states.pt files, which hold the float32 master weights. "
             "The module's own, in the training dtype, are read instead."
         )
+    if ledger.optimizer:
+        if training is None:
+            raise no_state(tag, "it has no ZeRO partitions, and reloom reads no other state of DeepSpeed's")
+        training = with_progress(training, header)
+        ledger.dropped.pop("lr_scheduler", None)
     if is_stage_3:
-        whole |= frozen_parameters(files.models, saved, len(files.optimizers), ledger)
+        whole |= frozen_parameters(files.models, saved, len(files.optimizers or files.models), ledger)
     aliases = _aliases(file, header, module, whole)
     require_backed(aliases.values(), file, sum(tensor.nbytes for tensor in whole.values()))
     whole |= aliases
@@ -76,7 +88,7 @@ def add_engine_state(tag: Location, ledger: Ledger) -> list[str]:
     ledger.thorough_checks += saved.checksums(of=rest.values())
     absent = set(valueless)
     ledger.add({name: tensor for name, tensor in (module | whole).items() if name not in absent})
-    return list(filter(ledger.admits, valueless))
+    return list(filter(ledger.admits, valueless)), training
 
 
 def _module(file: Location, saved: TorchFile, ledger: Ledger) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ HF = Layout(
     read=read,
     write=write,
     centred=lambda model, options: hf_centred(model),
+    resumes_from="weights",
     options=[MAX_SHARD_SIZE],
     marks=["config.json"],
     files=FILES,

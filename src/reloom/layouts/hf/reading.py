@@ -11,6 +11,7 @@ from reloom.containers.torch_file import flatten, is_torch_file, read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
 from reloom.families.settings import Settings
+from reloom.layouts.optimizers.trainer import with_trainer_state
 from reloom.layouts.shards import INDEX, lack_refusal, read_shards
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
@@ -44,6 +45,11 @@ def _folder(path: Location) -> Location:
 
 def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     weights = _weights(_folder(path), ledger)
+    model = _read_model(weights, settings, ledger)
+    return with_trainer_state(model, weights.parent, ledger) if ledger.optimizer else model
+
+
+def _read_model(weights: Location, settings: Settings, ledger: Ledger) -> Model:
     read_file = partial(read_weights_file, ledger=ledger)
     lacking: dict[str, Location] = {}
     ledger.add(

@@ -7,6 +7,7 @@ from reloom.containers.safetensors import safetensors_parts
 from reloom.containers.text import json_bytes
 from reloom.families.hf_names import fit_to_class, hf_named
 from reloom.layouts.base import Options, Written
+from reloom.layouts.optimizers.trainer import trainer_files
 from reloom.layouts.shards import shard_files
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
@@ -27,6 +28,9 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         )
     parts = partial(safetensors_parts, metadata={"format": "pt"})
     files = shard_files("model.safetensors", tensors, options.max_shard_size, parts)
+    if model.training:
+        model, state = trainer_files(model, remarks)
+        files += state
     files.append(OutputFile("config.json", [json_bytes(config)], makes_loadable=True))
     return Written(model, files, {name: roles for name, (_, roles) in named.items()})
 

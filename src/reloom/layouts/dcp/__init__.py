@@ -1,0 +1,22 @@
+"""torch's distributed checkpoint of a transformers model, as FSDP, Trainer, accelerate and Lightning save it."""
+
+from reloom.families import FAMILIES
+from reloom.families.hf_names import hf_centred
+from reloom.layouts.base import Layout
+from reloom.layouts.dcp import folders, reading, writing
+from reloom.layouts.options import MAX_SHARD_SIZE
+
+DCP = Layout(
+    name="dcp",
+    summary="torch's distributed checkpoint, from FSDP",
+    families=[*FAMILIES, "*"],
+    recognise=folders.recognise,
+    read=reading.read,
+    write=writing.write,
+    centred=lambda model, options: hf_centred(model),
+    resumes_from="weights",
+    options=[MAX_SHARD_SIZE],
+    marks=["config.json"],
+    files=folders.FILES,
+    saves=folders.saves,
+)

@@ -1,0 +1,50 @@
+"""Finds the folder of a distributed checkpoint, and tells it from Megatron's, which has the same container."""
+
+import re
+
+from reloom.containers.dcp import METADATA
+from reloom.containers.dcp_safetensors import SHARD
+from reloom.layouts.saves import Save
+from reloom.storage.location import Location
+
+FILES = ("config.json", METADATA, "__[0-9]*_[0-9]*.distcp")
+TRAINER_MODEL, TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
+
+_MEGATRON_FILES = {"metadata.json", "common.pt", "run_config.yaml"}
+_MEGATRON_KEYS = re.compile(
+    rb"embedding\.word_embeddings|self_attention\.linear_|mlp\.linear_fc|_extra_state/"
+)
+_CONSOLIDATED = re.compile(r"(model|pytorch_model)([.-].*)?\.(safetensors|bin)(\.index\.json)?")
+_SAVE = re.compile(r"step[-_][0-9]{1,18}")
+_HEAD_BYTES = 1 << 18  # the keys come first
+
+
+def weights_folder(path: Location) -> Location:
+    if path.name == METADATA or path.name.endswith(".distcp") or SHARD.fullmatch(path.name):
+        return path.parent
+    names = path.names()
+    if any(map(_CONSOLIDATED.fullmatch, names)):
+        return path
+    return next((path / name for name in (TRAINER_MODEL, "sharded") if name in names), path)
+
+
+def recognise(path: Location) -> Location | None:
+    folder = weights_folder(path)
+    names = folder.names()
+    if _MEGATRON_FILES & set(names) or any(map(_CONSOLIDATED.fullmatch, names)):
+        return None
+    if METADATA in names and _MEGATRON_KEYS.search((folder / METADATA).head(_HEAD_BYTES)):
+        return None
+    if any(name.endswith(".distcp") or SHARD.fullmatch(name) for name in names):
+        return folder.parent if folder.name in (TRAINER_MODEL, "sharded") else folder
+    return None
+
+
+def saves(run: Location) -> list[Save]:
+    """torch writes the metadata once every rank's data is there."""
+    found = {name: (run / name).names() for name in run.names() if _SAVE.fullmatch(name)}
+    return [
+        Save(run / name, "" if METADATA in names else f"it has no {METADATA}")
+        for name, names in found.items()
+        if any(file.endswith(".distcp") for file in names)
+    ]

@@ -1,0 +1,64 @@
+"""Reads a Universal Checkpoint's `zero` folder, which has a folder of whole tensors for each parameter."""
+
+from math import prod
+from typing import Any
+
+from reloom.containers.torch_file import read_torch_file
+from reloom.errors import ReloomError
+from reloom.layouts.deepspeed.optimizer import groups_with_members
+from reloom.layouts.deepspeed.partitions import shape_groups
+from reloom.layouts.optimizers import adam
+from reloom.model.ledger import Ledger
+from reloom.model.training import Training
+from reloom.storage.location import Location
+from reloom.tensor.boxes import Shape
+from reloom.tensor.lazy import Tensor
+
+GLOBAL_STATE = "optimizer_state.pt"
+
+
+def read_universal(
+    tag: Location, header: dict[Any, Any], model_file: Location, ledger: Ledger
+) -> tuple[dict[str, Tensor], Training | None]:
+    zero, flat = tag / "zero", shape_groups(header.get("param_shapes"), model_file)
+    shapes = {name: shape for group in flat for name, shape in group.items()}
+    masters = {name: _value(zero / name / "fp32.pt", shape, ledger) for name, shape in shapes.items()}
+    has_state = (zero / GLOBAL_STATE).is_file()
+    if not ledger.optimizer:
+        ledger.dropped |= {"zero/*/exp_avg*.pt": "training state, not read"} if has_state else {}
+        return masters, None
+    if not has_state:
+        raise adam.no_state(tag, f"there is no zero/{GLOBAL_STATE}")
+    saved = read_torch_file(zero / GLOBAL_STATE).content
+    saved = saved if isinstance(saved, dict) else {}
+    _, groups = adam.parts_of({"state": {}, "param_groups": saved.get("param_groups")}, zero / GLOBAL_STATE)
+    # Parameters that no group has are listed last.
+    trained = flat[: sum(len(group["params"]) for group in groups)]
+    states = {name: _state(zero / name, shapes[name], saved, ledger) for group in trained for name in group}
+    return masters, adam.training_from(
+        states, groups_with_members(groups, trained, zero / GLOBAL_STATE), zero
+    )
+
+
+def _state(folder: Location, shape: Shape, shared: dict[Any, Any], ledger: Ledger) -> dict[str, Any]:
+    kinds = {name.removesuffix(".pt") for name in folder.names() if name.endswith(".pt")} - {"fp32"}
+    adam.require_adam(kinds, folder)
+    state: dict[str, Any] = {kind: _value(folder / f"{kind}.pt", shape, ledger) for kind in kinds - {"step"}}
+    match shared:
+        case _ if "step" in kinds:
+            state["step"] = read_torch_file(folder / "step.pt").content
+        case {"optimizer_state_dict": {"state": {0: {"step": step}}}}:
+            state["step"] = step
+    return state
+
+
+def _value(file: Location, shape: Shape, ledger: Ledger) -> Tensor:
+    saved = read_torch_file(file)
+    tensor = saved.content.get("param") if isinstance(saved.content, dict) else saved.content
+    # Stage 3 leaves it flat, and may leave the padding that evened out the ranks' shares.
+    if not isinstance(tensor, Tensor) or not (tensor.shape == shape or tensor.shape >= (prod(shape),)):
+        raise ReloomError(f"{file} does not hold a tensor of the shape {list(shape)}.", code="damaged")
+    if tensor.shape != shape and len(tensor.shape) != 1:
+        raise ReloomError(f"{file} has the shape {list(tensor.shape)}, not {list(shape)}.", code="damaged")
+    ledger.thorough_checks += saved.checksums()
+    return tensor if tensor.shape == shape else tensor.narrow(0, 0, prod(shape)).reshape(shape)

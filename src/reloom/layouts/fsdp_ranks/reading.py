@@ -1,0 +1,96 @@
+"""Joins the ranks' state dicts, and those of their optimizers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from reloom.containers.dtensor import joined, share_in
+from reloom.containers.torch_file import read_torch_file, require_backed
+from reloom.errors import ReloomError
+from reloom.families.hf_names import read_hf_names
+from reloom.families.settings import Settings
+from reloom.layouts.dcp.reading import config_near
+from reloom.layouts.fsdp_ranks.folders import HF_FILES, rank_files, ranks_folder
+from reloom.layouts.optimizers import adam, live
+from reloom.layouts.optimizers.attaching import with_hf_state
+from reloom.model.ledger import Ledger
+from reloom.model.model import Model
+from reloom.model.training import MOMENTS, Training
+from reloom.storage.location import Location
+from reloom.tensor.lazy import Tensor
+
+
+def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
+    folder = ranks_folder(path)
+    files = rank_files(folder, "model")
+    if not files:
+        raise ReloomError(f"{folder} holds no file of the ranks of its world size.")
+    stored = _join([_open(file, ledger) for file in files], files, ledger)
+    ledger.add(stored)
+    ledger.facts["ranks"] = len(files)
+    config = config_near([folder / HF_FILES if HF_FILES in folder.names() else folder], settings, ledger)
+    model = read_hf_names(ledger, config)
+    if ledger.optimizer:
+        return with_hf_state(
+            model, stored, _state(folder, _parameters(model, stored), ledger), config, ledger
+        )
+    return model
+
+
+def _open(file: Location, ledger: Ledger) -> dict[Any, Any]:
+    saved = read_torch_file(file)
+    if not isinstance(saved.content, dict):
+        raise ReloomError(f"{file} does not hold a state dict.")
+    ledger.thorough_checks += saved.checksums()
+    return saved.content
+
+
+def _join(ranks: Sequence[dict[Any, Any]], files: Sequence[Location], ledger: Ledger) -> dict[str, Tensor]:
+    shares = []
+    for rank, (file, held) in enumerate(zip(files, ranks, strict=True)):
+        if held.keys() != ranks[0].keys():
+            raise ReloomError(f"{file} and {files[0].name} are not of one save: they hold other tensors.")
+        shares.append({str(name): share_in(value, str(name), rank, file) for name, value in held.items()})
+        require_backed((share.local for share in shares[-1].values()), file)
+    return {name: joined([held[name] for held in shares], name, ledger.thorough_checks) for name in shares[0]}
+
+
+def _parameters(model: Model, stored: dict[str, Tensor]) -> list[str]:
+    """A state dict lists them in the order in which the optimizer numbers them."""
+    if model.structure is None:
+        return list(stored)
+    trained = {name for role in live.trained_roles(model) for name in model.origins[role]}
+    return [name for name in stored if name in trained]
+
+
+def _state(folder: Location, names: list[str], ledger: Ledger) -> Training:
+    files = rank_files(folder, "optim")
+    if not files:
+        raise adam.no_state(folder, "there is no optim_world_size_*_rank_*.pt")
+    ranks = [adam.parts_of(_open(file, ledger), file) for file in files]
+    groups = ranks[0][1]
+    if [group["params"] for group in groups] != [list(range(len(names)))]:
+        raise ReloomError(
+            f"{files[0]} numbers {sum(len(group['params']) for group in groups):,} parameters in {len(groups)} "
+            f"groups, so they cannot be matched with the model's {len(names):,}. reloom reads the one group of "
+            "verl's FSDP2, and not the flat parameters of FSDP1."
+        )
+    held = [
+        {name: states[number] for number, name in enumerate(names) if isinstance(states.get(number), dict)}
+        for states, _ in ranks
+    ]
+    for file, states in zip(files, held, strict=True):
+        for state in states.values():
+            adam.require_adam(state, file)
+    steps = [state.get("step") for states in held for state in list(states.values())[:1]]
+    if any(step is not None for step in steps):
+        adam.one_step(steps, folder)
+    moments = {
+        kind: _join([{name: state[kind] for name, state in states.items()} for states in held], files, ledger)
+        for kind in MOMENTS
+    }
+    whole = {name: state | {kind: moments[kind][name] for kind in MOMENTS} for name, state in held[0].items()}
+    training = adam.training_from(whole, [(groups[0], names)], files[0])
+    extra = [read_torch_file(file).content for file in rank_files(folder, "extra_state")[:1]]
+    scheduler = extra[0].get("lr_scheduler") if extra and isinstance(extra[0], dict) else None
+    return replace(training, iteration=adam.position_in(scheduler, training.step))

@@ -1,0 +1,70 @@
+"""Gives a model the training state that was stored under its weights' own names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from reloom.errors import ReloomError, some
+from reloom.families.hf_names import read_hf_names
+from reloom.layouts.optimizers.live import trained_roles
+from reloom.model.config import Config
+from reloom.model.ledger import Ledger
+from reloom.model.model import Model
+from reloom.model.training import Training
+from reloom.tensor.lazy import Tensor
+
+
+def with_hf_state(
+    model: Model, stored: Mapping[str, Tensor], state: Training, config: Config, ledger: Ledger
+) -> Model:
+    return with_state(model, stored, state, lambda twin: read_hf_names(twin, config), ledger)
+
+
+def with_state(
+    model: Model,
+    stored: Mapping[str, Tensor],
+    state: Training,
+    read: Callable[[Ledger], Model],
+    ledger: Ledger,
+) -> Model:
+    """`state` is keyed as `stored` is, from which `read` made `model`."""
+    require_values_as_stored(ledger)
+    if strays := [name for name in state.members if name not in stored and name not in ledger.dropped]:
+        raise ReloomError(f"The optimizer has state for {some(strays)}, which the model lacks.")
+    moments = {kind: as_roles(model, stored, values, read) for kind, values in state.moments.items()}
+    group_of = {name: number for number, group in enumerate(state.groups) for name in group.members}
+    members: list[list[str]] = [[] for _ in state.groups]
+    for role in next(iter(moments.values())):
+        members[group_of[model.origins[role][0]]].append(role)
+    groups = tuple(replace(g, members=tuple(roles)) for g, roles in zip(state.groups, members, strict=True))
+    training = replace(state, moments=moments, groups=groups)
+    if model.structure and (idle := [r for r in trained_roles(model) if r not in training.members]):
+        ledger.warnings.append(f"The optimizer has no state for {some(idle)}, which the run did not train.")
+    return replace(model, training=training)
+
+
+def require_values_as_stored(ledger: Ledger) -> None:
+    if ledger.changes:
+        raise ReloomError(f"The moments cannot follow what reading does to the weights: {ledger.changes[0]}.")
+
+
+def as_roles(
+    model: Model, stored: Mapping[str, Tensor], values: Mapping[str, Tensor], read: Callable[[Ledger], Model]
+) -> dict[str, Tensor]:
+    """Arranges `values` as `read` arranged the `stored` tensors of the same names, by reading them in their place."""
+    used = {name for role in model.weights for name in model.origins[role]}
+    for name in used & values.keys():
+        if values[name].shape != stored[name].shape:
+            raise ReloomError(
+                f"{name} has the shape {list(stored[name].shape)}, but the optimizer's state for it has "
+                f"{list(values[name].shape)}."
+            )
+    twin = Ledger(by_name=model.structure is None)
+    twin.add({name: values.get(name, tensor) for name, tensor in stored.items() if name in used})
+    found = read(twin).weights
+    if odd := found.keys() ^ model.weights.keys():
+        raise ReloomError(f"The optimizer's state cannot be matched with {some(sorted(odd))}.")
+    return {
+        role: found[role]
+        for role in model.weights
+        if model.origins[role] and all(name in values for name in model.origins[role])
+    }
