@@ -26,6 +26,10 @@ def diff(
     config: sides.Config = None,
     set: sides.Set = None,
     drop: sides.Drop = None,
+    optimizer: Annotated[
+        bool,
+        Option("--optimizer", help="Compare master weights, moments, the step and the groups' settings."),
+    ] = False,
     all: Annotated[bool, Option("--all", help=f"List every difference, not the first {_LISTED}.")] = False,
     workers: Annotated[int | None, Option(metavar="N", help="Threads [the cores, up to 4].")] = None,
     json: Json = False,
@@ -39,7 +43,9 @@ def diff(
 
     reading = sides.reading_keywords(from_, config, set, drop)
     with progress_bar() as progress:
-        result = run(a, b, atol=atol, rtol=rtol, workers=workers, progress=progress, **reading)
+        result = run(
+            a, b, atol=atol, rtol=rtol, optimizer=optimizer, workers=workers, progress=progress, **reading
+        )
     say_warnings(result.warnings)
     if json:
         say_json(result.as_dict())

@@ -75,6 +75,13 @@ def _describe_values(found: dict[str, Any]) -> None:
         )
 
 
+def _resumable(state: dict[str, Any] | None) -> str:
+    if state is None or state["obstacle"]:
+        return f"no: {' '.join(state['obstacle'].split())}" if state else ""
+    samples = "" if state["samples"] is None else f", after {state['samples']:,} samples"
+    return f"with --optimizer, from step {state['step']:,}{samples}"
+
+
 def _overview(found: dict[str, Any]) -> list[tuple[str, object]]:
     classes = found["architectures"] if isinstance(found["architectures"], list) else []
     rows = [
@@ -87,6 +94,7 @@ def _overview(found: dict[str, Any]) -> list[tuple[str, object]]:
             f"{len(found['tensors']):,} tensors, {found['parameters']:,} parameters, {size(found['bytes'])}",
         ),
         ("Dtypes", ", ".join(f"{name} ({count:,})" for name, count in found["dtypes"].items())),
+        ("Resumable", _resumable(found["resumable"])),
         ("On reading", "; ".join(found["changes"])),
         ("Other files", ", ".join(found["companions"])),
         *(("Not carried", line) for line in by_reason(found["left_behind"])),

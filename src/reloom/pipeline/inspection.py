@@ -13,6 +13,7 @@ from reloom.pipeline.compare.sides import Reading
 from reloom.pipeline.executor import Progress
 from reloom.pipeline.hub import locate
 from reloom.pipeline.listing import Listing, tensors_in_files
+from reloom.pipeline.resuming import resumability
 from reloom.pipeline.soundness import examine
 from reloom.pipeline.source import PathLike, Source, detect, open_source
 from reloom.storage.location import Location
@@ -20,7 +21,9 @@ from reloom.tensor.lazy import Tensor
 
 _MOST_SAVES_OPENED = 20
 _NOTHING: dict[str, Any] = {
-    **dict.fromkeys(["layout", "model_type", "architectures", "obstacle", "architecture", "iteration"]),
+    **dict.fromkeys(
+        ["layout", "model_type", "architectures", "obstacle", "architecture", "iteration", "resumable"]
+    ),
     **{key: {} for key in ("details", "left_behind", "not_weights", "tensors")},
     **{key: [] for key in ("companions", "changes", "warnings")},
 }
@@ -38,6 +41,7 @@ def inspect(
         found = describe(source)
         tensors = dict(source.model.tensors) | ledger.tensors
         ledger.close()
+        found["resumable"] = resumability(source, **reading, download=False)
     except StorageError:
         raise
     except ReloomError as error:
@@ -106,6 +110,7 @@ def describe(source: Source) -> dict[str, Any]:
         "architecture": model.architecture and _notable_settings(model.architecture),
         "details": ledger.facts,
         "iteration": source.iteration,
+        "resumable": None,
         **_sizes(model.tensors),
         "companions": list(model.companions),
         "left_behind": source.left_behind(),

@@ -3,6 +3,7 @@
 from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
 from reloom.layouts.megatron import dist_reading, dist_writing, folders, rank_reading, rank_writing
+from reloom.layouts.megatron.optimizer.writing import GLOBAL_BATCH_SIZE
 from reloom.layouts.megatron.options import OPTIONS
 from reloom.layouts.megatron.writing import centred_norms
 from reloom.layouts.options import MAX_SHARD_SIZE
@@ -22,7 +23,8 @@ MEGATRON = Layout(
     read=dist_reading.read,
     write=dist_writing.write,
     centred=centred_norms,
-    options=[MAX_SHARD_SIZE, *OPTIONS],
+    resumes_from="masters",
+    options=[MAX_SHARD_SIZE, *OPTIONS, GLOBAL_BATCH_SIZE],
     marks=[folders.TRACKER],
     files=[folders.TRACKER],
     saves=folders.saves,

@@ -11,6 +11,7 @@ from reloom.errors import ReloomError, some
 from reloom.families.settings import Settings
 from reloom.layouts.megatron.bridge import RUN_CONFIG, bridge_args
 from reloom.layouts.megatron.folders import iteration_folder
+from reloom.layouts.megatron.optimizer.reading import OPTIMIZER_KEY, with_dist_state
 from reloom.layouts.megatron.reading import args_in, drop_training_state, model_from
 from reloom.layouts.megatron.sharding import recorded_sharding
 from reloom.layouts.megatron.stacking import unstack
@@ -25,12 +26,18 @@ _TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\b|rng_state\b|rerun_sta
 def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     folder = iteration_folder(path)
     _require_torch_dist(folder)
-    dcp = read_dcp(folder, skip=lambda key: "._extra_state" in key or bool(_TRAINING_STATE.match(key)))
+
+    def skips(key: str) -> bool:
+        is_wanted = ledger.optimizer and OPTIMIZER_KEY.match(key)
+        return "._extra_state" in key or bool(_TRAINING_STATE.match(key) and not is_wanted)
+
+    dcp = read_dcp(folder, skips)
     for state in filter(None, map(_TRAINING_STATE.match, dcp.skipped)):
         ledger.drop(state[0], "training state, not read")
-    if unknown := [key for key in dcp.objects if key != _COMMON_STATE and ledger.admits(key)]:
+    objects = [key for key in dcp.objects if not OPTIMIZER_KEY.match(key)]
+    if unknown := [key for key in objects if key != _COMMON_STATE and ledger.admits(key)]:
         raise ReloomError(f"No rule places these stored objects: {some(unknown)}. --drop GLOB lets them go.")
-    ledger.add(dcp.tensors)
+    ledger.add({key: tensor for key, tensor in dcp.tensors.items() if not OPTIMIZER_KEY.match(key)})
     ledger.thorough_checks += dcp.chunks
     unstack(ledger)
 
@@ -48,7 +55,8 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
                 "so that becomes max_position_embeddings. --config or --set max_position_embeddings=N settles it."
             )
     ledger.facts |= {"iteration": folder.name, **recorded_sharding(args)}
-    return replace(model_from(args, settings, ledger), companion_folders=(folder / "tokenizer",))
+    model = replace(model_from(args, settings, ledger), companion_folders=(folder / "tokenizer",))
+    return with_dist_state(model, dcp, common, args, folder, ledger) if ledger.optimizer else model
 
 
 def _require_torch_dist(folder: Location) -> None:

@@ -11,6 +11,7 @@ from reloom.layouts.megatron.bridge import RUN_CONFIG
 from reloom.layouts.megatron.bridge_writing import run_config
 from reloom.layouts.megatron.folders import tracker_file
 from reloom.layouts.megatron.names import schema
+from reloom.layouts.megatron.optimizer.writing import state_for, working_copy
 from reloom.layouts.megatron.placement import Placement
 from reloom.layouts.megatron.settings import tables_for
 from reloom.layouts.megatron.stacking import stacked_key, stacks_layers
@@ -33,7 +34,9 @@ _NO_STATE = [None]
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
-    target = prepare(model, options, remarks, ckpt_format="torch_dist")
+    working = working_copy(model)
+    target = prepare(working, options, remarks, ckpt_format="torch_dist")
+    state = state_for(model, working, target, options, remarks) if model.training else None
     structure, with_layers = target.structure, stacks_layers(target.args)
     if structure.tied and structure["prediction_layers"] and target.sharding.pp > 1:
         remarks.warnings.append(
@@ -45,12 +48,13 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     objects = {"output_layer._extra_state/shard_0_1": _NO_STATE} if structure.kind == "encoder" else {}
     for binding, is_local in _bindings(placement):
         key, place, counts = stacked_key(binding, structure, with_layers)
-        if key not in tensors:
-            tensors[key], roles[key] = Chunked((*counts, *binding.shape), []), []
-        tensors[key].chunks += [
-            (place + at, t) for shard in placement.tiles(binding, target.tensors) for at, t in shard
-        ]
-        roles[key] += binding.roles
+        for start, values in {"": target.tensors, **(state.tensors if state else {})}.items():
+            if binding.roles[0] in values:
+                if start + key not in tensors:
+                    tensors[start + key] = Chunked((*counts, *binding.shape), [])
+                tiles = placement.tiles(binding, values)
+                tensors[start + key].chunks += [(place + at, t) for shard in tiles for at, t in shard]
+        roles.setdefault(key, []).extend(binding.roles)
         if owner := extra_state_owner(key, binding, is_local):
             objects[_extra_state(owner, place, counts)] = _NO_STATE
         if key.endswith(
@@ -59,17 +63,17 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             objects[_extra_state(key.replace("linear_proj.weight", "core_attention"), place, counts)] = (
                 _NO_STATE
             )
-    folder = target.consumer.folder
+    folder = f"iter_{state.iteration:07d}" if state else target.consumer.folder
     files = [
-        OutputFile(f"{folder}/common.pt", torch_file_parts(target.header())),
+        OutputFile(f"{folder}/common.pt", torch_file_parts(state.header if state else target.header())),
         *dcp_files(folder, tensors, objects, options.max_shard_size or _file_bytes(target)),
         OutputFile(f"{folder}/metadata.json", [json_bytes(_BACKENDS)], makes_loadable=True),
-        tracker_file(target.consumer.tracked),
+        tracker_file(str(state.iteration) if state else target.consumer.tracked),
     ]
     if target.consumer.has_run_config:
         settings = run_config(target.args, (target.model.dtype or FLOAT32).name)
         files.insert(0, OutputFile(f"{folder}/{RUN_CONFIG}", [settings]))
-    return Written(target.model, files, roles, target.flags)
+    return Written((state or target).model, files, roles, (state or target).flags)
 
 
 def _file_bytes(target: Target) -> int:

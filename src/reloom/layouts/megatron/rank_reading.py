@@ -3,6 +3,7 @@
 from reloom.families.settings import Settings
 from reloom.layouts.megatron.folders import iteration_folder
 from reloom.layouts.megatron.gathering import Rank, gather
+from reloom.layouts.megatron.optimizer.reading import with_rank_state
 from reloom.layouts.megatron.precore import core_name, in_head_order, is_precore
 from reloom.layouts.megatron.rank_files import RankFiles, open_rank_files
 from reloom.layouts.megatron.reading import describes_model, given_model, model_from
@@ -29,7 +30,12 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     ledger.thorough_checks += gathered.replicas
     ledger.facts |= {"iteration": folder.name, **recorded_sharding(run.args)}
     ledger.facts["names"] = "local" if gathered.is_local else "transformer_engine"
-    return model_from(run.args, settings, ledger, run.ranks)
+    model = model_from(run.args, settings, ledger, run.ranks)
+    return (
+        with_rank_state(model, run, gathered.tensors, gathered.is_local, ledger)
+        if ledger.optimizer
+        else model
+    )
 
 
 def _counts(args: Config, settings: Settings) -> tuple[int, int]:

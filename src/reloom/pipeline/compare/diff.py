@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from reloom.errors import ReloomError
 from reloom.layouts.options import require_count
+from reloom.model.model import Model
 from reloom.pipeline.compare.causes import Cause, Causes
 from reloom.pipeline.compare.files import file_differences
 from reloom.pipeline.compare.matching import Keyed, keyed_alike, without_idle_pooler
 from reloom.pipeline.compare.result import Diff, TensorDifference
-from reloom.pipeline.compare.settings import setting_differences
+from reloom.pipeline.compare.settings import SettingDifference, setting_differences
 from reloom.pipeline.compare.sides import Reading, Side, open_sides
 from reloom.pipeline.compare.sweep import failures, windows
 from reloom.pipeline.compare.values import Gap, Measurement, Tolerance
@@ -35,6 +37,7 @@ def diff(
     config: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
+    optimizer: bool = False,
     for_a: Reading | None = None,
     for_b: Reading | None = None,
     workers: int | None = None,
@@ -43,18 +46,20 @@ def diff(
     """Compares two checkpoints of any layouts. The result's `equal` says whether they are the same model.
 
     Values agree if |a - b| <= atol + rtol * |b|. `from_`, `config`, `set` and `drop` apply to both
-    checkpoints; `for_a` and `for_b` are dicts of the same keywords for one of them.
+    checkpoints; `for_a` and `for_b` are dicts of the same keywords for one of them. With `optimizer`, the
+    master weights stand for the weights, and the rest of the training state must be equal too.
     """
     tolerance = Tolerance(atol, rtol)
     workers = default_workers() if workers is None else workers
     require_count("--workers", workers, MAX_WORKERS)
     warnings: list[str] = []
     both = Reading(from_=from_, config=config, set=set, drop=drop)
-    sources = open_sides((a, b), both, (for_a, for_b), warnings, accept_misfits=True)
+    sources = open_sides((a, b), both, (for_a, for_b), warnings, accept_misfits=True, optimizer=optimizer)
     models, idle = zip(
         *(without_idle_pooler(s.model, other.model) for s, other in (sources, sources[::-1])), strict=True
     )
     left, right = keyed_alike(*models)
+    state = _add_training_state(models[0], models[1], left, right) if optimizer else []
     left.passed_over |= idle[0]
     right.passed_over |= idle[1]
     pairs = {name: (t, right.tensors[name]) for name, t in left.tensors.items() if name in right.tensors}
@@ -79,7 +84,7 @@ def diff(
         compared=len(pairs),
         checks=len(stored),
         largest_error=max((gap.largest for gap in gaps.values()), default=0.0),
-        settings=setting_differences(*models),
+        settings=[*state, *setting_differences(*models)],
         tensors=tensors,
         only_in_a=[name for name in left.tensors if name not in pairs],
         only_in_b=[name for name in right.tensors if name not in pairs],
@@ -88,6 +93,17 @@ def diff(
         warnings=warnings,
         files=file_differences(models[0].companions, models[1].companions),
     )
+
+
+def _add_training_state(a: Model, b: Model, left: Keyed, right: Keyed) -> list[SettingDifference]:
+    """Returns the differences in all of it but its tensors."""
+    assert a.training and b.training
+    if (a.structure is None) != (b.structure is None):
+        raise ReloomError(f"--optimizer cannot match the two states, since {a.obstacle or b.obstacle}")
+    for model, keyed in ((a, left), (b, right)):
+        keyed.tensors |= model.moments
+        keyed.origins |= {name: model.origins[name.partition(".")[2]] for name in model.moments}
+    return [SettingDifference(*found, arithmetic=True) for found in a.training.differences(b.training)]
 
 
 def _compare(

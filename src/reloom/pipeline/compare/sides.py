@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 from reloom.errors import ReloomError, some
 from reloom.families import FAMILIES
+from reloom.pipeline.resuming import open_with_state
 from reloom.pipeline.source import PathLike, Source, open_source
 
 
@@ -40,6 +41,7 @@ def open_sides(
     warnings: list[str],
     *,
     accept_misfits: bool = False,
+    optimizer: bool = False,
 ) -> tuple[Source, Source]:
     """With `accept_misfits`, tensors that contradict their settings are read by name instead of refused."""
     sources, shared_globs = [], _globs(both)
@@ -47,7 +49,7 @@ def open_sides(
         aimed = aimed or {}
         if unknown := aimed.keys() - Reading.__annotations__.keys():
             raise ReloomError(f"{letter} takes from_, config, set and drop, not {some(sorted(unknown))}.")
-        options = {
+        options: dict[str, Any] = {
             "from_": aimed.get("from_") or both.get("from_"),
             "config": aimed.get("config") or both.get("config"),
             "set": {**(both.get("set") or {}), **(aimed.get("set") or {})},
@@ -55,9 +57,9 @@ def open_sides(
             "spare_drop": shared_globs,  # names differ between layouts, so one match is enough
         }
         try:
-            source = open_source(path, **options)  # type: ignore[arg-type]
+            source = (open_with_state if optimizer else open_source)(path, **options)
         except ReloomError as refusal:
-            misfit = _by_name(path, options) if accept_misfits else None
+            misfit = _by_name(path, options) if accept_misfits and not optimizer else None
             if misfit is None:
                 raise ReloomError(f"{letter}: {refusal}", code=refusal.code) from None
             source = misfit

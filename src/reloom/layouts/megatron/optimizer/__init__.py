@@ -1,0 +1,1 @@
+"""The state of Megatron's distributed optimizer: read in its three forms, and written fully reshardable."""

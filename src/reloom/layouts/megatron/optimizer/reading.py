@@ -1,0 +1,181 @@
+"""Reads the state as whole tensors, as the buckets of each model-parallel rank, or from distrib_optim.pt."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from reloom.containers.dcp import Dcp
+from reloom.containers.torch_file import read_torch_file
+from reloom.errors import ReloomError, some
+from reloom.families.placing import take_tensors
+from reloom.layouts.megatron.gathering import Rank
+from reloom.layouts.megatron.optimizer.buffers import Buffer, locate
+from reloom.layouts.megatron.optimizer.ranks import (
+    States,
+    by_role,
+    in_order,
+    parameters_by_rank,
+    placement_of,
+)
+from reloom.layouts.megatron.optimizer.records import KINDS, MASTER, require_adamw, with_state
+from reloom.layouts.megatron.placement import Placement
+from reloom.layouts.megatron.rank_files import RankFiles
+from reloom.layouts.megatron.sharding import Ranks
+from reloom.layouts.megatron.stacking import unstack
+from reloom.layouts.optimizers.adam import no_state, require_adam
+from reloom.layouts.optimizers.attaching import as_roles, require_values_as_stored
+from reloom.model.config import Config
+from reloom.model.ledger import Ledger
+from reloom.model.model import Model
+from reloom.model.training import MOMENTS
+from reloom.storage.location import Location
+from reloom.tensor.lazy import Tensor
+
+OPTIMIZER_KEY = re.compile(r"(chained_[0-9]+\.)?optimizer\b")
+
+_WHOLE = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.state\.(\w+)\.(.+)")
+_BUCKET = re.compile(
+    r"(?:chained_([0-9]{1,9})\.)?optimizer\.distributed\.dp_group_idx_([0-9]{1,9})\.gbuf_idx_([0-9]{1,9})\."
+    r"dtype_.*\.bucket_idx_([0-9]{1,9})\.(\w+)"
+)
+_RECORDS = re.compile(r".*\.dp_group_idx_[0-9]+\.optimizer/shard_0_1")
+_BUFFERS_FILE = "distrib_optim.pt"
+
+
+def with_dist_state(
+    model: Model,
+    dcp: Dcp,
+    common: Config,
+    args: Config,
+    folder: Location,
+    ledger: Ledger,
+) -> Model:
+    state = {key: tensor for key, tensor in dcp.tensors.items() if OPTIMIZER_KEY.match(key)}
+    if not state:
+        raise no_state(folder, "it has no tensors of the optimizer")
+    require_adamw(args, folder)
+    require_values_as_stored(ledger)
+    records = [item.open().content for key, item in dcp.objects.items() if _RECORDS.fullmatch(key)]
+    if all(map(_WHOLE.fullmatch, state)):
+        values = _from_whole_tensors(model, dcp.tensors, state, folder)
+    elif all(map(_BUCKET.fullmatch, state)):
+        values = _from_buckets(model, dcp.tensors, state, args, folder, ledger)
+    else:
+        raise ReloomError(
+            f"{folder} has its optimizer's state in a form that reloom does not read: {some(state, 2)}."
+        )
+    for key in ("optimizer", "opt_param_scheduler"):
+        ledger.dropped.pop(key, None)
+    return with_state(model, values, [common.get("optimizer"), *records], common, args, folder)
+
+
+def _from_whole_tensors(
+    model: Model,
+    stored: Mapping[str, Tensor],
+    state: Mapping[str, Tensor],
+    folder: Location,
+) -> dict[str, dict[str, Tensor]]:
+    kinds: dict[str, dict[str, Tensor]] = {MASTER: {}}
+    for found in filter(None, map(_WHOLE.fullmatch, state)):
+        kinds.setdefault(found[1].removeprefix("fp32_"), {})[found[2]] = state[found[0]]
+    require_adam(kinds.keys() - {MASTER}, folder)
+    if any(tensor.dtype.itemsize < 2 or tensor.dtype.kind == "i" for tensor in state.values()):
+        raise ReloomError(f"{folder} has the 8-bit or 16-bit remainders of --use-precision-aware-optimizer.")
+    if odd := kinds[MOMENTS[0]].keys() ^ kinds[MOMENTS[1]].keys():
+        raise ReloomError(f"{folder} is damaged: it has only one moment of {some(odd)}.", code="damaged")
+    structure = model.described("megatron")
+    placement = Placement(structure, Ranks(1, 1, 1, 1), is_local=True, is_dist=True)
+
+    def read(twin: Ledger) -> Model:
+        unstack(twin)
+        return take_tensors(
+            twin, placement.bindings, structure, padded_vocabulary=True, unpack=placement.unpack
+        )
+
+    return {kind: as_roles(model, stored, kinds[kind], read) for kind in KINDS}
+
+
+def _from_buckets(
+    model: Model,
+    stored: Mapping[str, Tensor],
+    state: Mapping[str, Tensor],
+    args: Config,
+    folder: Location,
+    ledger: Ledger,
+) -> dict[str, dict[str, Tensor]]:
+    buckets: dict[tuple[int, int], dict[tuple[int, int], dict[str, Tensor]]] = {}
+    for found in filter(None, map(_BUCKET.fullmatch, state)):
+        chained, group, buffer, bucket = (int(number or 0) for number in found.groups()[:4])
+        buckets.setdefault((chained, group), {}).setdefault((buffer, bucket), {})[found[5]] = state[found[0]]
+    placement, parameters = parameters_by_rank(model, stored, args)
+    apart = any(chained for chained, _ in buckets)
+    experts = {place.name for place in placement.places if apart and place.ep is not None}
+    # Which rank's part each optimizer has: the first of all the ranks that have that part.
+    owned: dict[tuple[int, int], dict[tuple[int, str], tuple[Rank, Tensor]]] = {}
+    for rank in sorted(parameters, key=lambda rank: rank.chunk):
+        for name, tensor in parameters[rank].items():
+            owner = _optimizer_of(rank, name in experts, placement.ranks)
+            owned.setdefault(owner, {}).setdefault((rank.chunk, name), (rank, tensor))
+    if owned.keys() != buckets.keys():
+        raise ReloomError(
+            f"{folder}: the optimizer's buckets are not those of the sharding that the args record."
+        )
+    states: States = {}
+    for owner, held in owned.items():
+        names, is_known = in_order(list({name for _, name in held}))
+        place = {name: number for number, name in enumerate(names)}
+        weights = {key: held[key][1] for key in sorted(held, key=lambda key: (key[0], -place[key[1]]))}
+        buffers = [buckets[owner][key] for key in sorted(buckets[owner])]
+        for key, kinds in locate(buffers, weights, is_known, f"{folder}, group {owner[1]}", ledger).items():
+            states.setdefault(held[key][0], {})[key[1]] = kinds
+    return by_role(model, placement, states, folder)
+
+
+def _optimizer_of(rank: Rank, is_expert: bool, ranks: Ranks) -> tuple[int, int]:
+    """Which of the chained optimizers, and the rank's number among those that share one model."""
+    if is_expert:
+        return 1, rank.tp % ranks.etp + ranks.etp * (rank.ep + ranks.ep * rank.pp)
+    return 0, rank.tp + ranks.tp * rank.pp
+
+
+def with_rank_state(
+    model: Model, run: RankFiles, stored: Mapping[str, Tensor], is_local: bool, ledger: Ledger
+) -> Model:
+    folder, header = run.files[0].file.parent.parent, read_torch_file(run.files[0].file).content
+    if not (run.files[0].file.parent / _BUFFERS_FILE).is_file():
+        raise no_state(folder, f"of per-rank files, reloom reads only the state in {_BUFFERS_FILE}")
+    require_adamw(run.args, folder)
+    require_values_as_stored(ledger)
+    states: States = {}
+    for file in run.files:
+        where = file.file.parent / _BUFFERS_FILE
+        saved = read_torch_file(where)
+        ledger.thorough_checks += saved.checksums()
+        chained = saved.content if isinstance(saved.content, list) else [saved.content]
+        for number, buffers in enumerate(chained):
+            weights = {
+                (chunk, name): tensor
+                for chunk, held in sorted(file.chunks.items())
+                for name, tensor in reversed(held.items())
+                if not name.endswith("expert_bias")
+                and (len(chained) == 1 or (".experts." in name) == bool(number))
+            }
+            for (chunk, name), kinds in locate(
+                _buffers(buffers, where), weights, True, str(where), ledger
+            ).items():
+                states.setdefault(Rank(file.tp, file.pp, file.ep, chunk), {})[name] = kinds
+    values = by_role(model, placement_of(model, stored, run.ranks, is_local), states, folder)
+    for key in ("optimizer", "opt_param_scheduler", _BUFFERS_FILE):
+        ledger.dropped.pop(key, None)
+    return with_state(model, values, header.get("optimizer"), header, run.args, folder)
+
+
+def _buffers(saved: Any, file: Location) -> list[Buffer]:
+    if saved is None:  # another rank's file has what this optimizer shares with it
+        return []
+    if not isinstance(saved, dict) or not saved.get("buckets_coalesced"):
+        raise ReloomError(
+            f"{file} has the separate buckets of Megatron before 2024, which reloom does not read."
+        )
+    by_dtype = [saved[key] for key in sorted(key for key in saved if type(key) is int)]
+    return [b for of in by_dtype if isinstance(of, dict) for b in of.values() if isinstance(b, dict)]
