@@ -1,0 +1,41 @@
+"""The golden cases that come with their live optimizer's state."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from reloom.families.hf_names import hf_named
+from reloom.pipeline.resuming import open_with_state
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+CASES = sorted(path.name for kind in ("fsdp", "state", "universal") for path in GOLDEN.glob(f"{kind}-*"))
+
+
+def described(name):
+    return json.loads((GOLDEN / name / "case.json").read_text())
+
+
+def checkpoint(name):
+    return GOLDEN / name / "checkpoint"
+
+
+def unrecorded(name):
+    case = described(name)
+    if case.get("needs_config"):
+        return {"config": GOLDEN / name / "config.json"}
+    return {"set": {"vocab_size": case["vocab_size"]}} if "vocab_size" in case else {}
+
+
+def assert_has_the_state_of(name, folder, **reading):
+    model, run = open_with_state(folder, **reading).model, described(name)["optimizer"]
+    wanted = load_file(GOLDEN / name / "expected.safetensors")
+    for kind, values in {"master": {}, **model.training.moments}.items():
+        for stored, (tensor, _) in hf_named(model.holding(values)).items():
+            assert np.array_equal(tensor.read(), wanted[f"{kind}.{stored}"]), (kind, stored)
+    assert model.training.step == model.training.iteration == run["step"]
+    for group in model.training.groups:
+        assert np.allclose(
+            [group.lr, *group.betas, group.eps], [run["lr"], *run["betas"], run["eps"]], atol=0
+        )

@@ -1,0 +1,121 @@
+"""Distributed checkpoints and per-rank files as torch itself saves and loads them."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import reloom
+from reloom.layouts.optimizers import order, trainer
+from tests.models import RECIPES, build, token_ids
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+BY_TYPE = {}
+for _recipe, (_class, _) in RECIPES.items():
+    BY_TYPE.setdefault(_class, _recipe)
+
+
+def after_a_step(recipe):
+    model = build(recipe, num_hidden_layers=2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(token_ids(), labels=token_ids()).loss.backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def assert_resumes_as(folder, model, optimizer, tmp_path, **reading):
+    reloom.convert(folder, tmp_path / "out", "dcp", optimizer=True, check=True, **reading)
+    found = {f"model.{name}": torch.empty_like(p) for name, p in model.state_dict().items()}
+    wanted = {f"model.{name}": p for name, p in model.state_dict().items()}
+    for name, parameter in model.named_parameters():
+        for kind, value in optimizer.state[parameter].items():
+            found[key := f"optim.state.{name}.{kind}"], wanted[key] = torch.empty_like(value), value
+    dcp.load(found, checkpoint_id=tmp_path / "out", no_dist=True)
+    assert [key for key in wanted if not torch.equal(found[key], wanted[key])] == []
+
+
+@pytest.mark.parametrize("recipe", BY_TYPE.values())
+def test_the_names_and_the_order_are_those_of_the_live_model(recipe, tmp_path):
+    model = build(recipe)
+    model.save_pretrained(tmp_path / "hf")
+    reloom.convert(tmp_path / "hf", tmp_path / "dcp", "dcp", check=True)
+    found = {name: torch.empty_like(tensor) for name, tensor in model.state_dict().items()}
+    dcp.load({"model": found}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    assert all(torch.equal(found[name], tensor) for name, tensor in model.state_dict().items())
+    if model.config.model_type in order.MODEL_TYPES:
+        import transformers
+
+        decayed = transformers.Trainer.get_decay_parameter_names(None, model)
+        groups = [
+            [n for n, _ in model.named_parameters() if (n in decayed) == does] for does in (True, False)
+        ]
+        assert trainer._groups(reloom.open(tmp_path / "hf")) == groups
+
+
+@pytest.mark.parametrize("form", ["bare", "lightning", "flattened"])
+def test_any_nesting(form, tmp_path):
+    model, optimizer = after_a_step("qwen3")
+    held = torch.nn.ModuleDict({"net": model}) if form == "lightning" else model
+    options = StateDictOptions(flatten_optimizer_state_dict=form == "flattened")
+    weights, state = get_state_dict(held, optimizer, options=options)
+    nested = {
+        "bare": weights | {"optimizer": state, "dataloader": {"position": torch.ones(2)}, "step": 1},
+        "lightning": {"state_dict": weights, "optimizer_0": state},
+        "flattened": {"app": {"model": weights, "optim": state}},
+    }
+    dcp.save(nested[form], checkpoint_id=tmp_path / "run/step-1", no_dist=True)
+    with pytest.raises(reloom.ReloomError, match="--config"):
+        reloom.open(tmp_path / "run/step-1")
+    model.config.save_pretrained(tmp_path / "run")
+    assert_resumes_as(tmp_path / "run/step-1", model, optimizer, tmp_path)
+
+
+def test_a_second_set_of_weights_is_not_passed_over(tmp_path):
+    model = build("llama")
+    dcp.save({"model": model.state_dict(), "ema": model.state_dict()}, checkpoint_id=tmp_path, no_dist=True)
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(reloom.ReloomError, match=r"ema\."):
+        reloom.open(tmp_path)
+    assert reloom.open(tmp_path, drop=["ema.*"]).structure
+
+
+def save_ranks(folder, model, optimizer, sizes):
+    """As verl does. Each rank is played in turn."""
+    world = sizes[0] * sizes[1]
+    model.config.save_pretrained(folder / "huggingface")
+    for rank in range(world):
+        dist.init_process_group("fake", rank=rank, world_size=world, store=FakeStore())
+        mesh = init_device_mesh("cpu", sizes)
+
+        def share(whole, mesh=mesh, place=rank % sizes[1]):
+            local = (*whole.chunk(sizes[1]), *[whole[:0]] * sizes[1])[place].clone()
+            return DTensor.from_local(
+                local, mesh, [Replicate(), Shard(0)], shape=whole.shape, stride=whole.stride()
+            )
+
+        state = optimizer.state_dict()
+        state["state"] = {
+            n: {k: share(v) if v.ndim else v for k, v in s.items()} for n, s in state["state"].items()
+        }
+        weights = {name: share(tensor) for name, tensor in model.state_dict().items()}
+        for kind, content in (("model", weights), ("optim", state)):
+            torch.save(content, folder / f"{kind}_world_size_{world}_rank_{rank}.pt")
+        dist.destroy_process_group()
+
+
+def test_per_rank_files_with_replicas_and_empty_shares(tmp_path):
+    model, optimizer = after_a_step("qwen3")
+    save_ranks(actor := tmp_path / "run/global_step_1/actor", model, optimizer, (2, 5))
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("1")
+    assert_resumes_as(tmp_path / "run", model, optimizer, tmp_path)
+    (actor / "model_world_size_10_rank_3.pt").replace(actor / "model_world_size_10_rank_4.pt")
+    with pytest.raises(reloom.ReloomError, match=r"lacks model_world_size_10_rank_3\.pt"):
+        reloom.open(actor)
+    (actor / "model_world_size_10_rank_3.pt").hardlink_to(actor / "model_world_size_10_rank_4.pt")
+    with pytest.raises(reloom.ReloomError, match="do not fit together"):
+        reloom.open(actor)
