@@ -79,7 +79,7 @@ def test_a_second_set_of_weights_is_not_passed_over(tmp_path):
     model = build("llama")
     dcp.save({"model": model.state_dict(), "ema": model.state_dict()}, checkpoint_id=tmp_path, no_dist=True)
     model.config.save_pretrained(tmp_path)
-    with pytest.raises(reloom.ReloomError, match=r"ema\."):
+    with pytest.raises(reloom.ReloomError, match="No rule places"):
         reloom.open(tmp_path)
     assert reloom.open(tmp_path, drop=["ema.*"]).structure
 

@@ -69,7 +69,7 @@ def test_state_that_does_not_fit(change, message, to, trainer):
 def test_what_has_no_state_or_no_place_for_it(hf_folder):
     refused(hf_folder("llama"), "there is no optimizer.pt")
     refused(checkpoint("megatron-llama-dist-tp2-pp2"), "no tensors of the optimizer")
-    refused(checkpoint("megatron-llama-legacy-optimizer"), "only the state in distrib_optim.pt")
+    refused(checkpoint("megatron-llama-legacy-tp2"), "only the state in distrib_optim.pt")
     refused(checkpoint("tf-bert-squad"), "no optimizer state from the layout tf-bert")
     refused(checkpoint(TRAINER), "cannot write megatron-legacy", "megatron-legacy")
     refused(checkpoint(TRAINER), "master weights, which --dtype would change", dtype="bf16")

@@ -24,9 +24,9 @@ def loss_of(logits, tokens):
     return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-def adamw(model):
+def adamw(model, **more):
     matrices, vectors = ([p for p in model.parameters() if (p.ndim == 1) == flat] for flat in (False, True))
-    return torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], **ADAM)
+    return torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], **ADAM, **more)
 
 
 def schedule(optimizer):

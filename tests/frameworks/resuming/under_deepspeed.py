@@ -12,7 +12,7 @@ import deepspeed  # isort: skip
 
 def take(load, has_state, start, stop, save, stage=3):
     model, ranks = course.untrained(load), int(sys.argv[2])
-    scheduler = course.schedule(optimizer := course.adamw(model))
+    scheduler = course.schedule(optimizer := course.adamw(model, fused=stage == 3))
     config = {
         "train_micro_batch_size_per_gpu": course.BATCH // ranks,
         "gradient_clipping": 0.0,

@@ -1,8 +1,11 @@
 """Takes a stretch of the course on one of Megatron's ranks, with Megatron's own loader, schedule and saver."""
 
+from unittest.mock import patch
+
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import finalize_model_grads
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 from megatron.training import global_vars
@@ -13,7 +16,7 @@ from tests.frameworks.resuming import course
 
 
 def take(has_state, start, stop, save):
-    chunks, optimizer, scheduler = set_up()
+    chunks, optimizer, scheduler = _set_up_with_torchs_adam() if has_state else set_up()
     get_model_config(chunks[0]).finalize_model_grads_func = finalize_model_grads
     peers = parallel_state.get_data_parallel_group()
     scheduler.step(0 if has_state else start * course.BATCH)
@@ -32,6 +35,24 @@ def take(has_state, start, stop, save):
             progress.iteration, progress.consumed_train_samples = stop, stop * course.BATCH
         save_checkpoint(stop, chunks, optimizer, scheduler, 0)
     return losses
+
+
+def _set_up_with_torchs_adam():
+    """Without a fused Adam, Megatron cannot load any state, its own included: it reads the step of an optimizer
+    that has none yet, and then has all parameters count in one tensor."""
+    state_dict = DistributedOptimizer.state_dict
+
+    def with_a_step(self):
+        for parameter in (p for group in self.optimizer.param_groups for p in group["params"]):
+            empty = {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state.setdefault(parameter, {"step": torch.tensor(0.0), **empty})
+        return state_dict(self)
+
+    with patch.object(DistributedOptimizer, "state_dict", with_a_step):
+        chunks, optimizer, scheduler = set_up()
+    for state in (state for one in optimizer.chained_optimizers for state in one.optimizer.state.values()):
+        state["step"] = state["step"].clone()
+    return chunks, optimizer, scheduler
 
 
 def _forward_and_backward(chunks, tokens):

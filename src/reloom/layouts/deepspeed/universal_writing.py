@@ -87,8 +87,9 @@ def _state_files(training: Training) -> dict[str, Any]:
     ]
     # Stage 3 copies the first group's settings to every group, so it is given only those that all have.
     common = {key: value for key, value in groups[0].items() if all(g[key] == value for g in groups)}
+    # It also gives every group the very same step, and a tensor would be counted up once for each of them.
     for_stage_3 = {
-        "state": {0: {"step": adam.step_tensor(training)}},
+        "state": {0: {"step": training.step}},
         "param_groups": [common | {"params": []}],
     }
     state = {"ds_version": _VERSION, "param_groups": groups, "optimizer_state_dict": for_stage_3}

@@ -100,7 +100,12 @@ def trainer_files(model: Model, remarks: Remarks) -> tuple[Model, list[OutputFil
         ],
     }
     control = {"args": dict.fromkeys(_FLAGS, False), "attributes": {}}
-    state = {"global_step": training.iteration, "stateful_callbacks": {"TrainerControl": control}}
+    # Trainer insists on a batch size, which it only compares with its own.
+    state = {
+        "global_step": training.iteration,
+        "train_batch_size": 0,
+        "stateful_callbacks": {"TrainerControl": control},
+    }
     return model, [
         OutputFile(_OPTIMIZER, torch_file_parts(optimizer)),
         OutputFile(_SCHEDULER, torch_file_parts(adam.scheduler_record(training))),
