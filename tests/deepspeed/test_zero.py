@@ -213,7 +213,7 @@ REFUSALS = {
     "expert parallel": (2, touch("layer_0_expert_3_mp_rank_00_model_states.pt"), "an expert-parallel"),
     "automatic expert parallel": (3, in_header(ds_autoep_layers=[{}]), "an expert-parallel"),
     "expert groups": (2, in_optimizer(partition_count=[3, 1]), "an expert-parallel"),
-    "universal": (2, lambda tag: (tag / "zero").mkdir(), "Universal Checkpoint"),
+    "universal": (2, lambda tag: (tag / "zero").mkdir(), "fp32.pt"),
     "middle rank missing": (2, remove(optimizer_name(1)), f"lacks {optimizer_name(1)}"),
     "last rank missing": (3, remove(optimizer_name(2)), "one of 3 partitions, but .* has 2"),
     "no optimizer files": (3, remove("*optim*"), "in stage 3 hold the weights"),
