@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from reloom.fusion import can_fuse, fuse, fusion_report, unfuse
     from reloom.live.load import load
     from reloom.live.load_into import load_into
+    from reloom.live.stream import stream
     from reloom.live.verify import verify
     from reloom.model.model import Model
     from reloom.pipeline.compare.diff import diff
@@ -30,6 +31,7 @@ __all__ = [
     "load_into",
     "nn",
     "open",
+    "stream",
     "unfuse",
     "verify",
 ]
@@ -46,6 +48,7 @@ _HOMES = {
     "load": "reloom.live.load",
     "load_into": "reloom.live.load_into",
     "open": "reloom.pipeline.source",
+    "stream": "reloom.live.stream",
     "unfuse": "reloom.fusion",
     "verify": "reloom.live.verify",
 }

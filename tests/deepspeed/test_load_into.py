@@ -96,7 +96,7 @@ def test_a_fused_model_sees_the_new_weights(hf_folder):
 
 
 def test_a_large_tensor_is_copied_in_steps(hf_folder, monkeypatch):
-    monkeypatch.setattr("reloom.live.load_into._STEP_BYTES", 700)
+    monkeypatch.setattr("reloom.live.copying._STEP_BYTES", 700)
     model = blank(build("gpt2"))
     reloom.load_into(model, hf_folder("gpt2"))
     assert_same_tensors(model.state_dict(), build("gpt2").state_dict())

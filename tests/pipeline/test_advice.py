@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reloom
-from tests.files import editing_json, editing_tensors, run
+from tests.files import editing_json, editing_tensors, run_main
 from tests.megatron.runs import edit_files, written
 from tests.models import saved
 
@@ -61,19 +61,24 @@ CASES = {
 def test_following_the_advice_gives_a_model(spoil, refused, advised, hf_folder, tmp_path):
     source = hf_folder("qwen2")
     source = spoil(source) or source
-    done = run("convert", source, tmp_path / "out", *refused.split())
-    assert done.returncode == 2 and advised.split()[0] in done.stderr
+    code, _, refusal = run_main("convert", source, tmp_path / "out", *refused.split())
+    assert code == 2 and advised.split()[0] in refusal
     flags = advised.format(right=saved(tmp_path / "right", "qwen2")).split()
-    assert run("convert", source, tmp_path / "out", *flags).returncode == 0
+    assert run_main("convert", source, tmp_path / "out", *flags)[0] == 0
     assert reloom.open(tmp_path / "out").architecture.ffn_size == 40
 
 
 @pytest.mark.parametrize(
     ("recipe", "flags", "kept"),
-    [("llama", "--to megatron --pp 5", "--to megatron"), ("mixtral", "--to megatron-legacy --tp 2 --etp 4", "--tp 2 --etp 4")],
+    [
+        ("llama", "--to megatron --pp 5", "--to megatron"),
+        ("mixtral", "--to megatron-legacy --tp 2 --etp 4", "--tp 2 --etp 4"),
+    ],
 )
 def test_the_flags_that_a_refusal_spells_out_can_be_pasted(recipe, flags, kept, hf_folder, tmp_path):
     source = hf_folder(recipe)
-    refusal = " ".join(run("convert", source, tmp_path / "out", *flags.split()).stderr.split())
+    refusal = " ".join(run_main("convert", source, tmp_path / "out", *flags.split())[2].split())
     advice = re.search(r"(?:with|Use) (--\S+ \S+)\.$", refusal)[1]
-    assert run("convert", source, tmp_path / "out", *kept.split(), *shlex.split(advice), "--check").returncode == 0
+    assert (
+        run_main("convert", source, tmp_path / "out", *kept.split(), *shlex.split(advice), "--check")[0] == 0
+    )

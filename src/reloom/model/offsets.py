@@ -20,8 +20,10 @@ def norm_scales(model: Model) -> frozenset[str]:
     return frozenset(role for role, slot in slots.items() if slot.is_norm_scale)
 
 
-def recentred(model: Model, centred: Collection[str], remarks: Remarks | None = None) -> Model:
-    """With exactly the `centred` norms stored zero-centred."""
+def recentred(
+    model: Model, centred: Collection[str], remarks: Remarks | None = None, *, may_read: bool = True
+) -> Model:
+    """With exactly the `centred` norms stored zero-centred. Unless it `may_read` them, changed ones become float32."""
     wanted = frozenset(centred)
     shifts = {role: 1.0 if role in model.centred else -1.0 for role in sorted(model.centred ^ wanted)}
     if not shifts:
@@ -31,7 +33,7 @@ def recentred(model: Model, centred: Collection[str], remarks: Remarks | None = 
     }
     # Next to one, 16 bits would round most of a small weight away. They are kept only if they lose nothing.
     dtype = model.dtype or FLOAT32
-    if dtype.itemsize >= 4 or not all(_holds(dtype, tensor) for tensor in shifted.values()):
+    if dtype.itemsize >= 4 or not may_read or not all(_holds(dtype, tensor) for tensor in shifted.values()):
         dtype = max(dtype, FLOAT32, key=lambda dtype: dtype.itemsize)
     shifted = {role: affine(model.weights[role], role, shift=by, dtype=dtype) for role, by in shifts.items()}
     for by, words in (

@@ -1,0 +1,98 @@
+"""Fills a live Megatron model from a checkpoint of any layout. Each rank reads its own part."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import distributed
+
+from reloom.errors import ReloomError, some
+from reloom.layouts.megatron.gathering import Rank
+from reloom.layouts.megatron.names import INNER_LAYER, NEWER_INNER_LAYER
+from reloom.layouts.megatron.placement import Placement
+from reloom.layouts.megatron.settings import has_centred_norms, structure_of
+from reloom.layouts.megatron.sharding import Sharding
+from reloom.live.copying import Filling, copy_into, fitted
+from reloom.live.megatron.chunks import Part, from_every_rank, on_all_ranks
+from reloom.model.differences import describe_losses, differences
+from reloom.model.model import Model
+from reloom.model.offsets import norm_scales, recentred
+from reloom.model.roles import VOCABULARY_ROLES
+from reloom.model.structure import Structure
+from reloom.pipeline.integrity import Integrity
+from reloom.pipeline.source import Source
+from reloom.tensor.lazy import Tensor
+
+
+def fill(chunks: Sequence[Any], open_it: Callable[[], Source]) -> tuple[Filling, list[str]]:
+    """With the warnings. A refusal that the plan shows comes before any rank is changed."""
+    with on_all_ranks():
+        part = Part(chunks)
+        live = part.parameters()
+    sharding = _sharding(part)
+    is_local = not any(from_every_rank(any(".layer_norm_" in name for _, name in live)))
+    with on_all_ranks():
+        source = open_it()
+        structure = _as_built(source.model, part)
+        model = recentred(source.model, norm_scales(source.model) if has_centred_norms(part.args()) else ())
+        copies = {
+            key: fitted(key[1], tensor, live[key])
+            for key, tensor in _cut(model, structure, sharding, is_local, live).items()
+        }
+        if distributed.get_rank() == 0:
+            Integrity(source).before()
+    with on_all_ranks():
+        for key, tensor in copies.items():
+            copy_into(tensor, live[key])
+        source.require_unchanged()
+    unused = (name for role in model.weights if role not in structure.slots for name in model.origins[role])
+    return Filling([name for _, name in copies], [], list(dict.fromkeys(unused))), source.ledger.warnings
+
+
+def _sharding(part: Part) -> Sharding:
+    own = {(number, part.stage): len(chunk.decoder.layers) for number, chunk in enumerate(part.chunks)}
+    layers = {stage: count for counts in from_every_rank(own) for stage, count in counts.items()}
+    ranks = part.ranks
+    return Sharding(
+        ranks.tp, ranks.pp, ranks.ep, ranks.etp, len(part.chunks), tuple(layers[s] for s in sorted(layers))
+    )
+
+
+def _as_built(model: Model, part: Part) -> Structure:
+    """The source's structure, with the live model's padding, and without prediction layers that it leaves out."""
+    stored, rows = model.described("a live Megatron model"), part.chunks[0].vocab_size
+    live = structure_of(part.args(), "decoder", min(rows, stored["vocab_size"])).changed(
+        parts=frozenset(["lm_head"])
+    )
+    stored = stored.changed(prediction_layers=min(stored["prediction_layers"], live["prediction_layers"]))
+    if losses := differences(stored, live):
+        raise ReloomError(
+            f"The live model computes another model than the checkpoint's:{describe_losses(losses)}\n"
+            "If that is meant, give the live model's settings with set=."
+        )
+    return stored.changed(vocab_size=rows)
+
+
+def _cut(
+    model: Model,
+    structure: Structure,
+    sharding: Sharding,
+    is_local: bool,
+    live: dict[tuple[Rank, str], torch.Tensor],
+) -> dict[tuple[Rank, str], Tensor]:
+    is_grouped = any(".experts.linear_fc" in name for _, name in live)
+    placement = Placement(structure, sharding, is_local, is_grouped=is_grouped)
+    padded = {
+        role: t.pad_rows(structure["vocab_size"])
+        for role in VOCABULARY_ROLES
+        if (t := model.weights.get(role))
+    }
+    states = placement.cut({**model.weights, **padded}, {rank for rank, _ in live})
+    found = {
+        (rank, name): states[rank].get(name.replace(NEWER_INNER_LAYER, INNER_LAYER)) for rank, name in live
+    }
+    if lacking := [name for (_, name), tensor in found.items() if tensor is None]:
+        raise ReloomError(
+            f"The checkpoint has nothing for {some(lacking)}, so the model would be partly random."
+        )
+    return {key: tensor for key, tensor in found.items() if tensor}
