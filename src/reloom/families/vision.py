@@ -66,6 +66,8 @@ def with_vision(
 
     def write(structure: Structure) -> dict[str, Any]:
         extras, mapped = structure.settings, write_settings(rows, structure)
+        if is_also_flat:  # transformers 4.57 then looks here for every key of the top
+            mapped["architectures"] = [class_name]
         named = {"model_type": TOWERS[tower].model_type} if TOWERS[tower].model_type else {}
         return {
             **(mapped if is_also_flat else {}),

@@ -7,7 +7,8 @@ import reloom
 from tests.frameworks.megatron.judge import megatron_outputs, megatron_saves
 from tests.frameworks.megatron.kinds import KINDS
 from tests.frameworks.megatron.test_judge import TOLERANCE
-from tests.megatron.runs import FORMATS
+from tests.frameworks.megatron.workers import MegatronError
+from tests.megatron.runs import FORMATS, rank_state
 from tests.models import MEGATRON_RECIPES, first_output, loaded, token_ids
 
 INPUTS = {"input_ids": token_ids()}
@@ -56,3 +57,21 @@ def test_what_megatron_saved_computes_the_same_in_transformers(model_type, form,
     assert model.config.model_type == model_type
     with torch.no_grad():
         assert (model(**INPUTS).logits - wanted).abs().max() < TOLERANCE
+
+
+def test_interleaved_experts_are_saved_in_their_usual_order(tmp_path):
+    """Both runs hold the same rows in memory, where the second takes blocks of 4 for gate and up in turn.
+
+    Megatron does not run this in float32, so there are no logits to compare.
+    """
+    flags = f"{KINDS['latent attention']} --bf16 --ckpt-format torch_dist".split()
+    megatron_saves(tmp_path / "usual", flags, INPUTS)
+    with pytest.raises(MegatronError, match="not supported with FP32"):  # once it has saved
+        megatron_saves(tmp_path / "interleaved", [*flags, "--moe-mlp-glu-interleave-size", "4"], INPUTS)
+
+    def gate_and_up(run):
+        reloom.convert(tmp_path / run, tmp_path / f"{run}-ranks", "megatron-legacy", grouped_gemm=True)
+        return rank_state(tmp_path / f"{run}-ranks", "00")["decoder.layers.1.mlp.experts.linear_fc1.weight3"]
+
+    in_memory = gate_and_up("usual").unflatten(0, (-1, 2, 4))
+    assert torch.equal(gate_and_up("interleaved"), in_memory.transpose(0, 1).flatten(0, 2))

@@ -22,6 +22,10 @@ _EXPERTS_BY_LAYER = re.compile(rf"decoder\.layers\.{re.escape(EXPERTS)}([0-9]+)\
 _PAIRS = re.compile(r"((?:[G*][-E])+)(?:/\*[-E])*")
 _LAYER = re.compile(r"^decoder\.layers\.([0-9]{1,9})\.")
 _IN_PREDICTION = re.compile(rf"(?:{re.escape(INNER_LAYER)}|{re.escape(NEWER_INNER_LAYER)})layers\.[01]\.")
+# Megatron-LM 0.21 saves the weights in their usual order whatever these say. Its optimizer's rows, and the weights
+# that 0.20 saves, stay interleaved, and are refused.
+_INTERLEAVING = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
+_NEW_IN_0_21 = "rmsnorm_weight_decay_mult"
 _MOST_STACKED = 1 << 14
 _PREDICTION_PATTERN = "mtp_hybrid_override_pattern"
 
@@ -34,6 +38,8 @@ def in_plain_form(args: Config, ledger: Ledger) -> Config:
         _unstack_by(ledger, _EXPERTS_BY_LAYER, "decoder.layers.{0}." + EXPERTS + "{number}.{1}")
         unstack(ledger)
         _unstack_by(ledger, _STACKED_IN_TOWER, "{0}{number}.{1}")
+    if _NEW_IN_0_21 in args and not ledger.optimizer:
+        args = {**args, **dict.fromkeys(_INTERLEAVING)}
     pattern = pattern_in(args)
     if pattern and not args.get("mtp_num_layers"):
         args = {**args, _PREDICTION_PATTERN: None}
