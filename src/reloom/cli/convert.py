@@ -63,6 +63,10 @@ def convert(
     to: Annotated[str, Option(metavar="LAYOUT", help="The layout to write; see `reloom layouts`.")] = "hf",
     from_: From = None,
     config: Config = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="PATH|HUB_ID", help="The model to merge an adapter into [the one that it records]."),
+    ] = None,
     set: Set = None,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast to bf16, fp16, fp32 or fp64.")] = None,
     drop: Drop = None,
@@ -101,6 +105,7 @@ def convert(
         to,
         from_=from_,
         config=config,
+        base=base,
         set=parse_settings(set),
         drop=drop or (),
         dtype=dtype,

@@ -30,7 +30,7 @@ def refuse_adapters(ledger: Ledger, has_table: bool) -> None:
     if marked := [name for name in ledger.tensors if any(mark in name for mark in _ADAPTER_MARKS)]:
         found = f"The checkpoint holds an unmerged PEFT adapter: {some(marked, 2)}."
         if has_table or "base_model.model." in marked[0]:
-            raise ReloomError(f"{found} Merge it with PEFT's `merge_and_unload`, and convert the result.")
+            raise ReloomError(f"{found} Convert the folder that has its adapter_config.json, with --base.")
         ledger.warnings.append(
             f"{found} Unless the model's own code has those names, transformers will not find its weights."
         )

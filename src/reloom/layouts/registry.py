@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from reloom.errors import ReloomError
-from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, paddle, tf_bert
+from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, paddle, peft, tf_bert
 from reloom.layouts.base import Layout
 from reloom.layouts.options import Option, Options
 from reloom.layouts.saves import Save
@@ -13,6 +13,7 @@ from reloom.storage.location import Location
 LAYOUTS = {
     layout.name: layout
     for layout in (
+        peft.PEFT,
         deepspeed.DEEPSPEED_UNIVERSAL,
         deepspeed.DEEPSPEED_KERNEL,
         deepspeed.DEEPSPEED_TORCH,

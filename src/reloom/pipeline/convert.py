@@ -47,7 +47,7 @@ def convert(
 ) -> Report | list[Report]:
     """Converts the checkpoint at `src` into the folder `dst`, or raises ReloomError and leaves it as it was.
 
-    Either may be an fsspec URL. The keywords are the flags of `reloom convert`: `from_`, `config`, `set`,
+    Either may be an fsspec URL. The keywords are the flags of `reloom convert`: `from_`, `config`, `base`, `set`,
     `drop`, `dtype`, `optimizer`, `check`, `dry_run`, `overwrite`, `resume`, `workers`, `ray`, and those that each
     layout declares, such as `tp`. `progress` is called with a step's name, the bytes done and the bytes in all.
 
@@ -76,6 +76,7 @@ class Conversion:
     workers: int
     from_: str | None = None
     config: PathLike | None = None
+    base: PathLike | None = None
     set: Mapping[str, Any] | None = None
     optimizer: bool = False
     check: bool = False
@@ -123,6 +124,7 @@ class Conversion:
                 src,
                 from_=self.from_,
                 config=self.config,
+                base=self.base,
                 set=self.set,
                 drop=self.drop,
                 download=not self.dry_run,

@@ -12,8 +12,8 @@ from urllib.parse import quote
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError
 from reloom.layouts.hf.reading import WEIGHT_FILES
+from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES
 from reloom.pipeline.companions import PATTERNS, module_folders
-from reloom.pipeline.lookalikes import ADAPTER_CONFIG
 from reloom.storage.location import Location
 from reloom.storage.urls import without_credentials
 
@@ -43,7 +43,9 @@ def locate(
         folder = _download(hub_id, ["config.json", "model_config.json", ADAPTER_CONFIG, "*.py", *PATTERNS])
         inner = [glob for glob in PATTERNS if "/" in glob] + [f"{name}/*" for name in module_folders(folder)]
         _download(hub_id, inner)
-        for name in (*WEIGHT_FILES, *_PADDLE_FILES) if weights else ():
+        is_adapter = (folder / ADAPTER_CONFIG).is_file()
+        wanted = ADAPTER_FILES if is_adapter else (*WEIGHT_FILES, *_PADDLE_FILES)
+        for name in wanted if weights else ():
             if (_download(hub_id, [name], shown=not name.endswith(".json")) / name).is_file():
                 shards = read_json(folder / name).get("weight_map") if name.endswith(".json") else None
                 if isinstance(shards, dict):

@@ -10,23 +10,10 @@ from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import whole_file
 
-ADAPTER_CONFIG = "adapter_config.json"
-
 _LFS_POINTER = b"version https://git-lfs"
 _CONFIGS = {"config.json", "bert_config.json", "model_config.json", "config.yaml"}
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".npz")
 _MOST_FILES_SEARCHED = 2000
-
-
-def refuse_adapter(path: Location) -> None:
-    """Also where the base weights lie beside it, as transformers would then apply it to them."""
-    if path.name.startswith("adapter_") and path.is_file():
-        path = path.parent
-    if ADAPTER_CONFIG in path.names():
-        raise ReloomError(
-            f"{path} is a PEFT adapter, which holds only changes to a base model. Merge the two with PEFT's "
-            "`merge_and_unload` and convert the result, or name the base model's weights file."
-        )
 
 
 def is_lfs_pointer(content: Tensor) -> bool:

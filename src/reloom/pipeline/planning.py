@@ -11,6 +11,7 @@ from reloom.layouts.base import Layout, Options
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.offsets import recentred
+from reloom.pipeline.adapters import erased_updates
 from reloom.pipeline.report import REPORT_FILE, Report
 from reloom.pipeline.resuming import ready_to_resume
 from reloom.pipeline.source import Source
@@ -58,6 +59,8 @@ def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DTy
     files += written.files
     if layout.name == "hf" and lacks_tokenizer(model):
         remarks.warnings.append(NO_TOKENIZER)
+    if source.layout.name == "peft":
+        remarks.warnings += erased_updates(source.model, dtype)
     report = Report(
         source=str(source.path),
         source_layout=source.layout.name,

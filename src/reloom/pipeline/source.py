@@ -6,15 +6,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from reloom.errors import ReloomError
 from reloom.families.settings import Settings
 from reloom.layouts.base import Layout
 from reloom.layouts.hf.folders import TRAINER_SAVE
+from reloom.layouts.peft import PEFT
+from reloom.layouts.peft.merging import merge
+from reloom.layouts.peft.reading import read_adapter
 from reloom.layouts.registry import LAYOUTS, layout_named
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
+from reloom.pipeline.adapters import base_of, with_adapters_files
 from reloom.pipeline.companions import companions_in, left_behind
 from reloom.pipeline.hub import is_hub_id, locate
-from reloom.pipeline.lookalikes import blaming_lfs_pointers, is_lfs_pointer, not_a_checkpoint, refuse_adapter
+from reloom.pipeline.lookalikes import blaming_lfs_pointers, is_lfs_pointer, not_a_checkpoint
 from reloom.pipeline.report import saved_config
 from reloom.pipeline.tokens import highest_token_id
 from reloom.storage.local import keeping_files_open
@@ -61,9 +66,10 @@ def open(
     config: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
+    base: PathLike | None = None,
 ) -> Model:
     """The model in a checkpoint of any layout. No tensor is read until its values are asked for."""
-    return open_source(path, from_=from_, config=config, set=set, drop=drop).model
+    return open_source(path, from_=from_, config=config, set=set, drop=drop, base=base).model
 
 
 def open_source(
@@ -77,16 +83,41 @@ def open_source(
     by_name: bool = False,
     download: bool = True,
     ledger: Ledger | None = None,
+    base: PathLike | None = None,
+    is_base: bool = False,
 ) -> Source:
     """A caller that gives its own `ledger` closes it itself."""
     location = locate(path, download=download)
-    refuse_adapter(location)
     account = ledger or Ledger()
     account.drop_globs = (drop,) if isinstance(drop, str) else tuple(drop)
     account.spare_globs, account.by_name = tuple(spare_drop), by_name
     with noting_files() as files:
         with blaming_lfs_pointers(location):
             layout, root = detect(location, from_)
+        if layout is PEFT and not is_base:
+            with blaming_lfs_pointers(location):
+                adapter = read_adapter(location, root, account)
+            under = open_source(
+                base_of(adapter, root, account) if base is None else base,
+                config=config,
+                set=set,
+                drop=account.drop_globs,
+                spare_drop=spare_drop,
+                download=download,
+                ledger=account,
+                is_base=True,
+            )
+            account.require_empty()
+            account.changes.append(
+                f"{len(adapter.updates):,} {adapter.config.method} updates merged into {under.name}"
+            )
+            model = with_adapters_files(merge(adapter, under.model, account), under.model, root)
+            if ledger is None:
+                account.close()
+            name, folders = _name(path, location, root), (under.root, *under.other_folders)
+            return Source(layout, location, root, model, account, name, {**files, **under.files}, folders)
+        if base is not None:
+            raise ReloomError(f"--base is for an adapter, and {location} is a whole model.", code="usage")
         given: Mapping[str, Any] = {}
         others = []
         if config is not None:

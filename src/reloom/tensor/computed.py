@@ -18,7 +18,7 @@ def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
     """Rounded as torch rounds. Reading it refuses, citing `name`, a finite value that `dtype` cannot hold."""
 
     def change(leaf: Tensor) -> Tensor:
-        if isinstance(leaf, Dequantised):
+        if isinstance(leaf, Rounded):
             return replace(leaf, dtype=dtype)  # rounded once, not by way of its default dtype
         if isinstance(leaf, Zeros):
             return Zeros(leaf.shape, dtype)
@@ -61,11 +61,16 @@ class Computed(Tensor):
             if (self.scale, self.shift) != (1.0, 0.0):
                 values = values.astype(FLOAT64 if values.dtype == FLOAT64 else FLOAT32) * self.scale
                 values = np.asarray(values + self.shift if self.shift else values)
-            _round_into(out[slices(starts, sizes)] if self.shape else out, values, self.name)
+            round_into(out[slices(starts, sizes)] if self.shape else out, values, self.name)
 
 
 @dataclass(frozen=True, slots=True)
-class Dequantised(Tensor):
+class Rounded(Tensor):
+    """Computed in float32 and then rounded to its dtype, which may therefore be replaced by another."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dequantised(Rounded):
     """A window on an 8-bit matrix, each block of which is multiplied by its own scale."""
 
     codes: Tensor
@@ -99,16 +104,16 @@ class Dequantised(Tensor):
             for row in range(0, stop - start, step):
                 indices = codes[row : row + step] + table_starts
                 if may_overflow:
-                    _round_into(target[row : row + step], products[indices], self.name)
+                    round_into(target[row : row + step], products[indices], self.name)
                 else:
                     np.take(bits(table), indices, out=bits(target[row : row + step]), mode="wrap")
 
 
-def _round_into(out: Array, values: Array, name: str) -> None:
+def round_into(out: Array, values: Array, name: str) -> None:
     with np.errstate(all="ignore"):
         if values.dtype == FLOAT64 and out.itemsize < 4:
             narrowed = np.empty(values.shape, FLOAT32)  # torch rounds twice, by way of float32
-            _round_into(narrowed, values, name)
+            round_into(narrowed, values, name)
             values = narrowed
         if values.dtype == BFLOAT16 and out.dtype == FLOAT32:
             np.left_shift(bits(values), 16, out=bits(out), dtype=np.uint32)

@@ -1,0 +1,86 @@
+"""adapter_config.json: which arithmetic an adapter stands for."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from reloom.containers.text import read_json
+from reloom.errors import ReloomError, some
+from reloom.model.config import Config, setting
+from reloom.storage.location import Location
+
+_READ = """peft_type r lora_alpha rank_pattern alpha_pattern use_rslora use_dora fan_in_fan_out modules_to_save
+    target_parameters task_type base_model_name_or_path revision peft_version init_lora_weights"""
+# These steer training, or choose the modules that the tensors' names show anyway.
+_IDLE = """auto_mapping inference_mode target_modules exclude_modules layers_to_transform layers_pattern bias lora_bias
+    lora_dropout megatron_core qalora_group_size eva_config corda_config astra_config loftq_config runtime_config
+    ensure_weight_tying modules_to_tie target_modules_to_tie lora_dtype lorap_lr_ratio lorap_emb_lr merge_weights"""
+_KNOWN = {*_READ.split(), *_IDLE.split()}
+# The others, such as PiSSA, subtract their first value from the base.
+_LEAVE_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    keys: Config
+
+    @classmethod
+    def read(cls, file: Location) -> "AdapterConfig":
+        keys, what = read_json(file), f"{file.parent} is a PEFT adapter"
+        if (method := keys.get("peft_type")) != "LORA":
+            raise ReloomError(
+                f"{what} of the type {method!s:.40}. "
+                "reloom merges LoRA, rsLoRA and DoRA only; use peft for this one."
+            )
+        if (start := keys.get("init_lora_weights")) not in _LEAVE_THE_BASE:
+            raise ReloomError(
+                f"{what} that was initialised with {start!s:.40}, which changes the base model too. Save it as a plain "
+                "LoRA (peft's `path_initial_model_for_weight_conversion`). If --base is the changed model, set "
+                f"init_lora_weights to true in {file.name}."
+            )
+        if unknown := [key for key, value in keys.items() if value and key not in _KNOWN]:
+            raise ReloomError(f"{what} with {some(unknown)}, which reloom cannot merge. Merge it with peft.")
+        return cls(keys)
+
+    @property
+    def method(self) -> str:
+        return "DoRA" if self.has("use_dora") else "rsLoRA" if self.has("use_rslora") else "LoRA"
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Of peft, which records it from 0.18 on."""
+        return tuple(map(int, re.findall(r"[0-9]{1,6}", str(self.keys.get("peft_version")))[:2]))
+
+    def has(self, key: str) -> bool:
+        return setting(self.keys, key, bool, False)
+
+    def lists(self, key: str, name: str) -> bool:
+        """Whether `name` ends with one of the names under `key`."""
+        listed = self.keys.get(key) or []
+        if not isinstance(listed, list):
+            raise ReloomError(f"The adapter's {key} must be a list of names.")
+        boundary = "." if key == "target_parameters" else ""
+        return any(f".{name}".endswith(f"{boundary}{ending}") for ending in listed)
+
+    def rank(self, name: str) -> int:
+        return setting({"r": self._patterned("rank_pattern", "r", name)}, "r", int)
+
+    def scale(self, name: str) -> float:
+        stated = {"lora_alpha": self._patterned("alpha_pattern", "lora_alpha", name)}
+        alpha, rank = setting(stated, "lora_alpha", float, 8.0), self.rank(name)
+        return alpha / (math.sqrt(rank) if self.has("use_rslora") else rank)
+
+    def _patterned(self, key: str, usual: str, name: str) -> Any:
+        patterns = self.keys.get(key) or {}
+        if not isinstance(patterns, dict):
+            raise ReloomError(f"The adapter's {key} must map patterns to numbers.")
+        for pattern, value in patterns.items():
+            try:
+                if re.match(rf"(.*\.)?({pattern})$", name):
+                    return value
+            except re.error as error:
+                raise ReloomError(
+                    f"The adapter's {key} has the faulty pattern {pattern:.80}: {error}."
+                ) from None
+        return self.keys.get(usual, 8)

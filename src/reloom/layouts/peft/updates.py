@@ -1,0 +1,106 @@
+"""What one set of factors makes of one tensor of the base."""
+
+from dataclasses import dataclass
+
+from reloom.errors import ReloomError
+from reloom.layouts.peft.config import AdapterConfig
+from reloom.layouts.peft.reading import Update
+from reloom.tensor.boxes import Shape
+from reloom.tensor.computed import cast
+from reloom.tensor.dtypes import FLOAT32, FLOATS
+from reloom.tensor.lazy import Tensor, stack
+from reloom.tensor.low_rank import Merged, Sum
+from reloom.tensor.weaving import unweave
+
+_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
+_WITH_TRANSPOSED_EXPERTS = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
+_TURNS_EXPERTS_SINCE = (0, 19)  # before this version, peft took every stack of experts for [experts, in, out]
+
+
+@dataclass(frozen=True)
+class Merger:
+    config: AdapterConfig
+    model_type: str
+    has_table: bool
+
+    def weight(self, update: Update, key: str, name: str, base: Tensor) -> Tensor:
+        """`key` is what the config's patterns are matched with, and `name` is the base's own."""
+        if base.dtype not in FLOATS or len(base.shape) not in (2, 3):
+            raise ReloomError(
+                f"The adapter changes {name}, which is {base.dtype.name} {list(base.shape)}. reloom merges into "
+                "floating-point matrices and stacks of experts only."
+            )
+        rank, scale = self.config.rank(key), self.config.scale(key)
+        if len(base.shape) == 3 and not name.endswith(".weight"):
+            return self._experts(update, name, base, rank, scale)
+        a, b = ("embedding_A", "embedding_B") if "embedding_A" in update.parts else ("A", "B")
+        turned = a != "A" or self._is_conv1d(update.module)
+        outputs, inputs = base.shape[1::-1] if turned else base.shape[:2]
+        shapes = {a: (rank, inputs), b: (outputs, rank), "magnitude_vector": (outputs,)}
+        if len(base.shape) == 3:
+            raise ReloomError(f"The adapter changes the convolution {name}, which reloom cannot merge.")
+        _require_shapes(update, shapes, name, base, rank)
+        left, right = update.parts[b], update.parts[a]
+        if turned:
+            left, right = right.transpose(), left.transpose()
+        return _merged(base, left, right, scale, name, update.parts.get("magnitude_vector"), turned)
+
+    def bias(self, update: Update, name: str, base: Tensor) -> Tensor:
+        _require_shapes(update, {"B.bias": base.shape}, name, base, self.config.rank(update.module))
+        return Sum(
+            base.shape, base.dtype, base, update.parts["B.bias"], self.config.scale(update.module), name
+        )
+
+    def _is_conv1d(self, module: str) -> bool:
+        """peft records `fan_in_fan_out` for the last module that it wrapped, so the model is the better witness."""
+        last = module.rpartition(".")[2]
+        if self.model_type in _WITH_CONV1D:
+            return last in _CONV1D
+        return not self.has_table and self.config.has("fan_in_fan_out") and last != "lm_head"
+
+    def _experts(self, update: Update, name: str, base: Tensor, rank: int, scale: float) -> Tensor:
+        experts, rows, columns = base.shape
+        if "A" not in update.parts or len(update.parts) > 2:
+            raise ReloomError(f"{name} is a stack of experts, which takes a plain LoRA only.")
+        a, b = update.parts["A"], update.parts["B"]
+        if rows == columns:
+            turned = self.model_type in _WITH_TRANSPOSED_EXPERTS or self.config.version < _TURNS_EXPERTS_SINCE
+        else:
+            turned = a.shape[1:] == (rows,)
+        outputs, inputs = (columns, rows) if turned else (rows, columns)
+        _require_shapes(
+            update, {"A": (experts * rank, inputs), "B": (outputs, rank * experts)}, name, base, rank
+        )
+        # An expert has neighbouring rows of A, but the experts take turns in the columns of B.
+        pairs = zip(
+            base.unstack(), a.chunk(experts), unweave(b.transpose(), [rank] * experts, rank), strict=True
+        )
+        return stack(
+            [
+                _merged(matrix, *((down.transpose(), up) if turned else (up.transpose(), down)), scale, name)
+                for matrix, down, up in pairs
+            ]
+        )
+
+
+def _merged(
+    base: Tensor,
+    left: Tensor,
+    right: Tensor,
+    scale: float,
+    name: str,
+    magnitudes: Tensor | None = None,
+    by_column: bool = False,
+) -> Tensor:
+    exact = cast(base, FLOAT32, name)  # a quantised base is not rounded on the way
+    return Merged(base.shape, base.dtype, exact, left, right, scale, name, magnitudes, by_column)
+
+
+def _require_shapes(update: Update, shapes: dict[str, Shape], name: str, base: Tensor, rank: int) -> None:
+    for part, shape in shapes.items():
+        if part in update.parts and update.parts[part].shape != shape:
+            raise ReloomError(
+                f"The adapter does not fit its base: {update.names[part]} is {list(update.parts[part].shape)}, but "
+                f"{name} is {list(base.shape)}, which at rank {rank} needs {list(shape)}."
+            )
