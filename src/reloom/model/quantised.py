@@ -1,8 +1,9 @@
-"""Block-FP8 and MXFP4 weights become ordinary ones; every other quantisation is refused."""
+"""FP8, MXFP4 and INT4 weights become ordinary ones; every other quantisation is refused."""
 
 from typing import Any
 
 from reloom.errors import ReloomError, some
+from reloom.model.compressed import decompress, is_compressed
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.tensor.boxes import Shape
@@ -19,6 +20,9 @@ def dequantise(ledger: Ledger, config: Config) -> dict[str, Any]:
     """Replaces each FP8 weight and its scales by their product. Returns the config of the result."""
     plain = dict(config)
     quantisation = plain.pop("quantization_config", None)
+    if is_compressed(quantisation):
+        decompress(ledger, quantisation)
+        quantisation = None
     is_mxfp4 = isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4"
     if is_mxfp4 and any(name.endswith("_proj_blocks") for name in ledger.tensors):
         _dequantise_mxfp4(ledger)
@@ -53,14 +57,14 @@ def _block_size(quantisation: object, weights: list[str]) -> Shape:
                 f"{weights[0]} is FP8, but the config has no quantization_config to explain it."
             )
         case {"quant_method": "fp8"}:
-            method = "FP8 without a weight_block_size"
+            method = "FP8 whose weight_block_size is not two sizes"
         case {"quant_method": str(name)}:
             method = name
         case _:
             method = "an unnamed method"
     raise ReloomError(
-        f"The model is quantised with {method}. reloom dequantises block FP8 and gpt-oss's MXFP4 only; "
-        "convert the unquantised model."
+        f"The model is quantised with {method}. reloom dequantises FP8, gpt-oss's MXFP4 and "
+        "compressed-tensors' INT4 only; convert the unquantised model."
     )
 
 

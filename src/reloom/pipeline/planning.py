@@ -12,6 +12,7 @@ from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.offsets import recentred
 from reloom.pipeline.adapters import erased_updates
+from reloom.pipeline.hub import locate
 from reloom.pipeline.report import REPORT_FILE, Report
 from reloom.pipeline.resuming import ready_to_resume
 from reloom.pipeline.source import Source
@@ -46,6 +47,8 @@ class Plan:
 def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DType | None) -> Plan:
     if layout.write is None:
         raise ReloomError(f"reloom reads {layout.name} but does not write it.", code="usage")
+    if options.like is not None:
+        options = Options(**vars(options) | {"like": locate(options.like, download=False)})
     ledger = source.ledger
     remarks = Remarks(dict(ledger.dropped), list(ledger.changes), list(ledger.warnings))
     model = recentred(source.model, layout.centred(source.model, options), remarks)

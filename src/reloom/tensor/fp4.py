@@ -15,7 +15,7 @@ GROUP = 32
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of the codes 0 to 7; the fourth bit is the sign
 
 _STEP = 1 << 16  # bytes of codes; the temporaries of one step fit in a core's cache
-_LARGEST_SAFE_SCALE = 252  # 6 x 2^125 is within the range of bfloat16
+LARGEST_SAFE_SCALE = 252  # 6 x 2^125 is within the range of bfloat16
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class Mxfp4(Tensor):
     def _values(self, codes: Array, scales: Array) -> Array:
         indices = codes.reshape(*scales.shape, -1) + (scales.astype(np.intp) << 8)[..., None]
         values: Array = _pairs().take(indices, mode="wrap").view(np.uint16).reshape(len(codes), -1)
-        if scales.max() > _LARGEST_SAFE_SCALE and not np.isfinite(values.view(BFLOAT16)).all():
+        if scales.max() > LARGEST_SAFE_SCALE and not np.isfinite(values.view(BFLOAT16)).all():
             raise ReloomError(f"{self.name} has an MXFP4 scale that makes its values infinite or NaN.")
         return values
 

@@ -6,7 +6,15 @@ from reloom.layouts.base import Layout
 from reloom.layouts.hf.folders import FILES, saves
 from reloom.layouts.hf.reading import read, recognise
 from reloom.layouts.hf.writing import write
-from reloom.layouts.options import MAX_SHARD_SIZE
+from reloom.layouts.options import MAX_SHARD_SIZE, Option, choice
+
+QUANTIZE = choice("quantize", ("fp8", "mxfp4"), "Write block-scaled fp8, or gpt-oss's mxfp4.")
+LIKE = Option(
+    "like",
+    "PATH|HUB_ID",
+    "Quantise the tensors that this model does, in its scheme.",
+    lambda flag, path: path,
+)
 
 HF = Layout(
     name="hf",
@@ -17,7 +25,7 @@ HF = Layout(
     write=write,
     centred=lambda model, options: hf_centred(model),
     resumes_from="weights",
-    options=[MAX_SHARD_SIZE],
+    options=[MAX_SHARD_SIZE, QUANTIZE, LIKE],
     marks=["config.json"],
     files=FILES,
     saves=saves,

@@ -80,6 +80,13 @@ def _read_model(weights: Location, settings: Settings, ledger: Ledger) -> Model:
     return model
 
 
+def stored_tensors(folder: Location) -> dict[str, Tensor]:
+    """As they lie in the files, whatever the config says."""
+    ledger = Ledger()
+    weights, read_file = _weights(folder, ledger), partial(read_weights_file, ledger=ledger)
+    return read_shards(weights, read_file, {}) if weights.name.endswith(".json") else read_file(weights)
+
+
 def _weights(path: Location, ledger: Ledger) -> Location:
     """The weights file or index that `path` stands for."""
     if not path.is_dir():

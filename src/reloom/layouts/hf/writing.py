@@ -5,12 +5,16 @@ from typing import Any
 
 from reloom.containers.safetensors import safetensors_parts
 from reloom.containers.text import json_bytes
+from reloom.errors import ReloomError
 from reloom.families.hf_names import fit_to_class, hf_named
 from reloom.layouts.base import Options, Written
+from reloom.layouts.hf.quantising import as_read_back, quantised
+from reloom.layouts.hf.recipes import Recipe, recipe_like, usual_recipe
 from reloom.layouts.optimizers.trainer import trainer_files
 from reloom.layouts.shards import shard_files
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import OutputFile
 
 
@@ -26,13 +30,34 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             "The source does not record its end-of-text token, so `generate` will not stop by itself. "
             "--config or --set eos_token_id=N settles it."
         )
+    roles = {name: roles for name, (_, roles) in named.items()}
+    if recipe := _recipe(options, tensors, config):
+        results = quantised(tensors, recipe, remarks)
+        model = as_read_back(
+            model, tensors | {name: result.values for name, result in results.items()}, config
+        )
+        pieces = {name: results[name].stored if name in results else {"": t} for name, t in tensors.items()}
+        tensors = {name + ending: t for name in pieces for ending, t in pieces[name].items()}
+        roles = {name + ending: roles[name] for name in pieces for ending in pieces[name]}
+        config["quantization_config"] = recipe.config
     parts = partial(safetensors_parts, metadata={"format": "pt"})
     files = shard_files("model.safetensors", tensors, options.max_shard_size, parts)
     if model.training:
         model, state = trainer_files(model, remarks)
         files += state
     files.append(OutputFile("config.json", [json_bytes(config)], makes_loadable=True))
-    return Written(model, files, {name: roles for name, (_, roles) in named.items()})
+    return Written(model, files, roles)
+
+
+def _recipe(options: Options, tensors: dict[str, Tensor], config: dict[str, Any]) -> Recipe | None:
+    if options.like is None:
+        return usual_recipe(options.quantize, tensors, config) if options.quantize else None
+    recipe = recipe_like(options.like, tensors)
+    if options.quantize not in (None, method := recipe.config["quant_method"]):
+        raise ReloomError(
+            f"--quantize is {options.quantize}, but --like names a model in {method}.", code="usage"
+        )
+    return recipe
 
 
 def _with_older_rope_keys(model: Model) -> dict[str, Any]:

@@ -1,0 +1,109 @@
+"""Turns the tensors that a recipe names into codes and scales."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from reloom.errors import ReloomError, some
+from reloom.families.hf_names import read_hf_names
+from reloom.layouts.hf.recipes import SCALE, Recipe
+from reloom.model.config import Config
+from reloom.model.ledger import Ledger, Remarks
+from reloom.model.model import Model
+from reloom.tensor.computed import Dequantised, cast
+from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT8_E4M3, FLOAT32, FLOATS
+from reloom.tensor.fp4 import GROUP, Mxfp4
+from reloom.tensor.lazy import Tensor, stack
+from reloom.tensor.quantising import Fp4Codes, Fp4Scales, Fp8Codes, Fp8Scales, Fp8Scheme
+
+_SAMPLED_TENSORS = 512
+_SAMPLE = (128, 256)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    stored: dict[str, Tensor]  # by what is added to the name
+    values: Tensor  # as they read back
+
+
+def quantised(tensors: Mapping[str, Tensor], recipe: Recipe, remarks: Remarks) -> dict[str, Quantised]:
+    if not recipe.names:
+        raise ReloomError("None of the model's tensors is one that this scheme quantises.")
+    results = {}
+    for name in recipe.names:
+        tensor = tensors[name]
+        if tensor.dtype not in FLOATS or not tensor.size or len(tensor.shape) != (2 if recipe.fp8 else 3):
+            raise ReloomError(
+                f"{name} is {tensor.dtype.name} {list(tensor.shape)}, which this scheme has no form for."
+            )
+        results[name] = _fp8(name, tensor, recipe.fp8) if recipe.fp8 else _mxfp4(name, tensor)
+    sampled = recipe.names[:: len(results) // (_SAMPLED_TENSORS + 1) + 1]
+    error, worst = max((_error(tensors[name], results[name].values), name) for name in sampled)
+    remarks.changes.append(
+        f"{len(results):,} tensors quantised to {'FP8' if recipe.fp8 else 'MXFP4'}, with a worst sampled relative "
+        f"error of {error:.1%}, in {worst}"
+    )
+    block = recipe.fp8.block if recipe.fp8 else ()
+    if ragged := [
+        n for n in results if any(a > b and a % b for a, b in zip(tensors[n].shape, block, strict=False))
+    ]:
+        remarks.warnings.append(
+            f"{some(ragged, 2)} end in a short block, as some of DeepSeek-V3's weights do. Where transformers "
+            "dequantises as it loads, as on a CPU, it takes blocks to be equal, and refuses or misreads these."
+        )
+    return results
+
+
+def as_read_back(model: Model, tensors: Mapping[str, Tensor], config: Config) -> Model:
+    ledger = Ledger()
+    ledger.add(tensors)
+    weights = read_hf_names(ledger, config).weights
+    if lost := [role for role in model.weights if role not in weights]:
+        raise ReloomError(f"Quantised, the model would not read back with {some(lost)}.")
+    return replace(model, weights={role: weights[role] for role in model.weights}, own_names={})
+
+
+def _fp8(name: str, tensor: Tensor, scheme: Fp8Scheme) -> Quantised:
+    if isinstance(tensor, Dequantised) and _is_in(scheme, tensor):
+        codes, scales = tensor.codes, cast(tensor.scales, scheme.scale_dtype, name)
+    else:
+        grid = tuple(-(-size // step) for size, step in zip(tensor.shape, scheme.block, strict=True))
+        codes = Fp8Codes(tensor.shape, FLOAT8_E4M3, tensor, name, (0, 0), scheme)
+        scales = Fp8Scales(grid, scheme.scale_dtype, tensor, name, (0, 0), scheme)
+    return Quantised(
+        {"": codes, SCALE: scales}, Dequantised(tensor.shape, BFLOAT16, codes, scales, scheme.block, name)
+    )
+
+
+def _is_in(scheme: Fp8Scheme, tensor: Dequantised) -> bool:
+    """Whether the source's own codes and scales can be kept."""
+    is_same = (tensor.block, tensor.codes.shape, tensor.codes.dtype) == (
+        scheme.block,
+        tensor.shape,
+        FLOAT8_E4M3,
+    )
+    return is_same and not scheme.powers_of_two and scheme.scale_dtype in (tensor.scales.dtype, FLOAT32)
+
+
+def _mxfp4(name: str, experts: Tensor) -> Quantised:
+    _, columns, rows = experts.shape
+    groups, spare = divmod(columns, GROUP)
+    if spare:
+        raise ReloomError(f"{name} has {columns:,} inputs, but MXFP4 needs a multiple of {GROUP}.")
+    blocks, scales, values = list[Tensor](), list[Tensor](), list[Tensor]()
+    for matrix in (expert.transpose() for expert in experts.unstack()):
+        blocks.append(Fp4Codes((rows, groups, GROUP // 2), BYTE, matrix, name, (0, 0, 0)))
+        scales.append(Fp4Scales((rows, groups), BYTE, matrix, name, (0, 0)))
+        flat = Fp4Codes((rows, columns // 2), BYTE, matrix, name, (0, 0))
+        values.append(Mxfp4(matrix.shape, BFLOAT16, flat, scales[-1], name).transpose())
+    return Quantised({"_blocks": stack(blocks), "_scales": stack(scales)}, stack(values))
+
+
+def _error(source: Tensor, result: Tensor) -> float:
+    """The length of the difference over that of the source, in the first corner of the first matrix."""
+    sizes = (1,) * (len(source.shape) - 2) + tuple(map(min, source.shape[-2:], _SAMPLE))
+    after, before = (
+        cast(t.window((0,) * len(sizes), sizes), FLOAT32, "").read().astype(float) for t in (result, source)
+    )
+    return float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1))

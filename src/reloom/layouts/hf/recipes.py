@@ -1,0 +1,107 @@
+"""Which tensors `--quantize` and `--like` quantise, in which scheme, and the config that says so."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from reloom.containers.text import read_json
+from reloom.errors import ReloomError, some
+from reloom.layouts.hf.reading import stored_tensors
+from reloom.model.config import Config
+from reloom.storage.location import Location
+from reloom.tensor.dtypes import FLOAT8_E4M3, FLOAT8_E8M0, FLOATS
+from reloom.tensor.lazy import Tensor
+from reloom.tensor.quantising import Fp8Scheme
+
+SCALE = "_scale_inv"
+
+# The published models spare embeddings, heads, routers, and the few small matrices that steer other ones.
+_PROJECTION = re.compile(
+    r"(.*\.)?layers\.\d+\.(.*\.)?(?!eh_proj|weights_proj)"
+    r"(\w+_proj|kv_a_proj_with_mqa|in_proj_(qkvz|qkv|z)|w[123]|wq_b|wk|query_key_value|dense\w*)\.weight"
+)
+_STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
+_SPARED_BY_GPT_OSS = [
+    "model.layers.*.self_attn",
+    "model.layers.*.mlp.router",
+    "model.embed_tokens",
+    "lm_head",
+]
+_LARGEST_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Recipe:
+    names: list[str]
+    fp8: Fp8Scheme | None  # or else MXFP4
+    config: dict[str, Any]
+
+
+def usual_recipe(method: str, tensors: Mapping[str, Tensor], config: Config) -> Recipe:
+    model_type = config.get("model_type")
+    if method == "mxfp4":
+        if model_type != "gpt_oss":
+            raise ReloomError(
+                f"--quantize mxfp4 is gpt-oss's form, and nothing loads a {model_type} in it. Use fp8."
+            )
+        names = list(filter(_STACK.fullmatch, tensors))
+        return Recipe(names, None, {"modules_to_not_convert": _SPARED_BY_GPT_OSS, "quant_method": "mxfp4"})
+    if stacks := [name for name, tensor in tensors.items() if "experts" in name and len(tensor.shape) == 3]:
+        advice = " Use --quantize mxfp4." * (model_type == "gpt_oss")
+        raise ReloomError(
+            f"--quantize fp8 needs experts stored one by one, and {stacks[0]} is a stack.{advice}"
+        )
+    if "vision_config" in config or "audio_config" in config:
+        raise ReloomError(
+            f"reloom does not know which tensors of a {model_type} are usually FP8. Use --like MODEL."
+        )
+    matrices = [
+        name for name, tensor in tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight")
+    ]
+    spared = [name.removesuffix(".weight") for name in matrices if not _PROJECTION.fullmatch(name)]
+    scheme = Fp8Scheme()
+    written = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
+    lists = {"weight_block_size": list(scheme.block), "modules_to_not_convert": sorted({*spared, "lm_head"})}
+    return Recipe(list(filter(_PROJECTION.fullmatch, matrices)), scheme, written | lists)
+
+
+def recipe_like(model: Location, tensors: Mapping[str, Tensor]) -> Recipe:
+    """From the config and the headers of `model`."""
+    if not (model / "config.json").is_file():
+        raise ReloomError(
+            f"--like {model} is no Hugging Face folder: it has no config.json.", code="not_found"
+        )
+    config: Any = read_json(model / "config.json").get("quantization_config")
+    match config:
+        case {"quant_method": "mxfp4"}:
+            block, ending = None, "_blocks"
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
+            0 < min(rows, columns) <= max(rows, columns) <= _LARGEST_BLOCK
+        ):
+            if config.get("activation_scheme", "dynamic") != "dynamic":
+                raise ReloomError(
+                    f"--like {model} has static scales for activations, which need calibration data."
+                )
+            block, ending = (rows, columns), SCALE
+        case _:
+            method = config.get("quant_method") if isinstance(config, dict) else None
+            found = f"is quantised with {method!s:.40}" if method else "is not quantised"
+            raise ReloomError(f"--like {model} {found}. reloom writes block FP8 and MXFP4 only.")
+    theirs = stored_tensors(model)
+    names = [name for name in tensors if name + ending in theirs]
+    undecided = [
+        n for n, t in tensors.items() if len(t.shape) > 1 and n not in theirs and n + ending not in theirs
+    ]
+    if undecided := [name for name in undecided if name != "lm_head.weight"]:  # which may be tied there
+        raise ReloomError(f"--like {model} is another kind of model: it has no {some(undecided)}.")
+    if block is None or not names:
+        return Recipe(names, None, config)
+    if odd := [name for name in names if name not in theirs or theirs[name].dtype != FLOAT8_E4M3]:
+        raise ReloomError(f"--like {model} has scales for {some(odd)}, but no weights in float8_e4m3fn.")
+    dtype = theirs[names[0] + SCALE].dtype
+    if dtype not in (*FLOATS, FLOAT8_E8M0):
+        raise ReloomError(f"--like {model} has scales in {dtype.name}, which reloom does not write.")
+    return Recipe(
+        names, Fp8Scheme(block, dtype, dtype == FLOAT8_E8M0 or config.get("scale_fmt") == "ue8m0"), config
+    )

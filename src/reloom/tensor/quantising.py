@@ -1,0 +1,204 @@
+"""The codes and scales of block FP8 and of MXFP4. Each is computed from the weights alone, in any order."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from reloom.errors import ReloomError
+from reloom.tensor.boxes import Shape
+from reloom.tensor.computed import cast, round_into
+from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, FLOAT64, Array, DType, bits
+from reloom.tensor.fp4 import GROUP, LARGEST_SAFE_SCALE, MAGNITUDES
+from reloom.tensor.lazy import BLOCK_BYTES, Tensor
+
+_LARGEST_FP8 = 448
+_STEP = 1 << 16  # elements; the temporaries of one step fit in a core's cache
+_BAND = 1 << 22  # elements that are read at once
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Scheme:
+    block: Shape = (128, 128)
+    scale_dtype: DType = FLOAT32
+    powers_of_two: bool = False
+
+    def scales(self, values: Array, name: str) -> Array:
+        """Of a row of blocks, as they will be stored."""
+        columns = _magnitudes(values).max(axis=0)
+        edges = np.arange(0, len(columns), self.block[1])
+        peaks = _finite(np.maximum.reduceat(columns, edges).view(values.dtype), name)
+        least = float(np.finfo(np.float16 if self.scale_dtype == np.float16 else np.float32).tiny)
+        scales = np.where(peaks > 0, np.maximum(peaks / _LARGEST_FP8, least), 1)
+        if self.powers_of_two:
+            scales = np.exp2(np.ceil(np.log2(scales.astype(FLOAT64))))
+        stored: Array = scales.astype(self.scale_dtype)
+        return stored
+
+
+@dataclass(frozen=True, slots=True)
+class _Quantised(Tensor):
+    source: Tensor
+    name: str
+    starts: Shape
+
+    def _window(self, starts: Shape, sizes: Shape) -> Tensor:
+        return replace(self, shape=sizes, starts=tuple(map(int.__add__, self.starts, starts)))
+
+    def _needed(self) -> Tensor:
+        """The whole blocks of the source that this window is computed from."""
+        raise NotImplementedError
+
+    def inputs(self) -> list[Tensor]:
+        return [self._needed()]
+
+    def _blocks(self, block: Shape, starts: Shape, stops: Shape) -> Tensor:
+        needed = self.source
+        for axis in (0, 1):
+            needed = needed.narrow(
+                axis, starts[axis] * block[axis], min(stops[axis] * block[axis], needed.shape[axis])
+            )
+        return cast(needed, FLOAT32, self.name) if needed.dtype == FLOAT64 else needed
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Scales(_Quantised):
+    scheme: Fp8Scheme
+
+    def _needed(self) -> Tensor:
+        return self._blocks(self.scheme.block, self.starts, tuple(map(int.__add__, self.starts, self.shape)))
+
+    def fill(self, out: Array) -> None:
+        needed, height = self._needed(), self.scheme.block[0]
+        for band, top in enumerate(range(0, needed.shape[0], height)):
+            values = needed.narrow(0, top, min(top + height, needed.shape[0])).read()
+            out[band] = self.scheme.scales(values, self.name)
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Codes(_Quantised):
+    scheme: Fp8Scheme
+
+    @property
+    def block_bytes(self) -> int:
+        return 8 * BLOCK_BYTES  # a row of blocks that two windows share is read twice
+
+    def _needed(self) -> Tensor:
+        spans = list(zip(self.starts, self.shape, self.scheme.block, strict=True))
+        starts = tuple(start // step for start, _, step in spans)
+        return self._blocks(
+            self.scheme.block, starts, tuple(-(-(start + size) // step) for start, size, step in spans)
+        )
+
+    def fill(self, out: Array) -> None:
+        needed, (height, width), (rows, columns) = self._needed(), self.scheme.block, self.shape
+        above, before, step = self.starts[0] % height, self.starts[1] % width, max(1, _STEP // columns)
+        for top in range(0, needed.shape[0], height):
+            values = needed.narrow(0, top, min(top + height, needed.shape[0])).read()
+            scales = self.scheme.scales(values, self.name).astype(FLOAT32)
+            divisors = scales[np.arange(before, before + columns) // width]
+            stop = min(top + len(values), above + rows)
+            for row in range(max(top, above), stop, step):
+                part = values[row - top : min(row + step, stop) - top, before : before + columns]
+                scaled = _floats(part)
+                scaled /= divisors
+                target = bits(out)[row - above : row - above + len(part)]
+                _fp8_codes().take(_shortened(scaled), out=target, mode="wrap")
+
+
+@dataclass(frozen=True, slots=True)
+class Fp4Scales(_Quantised):
+    def _needed(self) -> Tensor:
+        return self._blocks((1, GROUP), self.starts, tuple(map(int.__add__, self.starts, self.shape)))
+
+    def fill(self, out: Array) -> None:
+        needed = self._needed()
+        for top in range(0, len(out), step := max(1, _BAND // needed.shape[1])):
+            values = needed.narrow(0, top, min(top + step, len(out))).read()
+            out[top : top + step] = _exponents(values, self.name)
+
+
+@dataclass(frozen=True, slots=True)
+class Fp4Codes(_Quantised):
+    """Bytes [rows, groups, 16] as they are stored, or [rows, groups x 16]."""
+
+    @property
+    def block_bytes(self) -> int:
+        return 4 * BLOCK_BYTES
+
+    def _groups(self) -> tuple[int, int]:
+        each = GROUP // 2 if len(self.shape) == 2 else 1
+        return self.starts[1] // each, -(-(self.starts[1] + self.shape[1]) // each)
+
+    def _needed(self) -> Tensor:
+        first, last = self._groups()
+        return self._blocks((1, GROUP), (self.starts[0], first), (self.starts[0] + self.shape[0], last))
+
+    def fill(self, out: Array) -> None:
+        values, skip = self._needed().read(), self.starts[-1] % (GROUP // 2)
+        for row in range(0, len(values), step := max(1, _STEP // values.shape[1])):
+            part = values[row : row + step]
+            scaled = _floats(part).reshape(len(part), -1, GROUP)
+            scaled *= np.ldexp(np.float32(1), 127 - _exponents(part, self.name))[..., None]
+            codes = _fp4_codes().take(_shortened(scaled), mode="wrap")
+            pairs = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(len(part), *out.shape[1:-1], -1)
+            out[row : row + step] = pairs[..., skip : skip + out.shape[-1]]
+
+
+def _exponents(values: Array, name: str) -> Array:
+    """Plus 127: for each group, of the least power of two that brings it within 6, so that nothing is clipped."""
+    peaks = _magnitudes(values).reshape(len(values), -1, GROUP).max(axis=2).view(values.dtype)
+    rounded_up = (
+        _finite(peaks, name).view(np.int32) + 0x3FFFFF
+    ) >> 23  # carries if the mantissa is above 1.5
+    exponents: Array = np.clip(rounded_up - 2, 0, LARGEST_SAFE_SCALE)
+    return exponents
+
+
+def _magnitudes(values: Array) -> Array:
+    """As integers, which are in the same order, with NaN above all."""
+    magnitudes: Array = bits(values) & ((1 << (8 * values.itemsize - 1)) - 1)
+    return magnitudes
+
+
+def _finite(peaks: Array, name: str) -> Array:
+    with np.errstate(all="ignore"):
+        peaks = peaks.astype(FLOAT32)
+    if not np.isfinite(peaks).all():
+        raise ReloomError(f"{name} holds NaN or infinity, which cannot be quantised.")
+    return peaks
+
+
+def _floats(values: Array) -> Array:
+    floats = np.empty(values.shape, FLOAT32)
+    round_into(floats, values, "")
+    return floats
+
+
+def _shortened(values: Array) -> Array:
+    """The upper 16 bits of each float32, the last of them set if any lower one is. That rounds as the whole does."""
+    whole = bits(values)
+    lower: Array = whole & 0xFFFF
+    lower += 0xFFFF
+    lower |= whole
+    lower >>= 16
+    return lower
+
+
+def _every_bfloat16() -> Array:
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(np.arange(1 << 16, dtype=np.uint16).view(BFLOAT16).astype(FLOAT32))
+
+
+@cache
+def _fp8_codes() -> Array:
+    return bits(np.clip(_every_bfloat16(), -_LARGEST_FP8, _LARGEST_FP8).astype(FLOAT8_E4M3))
+
+
+@cache
+def _fp4_codes() -> Array:
+    """The nearest, and the even one of two that are as near."""
+    values, halfway = _every_bfloat16(), np.add(MAGNITUDES[:-1], MAGNITUDES[1:]) / 2
+    low, high = np.searchsorted(halfway, abs(values), "left"), np.searchsorted(halfway, abs(values), "right")
+    codes: Array = np.where(low % 2, high, low) + 8 * np.signbit(values)
+    return codes.astype(np.uint8)
