@@ -58,10 +58,7 @@ def test_transformers_loads_fp8(tmp_path):
     )
     assert not any(info.values())
     assert_same_tensors(model.state_dict(), loaded(tmp_path / "plain").state_dict())
-    assert (
-        reloom.diff(tmp_path / "out", tmp_path / "plain").differences
-        == reloom.diff(source, source).differences
-    )
+    assert reloom.diff(tmp_path / "out", tmp_path / "plain").equal
 
 
 def test_short_blocks_zeros_and_quantising_again(tmp_path):

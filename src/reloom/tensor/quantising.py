@@ -187,7 +187,8 @@ def _shortened(values: Array) -> Array:
 
 def _every_bfloat16() -> Array:
     with np.errstate(all="ignore"):
-        return np.nan_to_num(np.arange(1 << 16, dtype=np.uint16).view(BFLOAT16).astype(FLOAT32))
+        values: Array = np.nan_to_num(np.arange(1 << 16, dtype=np.uint16).view(BFLOAT16).astype(FLOAT32))
+    return values
 
 
 @cache

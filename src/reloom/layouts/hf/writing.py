@@ -32,6 +32,10 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         )
     roles = {name: roles for name, (_, roles) in named.items()}
     if recipe := _recipe(options, tensors, config):
+        if model.training:
+            raise ReloomError(
+                "A run cannot resume from quantised weights. Leave out --optimizer.", code="usage"
+            )
         results = quantised(tensors, recipe, remarks)
         model = as_read_back(
             model, tensors | {name: result.values for name, result in results.items()}, config
