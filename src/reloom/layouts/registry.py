@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from reloom.errors import ReloomError
-from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, paddle, peft, tf_bert
+from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, paddle, peft, tf_bert, torchtitan
 from reloom.layouts.base import Layout
 from reloom.layouts.options import Option, Options
 from reloom.layouts.saves import Save
@@ -18,6 +18,7 @@ LAYOUTS = {
         deepspeed.DEEPSPEED_KERNEL,
         deepspeed.DEEPSPEED_TORCH,
         deepspeed.DEEPSPEED_ZERO,
+        torchtitan.TORCHTITAN,
         dcp.DCP,
         fsdp_ranks.FSDP_RANKS,
         megatron.MEGATRON,

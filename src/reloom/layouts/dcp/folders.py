@@ -33,11 +33,15 @@ def recognise(path: Location) -> Location | None:
     names = folder.names()
     if _MEGATRON_FILES & set(names) or any(map(_CONSOLIDATED.fullmatch, names)):
         return None
-    if METADATA in names and _MEGATRON_KEYS.search((folder / METADATA).head(_HEAD_BYTES)):
+    if METADATA in names and has_keys(folder, _MEGATRON_KEYS):
         return None
     if any(name.endswith(".distcp") or SHARD.fullmatch(name) for name in names):
         return folder.parent if folder.name in (TRAINER_MODEL, "sharded") else folder
     return None
+
+
+def has_keys(folder: Location, marks: re.Pattern[bytes]) -> bool:
+    return bool(marks.search((folder / METADATA).head(_HEAD_BYTES)))
 
 
 def saves(run: Location) -> list[Save]:

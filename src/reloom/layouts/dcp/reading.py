@@ -37,15 +37,11 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
             state = under_keys(state, dcp.tensors, folder)
     if not ledger.tensors:
         raise ReloomError(f"{folder} holds no weights.")
-    if any("tok_embeddings." in name for name in ledger.tensors):
-        raise ReloomError(
-            f"{folder} has torchtitan's names, which reloom does not read. Export it with torchtitan's convert_to_hf."
-        )
     root = recognise(path) or folder
     stored, config = dict(ledger.tensors), config_near([root, root.parent], settings, ledger)
 
     def read_nested(ledger: Ledger) -> Model:
-        _unnest(ledger)
+        unnest(ledger)
         return read_hf_names(ledger, config)
 
     model = read_nested(ledger)
@@ -76,7 +72,7 @@ def _trainer_state(folder: Location, ledger: Ledger) -> Training:
     return with_position(training_in(dcp, beside), folder.parent)
 
 
-def _unnest(ledger: Ledger) -> None:
+def unnest(ledger: Ledger) -> None:
     while nest := next((n for n in _NESTS if all(key.startswith(f"{n}.") for key in ledger.tensors)), None):
         for key in sorted(ledger.tensors, key=len):
             ledger.replace([key], {key.removeprefix(f"{nest}."): ledger.tensors[key]})
