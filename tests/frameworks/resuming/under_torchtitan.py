@@ -30,7 +30,9 @@ def take(kind, settings, load, save):
         settings["moe_args"] = MoEArgs(
             **settings["moe_args"], score_before_experts=False, use_grouped_mm=False
         )
-    model = MODELS[kind][0](MODELS[kind][1](**settings))
+    arguments = MODELS[kind][1](**settings)
+    arguments.moe_impl = "standard"  # which its trainer takes from the job's config
+    model = MODELS[kind][0](arguments)
     optimizers = OptimizersContainer([model], torch.optim.AdamW, {"lr": 0.5})
     schedulers = LRSchedulersContainer(optimizers, lambda step: 1.0)
     wrapper = ModelWrapper(model)
@@ -47,4 +49,6 @@ def take(kind, settings, load, save):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    histc = torch.histc  # which counts whole numbers only on a GPU
+    torch.histc = lambda values, **bins: histc(values.float(), **bins).long()
     course.take_stretches(take)

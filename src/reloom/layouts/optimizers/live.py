@@ -35,7 +35,7 @@ def state_dict(model: Model) -> Packed:
     named, structure = hf_named(model, live=True), model.structure
     if structure is None or model.family is None:
         return named
-    spellings = model.family.schema.spellings
+    spellings = model.family.live_schema.spellings
     aliases = {
         name: r for r in (WORDS, OUTPUT_BIAS) if set(spellings(r)) & named.keys() for name in spellings(r)
     }
