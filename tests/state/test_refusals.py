@@ -73,6 +73,7 @@ def test_what_has_no_state_or_no_place_for_it(hf_folder):
     refused(checkpoint("tf-bert-squad"), "no optimizer state from the layout tf-bert")
     refused(checkpoint(TRAINER), "cannot write megatron-legacy", "megatron-legacy")
     refused(checkpoint(TRAINER), "master weights, which --dtype would change", dtype="bf16")
+    refused(checkpoint(TRAINER), "cannot be quantised", "hf", quantize="fp8")
 
 
 def test_buckets_whose_order_the_weights_do_not_confirm(tmp_path):

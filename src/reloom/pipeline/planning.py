@@ -47,6 +47,8 @@ class Plan:
 def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DType | None) -> Plan:
     if layout.write is None:
         raise ReloomError(f"reloom reads {layout.name} but does not write it.", code="usage")
+    if source.model.training and (options.quantize or options.like is not None):
+        raise ReloomError("--optimizer keeps the master weights, so they cannot be quantised.", code="usage")
     if options.like is not None:
         options = Options(**vars(options) | {"like": locate(options.like, download=False)})
     ledger = source.ledger
