@@ -119,3 +119,12 @@ def test_per_rank_files_with_replicas_and_empty_shares(tmp_path):
     (actor / "model_world_size_10_rank_3.pt").hardlink_to(actor / "model_world_size_10_rank_4.pt")
     with pytest.raises(reloom.ReloomError, match="do not fit together"):
         reloom.open(actor)
+
+
+def test_the_safetensors_form(tmp_path):
+    model = build("llama", num_hidden_layers=2)
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "dcp"), save_distributed=True)
+    dcp.save(model.state_dict(), storage_writer=writer, no_dist=True)
+    model.save_pretrained(tmp_path / "hf")
+    found = reloom.diff(tmp_path / "dcp", tmp_path / "hf", config=tmp_path / "hf")
+    assert found.equal and found.a.layout == "dcp"
