@@ -42,6 +42,8 @@ def by_layout():
 def summary(families):
     if "*" in families:
         return f"[{len(families) - 1} families](docs/families.md), and any other under its own names"
+    if set(families) == set(FAMILIES):
+        return f"all {len(families)} families"
     if families != tuple(MEGATRON):
         return ", ".join(families)
     vision = sum(FAMILIES[name].text is not None for name in families)
@@ -55,7 +57,9 @@ def summary(families):
 def by_family():
     def others(name):
         layouts = (
-            layout for layout in LAYOUTS.values() if name in layout.families and "*" not in layout.families
+            layout
+            for layout in LAYOUTS.values()
+            if name in layout.families and len(layout.families) < len(FAMILIES)
         )
         return ", ".join(f"`{layout.name}`" for layout in layouts if not layout.name.startswith("megatron"))
 

@@ -74,8 +74,20 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
     assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(loaded(source)))
 
 
-@pytest.mark.parametrize("recipe", MORE_RECIPES)
-def test_a_model_in_memory_is_filled(recipe, hf_folder):
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "nemotron_h-experts",
+        "hy_v3",
+        "minimax_m2",
+        "gpt_neox",
+        "gemma3",
+        "qwen2_5_vl",
+        "qwen3_vl_moe",
+        "mistral3",
+    ],
+)
+def test_a_model_whose_names_in_memory_differ_is_filled(recipe, hf_folder):
     model, wanted = build(recipe), build(recipe).state_dict()
     for tensor in model.state_dict().values():
         tensor.zero_()

@@ -18,16 +18,25 @@ from tests.released.fingerprints import recorded
 
 # Megatron's args do not tell these from an earlier family, which computes the same.
 READ_AS_ANOTHER = {"hy_v3", "qwen3_5_moe_text"}
+# One for each block or tower that is cut between ranks in a way of its own.
+CUT_ANEW = ["glm_moe_dsa", "nemotron_h-latent", "minimax_m2", "gemma3", "qwen3_vl_moe", "qwen3_5", "mistral3"]
 
 
 def as_written(source):
     """Two families are written under their published names, which transformers 5 reads and no longer saves."""
+    if source.name not in ("gemma3", "qwen3_vl_moe"):
+        return source
     reloom.convert(source, source.with_name("written"))
     return source.with_name("written")
 
 
-@pytest.mark.parametrize("to", FORMATS)
-@pytest.mark.parametrize("recipe", MORE_RECIPES)
+@pytest.mark.parametrize(
+    ("recipe", "to"),
+    [
+        *((recipe, "megatron") for recipe in MORE_RECIPES),
+        *((recipe, "megatron-legacy") for recipe in CUT_ANEW),
+    ],
+)
 def test_the_checkpoint_alone_gives_the_model_back(recipe, to, hf_folder):
     source = hf_folder(recipe)
     named = {"set": {"model_type": recipe}} if recipe in READ_AS_ANOTHER else {}
