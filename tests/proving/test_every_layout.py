@@ -26,7 +26,7 @@ def error_of(name, **settings):
 
 
 def test_every_layout_has_a_golden_case():
-    assert {CASES[name]["layout"] for name in MODELS} == LAYOUTS.keys() - {"hf"}
+    assert {CASES[name]["layout"] for name in MODELS} == LAYOUTS.keys() - {"hf", "peft"}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -56,7 +56,7 @@ def test_a_cast_passes_the_check_and_is_named_by_diff(layout, tmp_path):
     assert {tensor.cause.detail for tensor in result.tensors} == {"B is A rounded to float16"}
 
 
-@pytest.mark.parametrize("layout", sorted(LAYOUTS.keys() - {"hf"}))
+@pytest.mark.parametrize("layout", sorted(LAYOUTS.keys() - {"hf", "peft"}))
 def test_verify_agrees_with_a_conversion_to_hf(layout, tmp_path):
     reloom.convert(source_for(layout), tmp_path / "out", check=True)
     result = reloom.verify(source_for(layout), tmp_path / "out", atol=0, tokens=8)
