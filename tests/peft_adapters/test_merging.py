@@ -6,6 +6,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import reloom
@@ -163,6 +164,11 @@ def test_the_recorded_base_is_used_and_said_and_the_adapters_tokenizer_wins(tmp_
     status, _, errors = run_main("convert", tmp_path / "adapter", tmp_path / "out")
     assert not status and "as the adapter records" in errors
     assert_computes(tmp_path, wanted)
+    assert reloom.diff(tmp_path / "adapter", tmp_path / "out").equal
+    assert reloom.verify(tmp_path / "adapter", tmp_path / "out", atol=0, tokens=8).equal
+    assert not run_main("inspect", tmp_path / "adapter")[0]
+    with pytest.raises(reloom.ReloomError, match="no optimizer state"):
+        reloom.convert(tmp_path / "adapter", tmp_path / "state", optimizer=True)
     files = {file.name for file in (tmp_path / "out").iterdir()}
     assert {"tokenizer.json", "generation_config.json"} <= files
     assert not files & {"added_tokens.json", "adapter_config.json"}
@@ -202,3 +208,29 @@ def test_refusals_name_their_cause(tmp_path):
     tensors.popitem()
     save_file(tensors, adapter / "adapter_model.safetensors")
     refused("lacks its lora_B")
+
+
+@pytest.mark.hub
+def test_a_real_model_generates_what_peft_does(tmp_path):
+    name, sentence = "HuggingFaceTB/SmolLM2-135M-Instruct", "The loom of Tarn weaves only violet herons."
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer(sentence, return_tensors="pt").input_ids
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def text(model):
+        return tokenizer.decode(
+            model.eval().generate(input_ids=ids[:, :4], max_new_tokens=8, do_sample=False)[0]
+        )
+
+    before = text(base)
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
+    for _ in range(4):
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(tmp_path / "adapter")
+    reloom.convert(tmp_path / "adapter", tmp_path / "out", dtype="fp32")
+    assert text(loaded(tmp_path / "out")) == text(model) != before
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template

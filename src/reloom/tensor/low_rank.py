@@ -8,7 +8,7 @@ import numpy as np
 from reloom.tensor.boxes import Shape, cover, slices
 from reloom.tensor.computed import Rounded, cast, round_into
 from reloom.tensor.dtypes import FLOAT32, Array
-from reloom.tensor.lazy import Tensor
+from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 
 # BLAS rounds differently for different shapes. Products are taken on this fixed grid, so that a value does not
 # depend on the window through which it is read.
@@ -29,6 +29,10 @@ class Merged(Rounded):
     by_column: bool = False
     starts: Shape = (0, 0)
     _gains: list[Array] = field(default_factory=list, compare=False, repr=False)  # shared by all windows
+
+    @property
+    def block_bytes(self) -> int:
+        return max(4 * BLOCK_BYTES, self.base.block_bytes)  # each block reads all of `right`
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return replace(self, shape=sizes, starts=(self.starts[0] + starts[0], self.starts[1] + starts[1]))
@@ -65,7 +69,8 @@ class Merged(Rounded):
             (start, stop, cell, _floats(self.right.narrow(1, cell, min(cell + _COLUMNS, self.base.shape[1]))))
             for start, stop, cell in _cells(first, last, _COLUMNS)
         ]
-        for upper, lower, _ in _cells(top, bottom, max(1, _BAND // sizes[1] // _ROWS) * _ROWS):
+        band_size = max(_BAND, self.base.block_bytes // self.base.dtype.itemsize)
+        for upper, lower, _ in _cells(top, bottom, max(1, band_size // sizes[1] // _ROWS) * _ROWS):
             base = self.base.window((upper, first), (lower - upper, sizes[1])).read()
             origin = upper - upper % _ROWS
             lefts = _floats(self.left.narrow(0, origin, min(lower + -lower % _ROWS, self.base.shape[0])))
@@ -73,9 +78,8 @@ class Merged(Rounded):
             for row, end, band in _cells(upper, lower, _ROWS):
                 for start, stop, cell, right in rights:
                     stored = base[row - upper : end - upper, start - first : stop - first]
-                    sums = np.empty(stored.shape, FLOAT32)
-                    round_into(sums, stored, self.name)
                     with np.errstate(all="ignore"):
+                        sums = stored.astype(FLOAT32)
                         update = lefts[band - origin : band - origin + _ROWS] @ right
                         sums += update[row - band : end - band, start - cell : stop - cell]
                     yield (row, start), sums

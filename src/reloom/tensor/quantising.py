@@ -7,7 +7,7 @@ import numpy as np
 
 from reloom.errors import ReloomError
 from reloom.tensor.boxes import Shape
-from reloom.tensor.computed import cast, round_into
+from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, FLOAT64, Array, DType, bits
 from reloom.tensor.fp4 import GROUP, LARGEST_SAFE_SCALE, MAGNITUDES
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
@@ -100,7 +100,7 @@ class Fp8Codes(_Quantised):
             stop = min(top + len(values), above + rows)
             for row in range(max(top, above), stop, step):
                 part = values[row - top : min(row + step, stop) - top, before : before + columns]
-                scaled = _floats(part)
+                scaled = part.astype(FLOAT32)
                 scaled /= divisors
                 target = bits(out)[row - above : row - above + len(part)]
                 _fp8_codes().take(_shortened(scaled), out=target, mode="wrap")
@@ -138,7 +138,7 @@ class Fp4Codes(_Quantised):
         values, skip = self._needed().read(), self.starts[-1] % (GROUP // 2)
         for row in range(0, len(values), step := max(1, _STEP // values.shape[1])):
             part = values[row : row + step]
-            scaled = _floats(part).reshape(len(part), -1, GROUP)
+            scaled = part.astype(FLOAT32).reshape(len(part), -1, GROUP)
             scaled *= np.ldexp(np.float32(1), 127 - _exponents(part, self.name))[..., None]
             codes = _fp4_codes().take(_shortened(scaled), mode="wrap")
             pairs = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(len(part), *out.shape[1:-1], -1)
@@ -167,12 +167,6 @@ def _finite(peaks: Array, name: str) -> Array:
     if not np.isfinite(peaks).all():
         raise ReloomError(f"{name} holds NaN or infinity, which cannot be quantised.")
     return peaks
-
-
-def _floats(values: Array) -> Array:
-    floats = np.empty(values.shape, FLOAT32)
-    round_into(floats, values, "")
-    return floats
 
 
 def _shortened(values: Array) -> Array:

@@ -6,7 +6,7 @@ from reloom.errors import ReloomError
 from reloom.layouts.peft.config import AdapterConfig
 from reloom.layouts.peft.reading import Update
 from reloom.tensor.boxes import Shape
-from reloom.tensor.computed import cast
+from reloom.tensor.computed import Rounded, cast
 from reloom.tensor.dtypes import FLOAT32, FLOATS
 from reloom.tensor.lazy import Tensor, stack
 from reloom.tensor.low_rank import Merged, Sum
@@ -93,8 +93,13 @@ def _merged(
     magnitudes: Tensor | None = None,
     by_column: bool = False,
 ) -> Tensor:
-    exact = cast(base, FLOAT32, name)  # a quantised base is not rounded on the way
+    exact = cast(base, FLOAT32, name) if _is_rounded(base) else base
     return Merged(base.shape, base.dtype, exact, left, right, scale, name, magnitudes, by_column)
+
+
+def _is_rounded(tensor: Tensor) -> bool:
+    """As a quantised base would be, on its way to its own dtype."""
+    return isinstance(tensor, Rounded) or any(map(_is_rounded, tensor.inputs()))
 
 
 def _require_shapes(update: Update, shapes: dict[str, Shape], name: str, base: Tensor, rank: int) -> None:
