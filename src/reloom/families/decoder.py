@@ -1,7 +1,7 @@
 """What the Llama-like families share."""
 
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,17 +9,13 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.families.family import DENSE, Family
 from reloom.families.live_names import FUSED_EXPERTS
-from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.latent_attention import LatentAttention
-from reloom.model.blocks.mlp import Mlp
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
-from reloom.model.layering import per_layer
 from reloom.model.packing import Rule
 from reloom.model.schema import Schema, within
 from reloom.model.structure import Structure
 from reloom.model.tower import LAYERS, PREDICTIONS
 
-SLIDING, FULL = "sliding_attention", "full_attention"
 UNUSED = object()  # as a key's default: the family ignores that key
 
 MLP = [Rule("gate_proj", "gate"), Rule("up_proj", "up"), Rule("down_proj", "down")]
@@ -175,131 +171,3 @@ def position_sections(default: tuple[int, ...] = (), interleaved: bool = True) -
         return {"rope_scaling": scaling | ({"mrope_interleaved": True} if interleaved else {})}
 
     return Derived(("mrope_section", "mrope_interleaved"), read, write)
-
-
-def layer_types(
-    config: Config, fields: Fields, allowed: Sequence[str], usual: Callable[[int], str]
-) -> list[str]:
-    """The kind of each layer: as `layer_types` lists them, or else the `usual` one for its number."""
-    types, layers = config.get("layer_types"), fields["layers"]
-    if types is None:
-        return [usual(layer) for layer in range(layers)]
-    if not isinstance(types, list) or len(types) != layers or any(kind not in allowed for kind in types):
-        raise ReloomError(f"The setting layer_types must list {' or '.join(allowed)} for {layers} layers.")
-    return types
-
-
-def window_on(types: Sequence[str], window: int) -> Fields:
-    return {"window": per_layer(window if kind == SLIDING else 0 for kind in types)}
-
-
-def window_on_every_layer(default: int = 0) -> Setting:
-    def read(config: Config, fields: Fields) -> Fields:
-        return {"window": setting({"sliding_window": default, **config}, "sliding_window", int, 0)}
-
-    return Derived(
-        ("sliding_window",), read, lambda structure: {"sliding_window": max(structure.each("window")) or None}
-    )
-
-
-def window_by_layer_types(default: int, usual: Callable[[int], str]) -> Setting:
-    def read(config: Config, fields: Fields) -> Fields:
-        window = setting({"sliding_window": default, **config}, "sliding_window", int, 0)
-        return window_on(layer_types(config, fields, (FULL, SLIDING), usual), window)
-
-    def write(structure: Structure) -> dict[str, Any]:
-        windows = structure.each("window")
-        return {
-            "sliding_window": max(windows) or default,
-            "layer_types": [SLIDING if each else FULL for each in windows],
-        }
-
-    return Derived(("sliding_window", "layer_types"), read, write)
-
-
-def dense_on(layers: Container[int], fields: Fields) -> Fields:
-    """And experts on the others."""
-    return {"feed": per_layer(Mlp if layer in layers else Experts for layer in range(fields["layers"]))}
-
-
-def dense_layers_of(structure: Structure) -> list[int]:
-    return [layer for layer, feed in enumerate(structure.each("feed")) if feed is not Experts]
-
-
-def first_dense_layers(default: int) -> Setting:
-    key = "first_k_dense_replace"
-    return Derived(
-        (key,),
-        lambda config, fields: dense_on(range(setting(config, key, int, default)), fields),
-        lambda structure: {key: len(dense_layers_of(structure))},
-    )
-
-
-def mlp_layer_types(dense_layers: int, obeys_count: bool = True) -> Setting:
-    """Serving engines read first_k_dense_replace alone. transformers falls back on it only if it `obeys_count`."""
-    key, count = "mlp_layer_types", first_dense_layers(dense_layers)
-
-    def read(config: Config, fields: Fields) -> Fields:
-        types, layers = config.get(key), fields["layers"]
-        if types is None:
-            counted = count.read(config, fields)
-            if not obeys_count and counted != count.read({}, fields):
-                raise ReloomError(
-                    f"transformers ignores this family's first_k_dense_replace. Give {key} too."
-                )
-            return counted
-        if (
-            not isinstance(types, list)
-            or len(types) != layers
-            or any(t not in ("dense", "sparse") for t in types)
-        ):
-            raise ReloomError(f"The setting {key} must list dense or sparse for {layers} layers.")
-        return dense_on([layer for layer in range(layers) if types[layer] == "dense"], fields)
-
-    def write(structure: Structure) -> dict[str, Any]:
-        types = ["sparse" if feed is Experts else "dense" for feed in structure.each("feed")]
-        return {key: types} | (count.write(structure) if types == sorted(types) else {})
-
-    return Derived((key, *count.keys), read, write)
-
-
-def shared_experts(key: str, default: int) -> Setting:
-    """Counted in experts of the usual size."""
-
-    def read(config: Config, fields: Fields) -> Fields:
-        if not (count := setting({key: default, **config}, key, int, 0)):
-            raise ReloomError(f"transformers builds this family with at least one of {key}.")
-        return {"shared_expert_size": count * fields["expert_size"]}
-
-    return Derived(
-        (key,),
-        read,
-        lambda structure: {key: structure["shared_expert_size"] // (structure["expert_size"] or 1)},
-    )
-
-
-def grouped_routing(groups: int, top_groups: int, scale: float) -> list[Setting]:
-    """DeepSeek-V3's, in which a group's score is that of its two best experts."""
-
-    def read(config: Config, fields: Fields) -> Fields:
-        return {
-            "router_group_score_experts": 2 if fields["router_top_groups"] < fields["router_groups"] else 0
-        }
-
-    return [
-        Key("norm_topk_prob", "router_normalised", default=True),
-        Key("routed_scaling_factor", "router_scale", default=scale),
-        Key("n_group", "router_groups", default=groups),
-        Key("topk_group", "router_top_groups", default=top_groups),
-        Derived((), read),
-    ]
-
-
-def _write_experts_size(structure: Structure) -> dict[str, Any]:
-    return {"intermediate_size": structure["expert_size"]}
-
-
-# For a family that has no dense layers, and so no other use for the key.
-EXPERTS_OF_INTERMEDIATE_SIZE = Derived(
-    ("intermediate_size",), lambda config, fields: {"expert_size": fields["ffn_size"]}, _write_experts_size
-)

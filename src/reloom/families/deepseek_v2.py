@@ -3,8 +3,8 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.decoder import first_dense_layers, shared_experts
 from reloom.families.latent import OWN_NORM_EPS, expert_counts, latent_family
+from reloom.families.mixtures import first_dense_layers, shared_experts
 from reloom.model.config import Config, Derived, Fields, Key, Usually, setting
 from reloom.model.structure import Structure
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.families import latent
-from reloom.families.decoder import grouped_routing, layer_types, mlp_layer_types, shared_experts
+from reloom.families.mixtures import grouped_routing, mlp_layer_types, shared_experts
+from reloom.families.windows import layer_types
 from reloom.model.blocks.sparse_attention import SparseAttention
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
 from reloom.model.layering import per_layer

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from reloom.families.decoder import FULL, decoder_family, layer_types
+from reloom.families.decoder import decoder_family
 from reloom.families.family import Family
+from reloom.families.windows import FULL, layer_types
 from reloom.model.blocks.attention import Attention
 from reloom.model.blocks.delta_net import DeltaNet
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from reloom.families.decoder import FULL, SLIDING, UNUSED, decoder_family, window_by_layer_types
+from reloom.families.decoder import UNUSED, decoder_family
 from reloom.families.family import Family
 from reloom.families.qwen import ATTENTION_BIAS
+from reloom.families.windows import FULL, SLIDING, window_by_layer_types
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
 from reloom.model.packing import Rule
 from reloom.model.structure import Structure

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.decoder import FULL, SLIDING, layer_types, window_on
 from reloom.families.gemma import with_output_norms
 from reloom.families.vision import with_vision
+from reloom.families.windows import FULL, SLIDING, layer_types, window_on
 from reloom.model.config import Config, Derived, Fields, Key, Usually, setting
 from reloom.model.layering import per_layer
 from reloom.model.packing import Rule

@@ -1,7 +1,7 @@
 """GLM-4.7-Flash."""
 
 from reloom.families import latent
-from reloom.families.decoder import grouped_routing, mlp_layer_types, shared_experts
+from reloom.families.mixtures import grouped_routing, mlp_layer_types, shared_experts
 
 GLM4_MOE_LITE = latent.latent_family(
     "glm4_moe_lite",

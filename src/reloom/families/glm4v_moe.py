@@ -1,10 +1,7 @@
 """GLM-4.5V."""
 
 from reloom.families import latent
-from reloom.families.decoder import (
-    decoder_family,
-    position_sections,
-)
+from reloom.families.decoder import decoder_family, position_sections
 from reloom.families.vision import with_vision
 from reloom.model.config import Key, Usually
 from reloom.model.packing import Rule

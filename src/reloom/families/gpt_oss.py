@@ -1,13 +1,8 @@
 """gpt-oss."""
 
-from reloom.families.decoder import (
-    EXPERTS_OF_INTERMEDIATE_SIZE,
-    FULL,
-    SLIDING,
-    UNUSED,
-    decoder_family,
-    window_by_layer_types,
-)
+from reloom.families.decoder import UNUSED, decoder_family
+from reloom.families.mixtures import EXPERTS_OF_INTERMEDIATE_SIZE
+from reloom.families.windows import FULL, SLIDING, window_by_layer_types
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Key, Usually
 from reloom.model.packing import Pack, Rule

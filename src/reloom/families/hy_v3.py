@@ -1,7 +1,8 @@
 """Tencent's Hy3."""
 
-from reloom.families.decoder import MLP, decoder_family, mlp_layer_types, shared_experts
+from reloom.families.decoder import MLP, decoder_family
 from reloom.families.live_names import FUSED_EXPERTS
+from reloom.families.mixtures import mlp_layer_types, shared_experts
 from reloom.families.qwen import ATTENTION_BIAS
 from reloom.model.config import Key
 from reloom.model.packing import Rule

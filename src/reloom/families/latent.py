@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from reloom.families.decoder import MLP, decoder_family, first_dense_layers, grouped_routing, shared_experts
+from reloom.families.decoder import MLP, decoder_family
 from reloom.families.family import Family
+from reloom.families.mixtures import first_dense_layers, grouped_routing, shared_experts
 from reloom.model.blocks.latent_attention import LatentAttention
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
 from reloom.model.packing import Rule

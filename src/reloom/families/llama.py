@@ -1,7 +1,8 @@
 """Llama and Mistral."""
 
 from reloom.errors import ReloomError
-from reloom.families.decoder import decoder_family, window_on_every_layer
+from reloom.families.decoder import decoder_family
+from reloom.families.windows import window_on_every_layer
 from reloom.model.config import Config, Derived, Fields, Key, Usually
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from reloom.families import latent, mixtral
-from reloom.families.decoder import EXPERTS_OF_INTERMEDIATE_SIZE, decoder_family
+from reloom.families.decoder import decoder_family
+from reloom.families.mixtures import EXPERTS_OF_INTERMEDIATE_SIZE
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, Derived, Fields, Key, Usually, setting
 from reloom.model.packing import Rule

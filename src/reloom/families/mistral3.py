@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.decoder import decoder_family, window_on_every_layer
+from reloom.families.decoder import decoder_family
 from reloom.families.vision import with_vision
+from reloom.families.windows import window_on_every_layer
 from reloom.model.config import Config, Derived, Fields, Usually, setting
 from reloom.model.packing import Rule
 from reloom.model.rope import with_flat_rope

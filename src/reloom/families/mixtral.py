@@ -1,7 +1,9 @@
 """Mixtral."""
 
-from reloom.families.decoder import EXPERTS_OF_INTERMEDIATE_SIZE, decoder_family, window_on_every_layer
+from reloom.families.decoder import decoder_family
 from reloom.families.live_names import FUSED_EXPERTS
+from reloom.families.mixtures import EXPERTS_OF_INTERMEDIATE_SIZE
+from reloom.families.windows import window_on_every_layer
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Key
 from reloom.model.packing import Rule

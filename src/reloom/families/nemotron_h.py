@@ -3,7 +3,8 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.decoder import MLP, UNUSED, decoder_family, grouped_routing, stored_under
+from reloom.families.decoder import MLP, UNUSED, decoder_family, stored_under
+from reloom.families.mixtures import grouped_routing
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, only_with, setting
 from reloom.model.layering import single_blocks, symbols_of

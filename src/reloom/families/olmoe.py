@@ -1,6 +1,7 @@
 """OLMoE."""
 
-from reloom.families.decoder import EXPERTS_OF_INTERMEDIATE_SIZE, decoder_family
+from reloom.families.decoder import decoder_family
+from reloom.families.mixtures import EXPERTS_OF_INTERMEDIATE_SIZE
 from reloom.families.qwen import ATTENTION_BIAS
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, Derived, Fields, Key, Usually

@@ -1,6 +1,7 @@
 """Phi-3."""
 
-from reloom.families.decoder import decoder_family, window_on_every_layer
+from reloom.families.decoder import decoder_family
+from reloom.families.windows import window_on_every_layer
 from reloom.model.config import Key
 from reloom.model.packing import Pack, Rule
 

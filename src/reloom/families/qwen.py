@@ -4,16 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.decoder import (
-    FULL,
-    MLP,
-    SLIDING,
-    decoder_family,
-    dense_layers_of,
-    dense_on,
-    layer_types,
-    window_on,
-)
+from reloom.families.decoder import MLP, decoder_family
+from reloom.families.mixtures import dense_layers_of, dense_on
+from reloom.families.windows import FULL, SLIDING, layer_types, window_on
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
 from reloom.model.packing import Rule
 from reloom.model.schema import within

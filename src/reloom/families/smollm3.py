@@ -3,8 +3,9 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.decoder import FULL, SLIDING, decoder_family, layer_types, window_on
+from reloom.families.decoder import decoder_family
 from reloom.families.qwen import ATTENTION_BIAS
+from reloom.families.windows import FULL, SLIDING, layer_types, window_on
 from reloom.model.config import Config, Derived, Fields, Key, setting
 from reloom.model.layering import per_layer
 from reloom.model.structure import Structure
