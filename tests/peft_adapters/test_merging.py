@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import reloom
-from tests.files import assert_same_tensors, config_of, editing_json, run_main, tensors_in
+from tests.files import assert_same_tensors, config_of, editing_json, editing_tensors, run_main, tensors_in
 from tests.hf.test_fp8 import quantise
 from tests.models import build, first_output, loaded, randomised
 
@@ -105,12 +105,16 @@ def test_a_classifier_trained_from_a_language_model(tmp_path):
     assert_computes(tmp_path, wanted)
 
 
-def test_a_family_without_a_table(tmp_path):
+@pytest.mark.parametrize("stores_head", [False, True])
+def test_a_family_without_a_table(stores_head, tmp_path):
     sizes = {"vocab_size": 101, "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 1}
     model = randomised("GemmaForCausalLM", **sizes, head_dim=4)
     model.save_pretrained(tmp_path / "base")
+    with editing_tensors(tmp_path / "base") as tensors:
+        tensors |= {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()} if stores_head else {}
     wanted = adapted(tmp_path, model, target_modules=["v_proj", "lm_head"])
     merged(tmp_path)
+    assert config_of(tmp_path / "out")["tie_word_embeddings"] is False
     assert_computes(tmp_path, wanted)
 
 

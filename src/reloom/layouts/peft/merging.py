@@ -64,7 +64,8 @@ class _Merging:
         self.other_spellings: dict[str, str] = {}
         self.tensors = self._named()
         self.words, self.head = self._vocabulary_matrices()
-        self.is_tied = bool(self.words and self.head and self.head not in self.tensors)
+        self.stores_head = self.head in self.tensors
+        self.is_tied = bool(self.words and self.head) and (not self.stores_head or self._stores_a_copy())
         if self.is_tied:
             self.tensors[self.head] = self.tensors[self.words]
 
@@ -99,6 +100,11 @@ class _Merging:
         generates = re.search("CausalLM|LMHead|ConditionalGeneration", str(self.config.get("architectures")))
         is_tied = generates and self.config.get("tie_word_embeddings", True)
         return words[0], head if head in self.tensors or is_tied else ""
+
+    def _stores_a_copy(self) -> bool:
+        """A torch file keeps a tied head, and without a table nothing has dropped it."""
+        may_tie = self.base.structure is None and self.config.get("tie_word_embeddings", True)
+        return bool(may_tie) and same_bits(self.tensors[self.words], self.tensors[self.head])
 
     def _find(self, name: str) -> str | None:
         """The base's name for what the model in memory called `name`."""
@@ -214,7 +220,8 @@ class _Merging:
                 "Merge it with peft."
             )
         if self.is_tied and same_bits(words, head):
-            del self.tensors[self.head]
+            if not self.stores_head:
+                del self.tensors[self.head]
         elif self.is_tied:
             self._set("tie_word_embeddings", False)
             self.ledger.changes.append(
