@@ -1,12 +1,11 @@
 """Tiny transformers models whose sizes all differ and whose norms and biases are random."""
 
 import copy
+import json
 import re
 
 import torch
 import transformers
-
-from tests.files import editing_json
 
 DECODER = {
     "vocab_size": 101,
@@ -276,11 +275,11 @@ def saved(folder, recipe, class_name=None, **settings):
 def as_kimi(folder):
     """Makes a saved DeepSeek-V3 a Kimi K2, whose code transformers does not have."""
     (folder / "modeling_deepseek.py").write_text("raise SystemExit('never run')\n")
-    with editing_json(folder / "config.json") as config:
-        config |= {
-            "model_type": "kimi_k2",
-            "auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"},
-        }
+    config = json.loads((folder / "config.json").read_text()) | {
+        "model_type": "kimi_k2",
+        "auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -88,3 +88,8 @@ def test_every_refused_setting_is_listed_here():
 def test_a_setting_that_only_another_family_has_is_not_lost(args, cause, hf_folder):
     set_args(run := written(hf_folder("llama-tied"), "megatron"), **args)
     refused(run, cause)
+
+
+def test_a_run_that_clamped_before_it_added_the_bias_is_refused(hf_folder):
+    set_args(run := written(hf_folder("gpt_oss"), "megatron"), bias_gelu_fusion=True, moe_grouped_gemm=False)
+    refused(run, "clamped the activation before it added the bias")

@@ -13,6 +13,7 @@ from tests.files import GOLDEN
 
 CASES = {file.parent.name: json.loads(file.read_text()) for file in sorted(GOLDEN.glob("*/case.json"))}
 MODELS = [name for name, case in CASES.items() if case["layout"] in LAYOUTS]
+_NOT_THE_MODEL = {"attention_dropout", "initializer_range", "transformers_version"}
 WRITTEN = [name for name, layout in LAYOUTS.items() if layout.write]
 
 
@@ -25,6 +26,9 @@ def unrecorded(name):
     case = CASES[name]
     if case["layout"] == "tf-bert" and not any(checkpoint(name).glob("*.meta")):
         return {"hidden_act": case["hf_config"]["hidden_act"]}
+    if case["layout"] == "deepspeed-universal":
+        config = json.loads((GOLDEN / name / "config.json").read_text())
+        return {key: config[key] for key in config.keys() - _NOT_THE_MODEL}
     return {"vocab_size": case["vocab_size"]} if "precore" in name else {}
 
 
@@ -33,8 +37,9 @@ def copy_of(name, folder):
 
 
 def source_for(layout):
-    """A golden checkpoint whose model `layout` can hold."""
-    return checkpoint(next((n for n in MODELS if CASES[n]["layout"] == layout), "megatron-llama-legacy-tp2"))
+    """A golden checkpoint whose model `layout` can hold, and which opens as it is."""
+    whole = (name for name in MODELS if CASES[name]["layout"] == layout and layout != "deepspeed-universal")
+    return checkpoint(next(whole, "megatron-llama-legacy-tp2"))
 
 
 def flip(file, offset):

@@ -57,10 +57,13 @@ def test_a_cast_passes_the_check_and_is_named_by_diff(layout, tmp_path):
     assert {tensor.cause.detail for tensor in result.tensors} == {"B is A rounded to float16"}
 
 
-@pytest.mark.parametrize("layout", sorted(LAYOUTS.keys() - {"hf", "peft"}))
+@pytest.mark.parametrize("layout", sorted({CASES[name]["layout"] for name in MODELS} - {"hf"}))
 def test_verify_agrees_with_a_conversion_to_hf(layout, tmp_path):
-    reloom.convert(source_for(layout), tmp_path / "out", check=True)
-    result = reloom.verify(source_for(layout), tmp_path / "out", atol=0, tokens=8)
+    name = next(name for name in MODELS if CASES[name]["layout"] == layout)
+    reloom.convert(checkpoint(name), tmp_path / "out", set=unrecorded(name), check=True)
+    result = reloom.verify(
+        checkpoint(name), tmp_path / "out", for_a={"set": unrecorded(name)}, atol=0, tokens=8
+    )
     assert result.equal, result.as_dict()
     assert (result.a.layout, result.b.layout) == (layout, "hf")
     assert len(result.stages) >= 4

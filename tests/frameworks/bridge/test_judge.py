@@ -56,8 +56,8 @@ def test_what_bridge_wrote_converts_to_equal_tensors(family, release, imported, 
     source, checkpoint = imported(family, release)
     reloom.convert(checkpoint, tmp_path / "back")
     got, wanted = (load_file(folder / "model.safetensors") for folder in (tmp_path / "back", source))
-    if family == "gpt_oss":  # which Bridge always saves in bfloat16
-        wanted = {name: tensor.bfloat16() for name, tensor in wanted.items()}
+    if family == "gpt_oss":  # which Bridge always saves in bfloat16, but for the sinks
+        wanted = {name: t if name.endswith(".sinks") else t.bfloat16() for name, t in wanted.items()}
     torch.testing.assert_close(got, wanted, atol=0, rtol=0)
 
 

@@ -12,6 +12,7 @@ from tests.models import first_output, loaded, saved, token_ids
 
 RECIPES = [*DECODERS, "megatron-bert"]
 TOLERANCE = 2e-5
+SETTINGS = {"gpt_oss": {"swiglu_limit": 7.0}}  # which is a constant in transformers 4's code
 LONGROPE = {
     "head_dim": 6,
     "partial_rotary_factor": 1.0,
@@ -25,7 +26,8 @@ def folder(tmp_path_factory):
     """By way of Megatron and without the report, so that reloom itself composes each config."""
     folder = tmp_path_factory.mktemp("transformers4")
     for recipe in RECIPES:
-        reloom.convert(saved(folder / recipe / "source", recipe), folder / recipe / "run", "megatron")
+        source = saved(folder / recipe / "source", recipe, **SETTINGS.get(recipe, {}))
+        reloom.convert(source, folder / recipe / "run", "megatron")
         (folder / recipe / "run" / "reloom.json").unlink()
         reloom.convert(folder / recipe / "run", folder / recipe / "written")
     reloom.convert(saved(folder / "longrope" / "source", "phi3", **LONGROPE), folder / "longrope" / "written")
