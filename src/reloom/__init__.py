@@ -7,6 +7,7 @@ from reloom.errors import ReloomError
 
 if TYPE_CHECKING:
     from reloom import nn
+    from reloom.converting import convert
     from reloom.fusion import can_fuse, fuse, fusion_report, unfuse
     from reloom.live.load import load
     from reloom.live.load_into import load_into
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from reloom.live.verify import verify
     from reloom.model.model import Model
     from reloom.pipeline.compare.diff import diff
-    from reloom.pipeline.convert import convert
     from reloom.pipeline.report import Report
     from reloom.pipeline.source import open
 
@@ -41,7 +41,7 @@ _HOMES = {
     "Model": "reloom.model.model",
     "Report": "reloom.pipeline.report",
     "can_fuse": "reloom.fusion",
-    "convert": "reloom.pipeline.convert",
+    "convert": "reloom.converting",
     "diff": "reloom.pipeline.compare.diff",
     "fuse": "reloom.fusion",
     "fusion_report": "reloom.fusion",

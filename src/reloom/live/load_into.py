@@ -11,7 +11,7 @@ from torch import nn
 from reloom.errors import ReloomError, some
 from reloom.families.live_names import unwrapped
 from reloom.live.copying import Filling, copy_into, fitted
-from reloom.live.megatron.chunks import chunks_of
+from reloom.live.megatron.chunks import MegatronPart, is_megatron
 from reloom.live.megatron.filling import fill
 from reloom.model.ledger import Remarks
 from reloom.pipeline.integrity import Integrity
@@ -26,6 +26,7 @@ def load_into(
     *,
     from_: str | None = None,
     config: PathLike | None = None,
+    base: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
 ) -> Filling:
@@ -34,11 +35,11 @@ def load_into(
     Each tensor keeps its device and dtype. Only a pooler, heads and buffers may be left; a checkpoint that
     does not fit otherwise is refused, with `ReloomError`, before the module is changed.
 
-    It also fills a Megatron-Core GPT model, or the list of its virtual stages. Every rank must then make the call.
+    It also fills a Megatron-Core model, or the list of its virtual stages. Every rank must then make the call.
     """
-    open_it = partial(open_source, path, from_=from_, config=config, set=set, drop=drop)
-    if chunks := chunks_of(module):
-        filling, remarks = fill(chunks, open_it)
+    open_it = partial(open_source, path, from_=from_, config=config, base=base, set=set, drop=drop)
+    if is_megatron(module):
+        filling, remarks = fill(MegatronPart(module), open_it)
     elif isinstance(module, nn.Module):
         filling, remarks = _fill_module(module, open_it)
     else:

@@ -1,10 +1,11 @@
-"""`reloom.convert`: plan the whole output, then stream it."""
+"""A conversion: plan the whole output, then stream it."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any, Literal, overload
+from functools import partial
+from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.base import Layout, Options
@@ -19,23 +20,13 @@ from reloom.pipeline.replacing import require_replaceable
 from reloom.pipeline.report import Report
 from reloom.pipeline.resuming import open_with_state
 from reloom.pipeline.runs import Export, Iterations, export_saves, require_all_exported
-from reloom.pipeline.source import PathLike, open_source
+from reloom.pipeline.source import PathLike, Source, open_source
 from reloom.storage.location import Location, noting_files
 from reloom.tensor.dtypes import DType, parse_float_dtype
 
+LIVE = "live"  # the layout that a report names for a model in memory
 
-@overload
-def convert(
-    src: PathLike,
-    dst: PathLike,
-    to: str = ...,
-    *,
-    iterations: None = None,
-    watch: Literal[False] = False,
-    **keywords: Any,
-) -> Report: ...
-@overload
-def convert(src: PathLike, dst: PathLike, to: str = ..., **keywords: Any) -> list[Report]: ...
+
 def convert(
     src: PathLike,
     dst: PathLike,
@@ -45,14 +36,7 @@ def convert(
     watch: bool = False,
     **keywords: Any,
 ) -> Report | list[Report]:
-    """Converts the checkpoint at `src` into the folder `dst`, or raises ReloomError and leaves it as it was.
-
-    Either may be an fsspec URL. The keywords are the flags of `reloom convert`: `from_`, `config`, `base`, `set`,
-    `drop`, `dtype`, `optimizer`, `check`, `dry_run`, `overwrite`, `resume`, `workers`, `ray`, and those that each
-    layout declares, such as `tp`. `progress` is called with a step's name, the bytes done and the bytes in all.
-
-    With `iterations` or `watch`, `src` is a run, each save gets a folder in `dst`, and the result is a list.
-    """
+    """`reloom.convert`, for a source that is stored."""
     conversion = Conversion.of(to, **keywords)
     if iterations is None and not watch:
         return conversion.run(src, dst)
@@ -114,21 +98,31 @@ class Conversion:
     def run(self, src: PathLike | Location, dst: PathLike | Location) -> Report:
         destination = destination_at(dst)
         require_apart(destination, Location.of(src))
+        open_it = partial(
+            open_with_state if self.optimizer else open_source,
+            src,
+            from_=self.from_,
+            config=self.config,
+            base=self.base,
+            set=self.set,
+            drop=self.drop,
+            download=not self.dry_run,
+        )
+        return self.write(open_it, destination, partial(_workers, self.workers, self.ray))
+
+    def write(
+        self,
+        open_it: Callable[[], Source],
+        destination: Location,
+        workers: Callable[[], AbstractContextManager[Workers]],
+    ) -> Report:
         with refusing_to_write(destination):
             draft = draft_for(destination)
             # Before any download. Otherwise the journal or the stored report decides.
             if not (self.resume or draft.partial.is_dir()) and draft.is_occupied():
                 require_replaceable(destination, self.overwrite)
         with noting_files():
-            source = (open_with_state if self.optimizer else open_source)(
-                src,
-                from_=self.from_,
-                config=self.config,
-                base=self.base,
-                set=self.set,
-                drop=self.drop,
-                download=not self.dry_run,
-            )
+            source = open_it()
             plan = plan_conversion(source, self.layout, self.options, self.dtype)
         require_apart(destination, source.path, source.files)
         choices = {
@@ -142,7 +136,7 @@ class Conversion:
         plan = plan.reporting(fingerprint=fingerprint(stamps, options))
         if self.dry_run:
             return plan.report
-        with _workers(self.workers, self.ray) as running:
+        with workers() as running:
             return Publication(
                 plan=plan,
                 draft=draft,
@@ -153,6 +147,7 @@ class Conversion:
                 resume=self.resume,
                 workers=running,
                 progress=self.progress or (lambda step, done, total: None),
+                can_resume=source.layout.name != LIVE,
             ).run()
 
     def run_on_saves(

@@ -41,6 +41,7 @@ class Publication:
     resume: bool
     workers: Workers
     progress: Progress
+    can_resume: bool = True  # a model in memory has moved on by then
     _warnings: list[str] = field(default_factory=list)  # that come too late for the stored report
 
     def run(self) -> Report:
@@ -164,7 +165,7 @@ class Publication:
             with refusing_to_write(draft.destination):
                 yield
         except BaseException as error:
-            if type(error) is ReloomError or not draft.journal.jobs:
+            if type(error) is ReloomError or not (draft.journal.jobs and self.can_resume):
                 with suppress(StorageError, OSError):
                     draft.discard()
                 raise

@@ -215,7 +215,9 @@ def _sync_folders(top: Path, names: Iterable[str]) -> None:
 
 def _write_range(path: str, offset: int, on_cluster: bool, blocks: Blocks) -> str:
     if on_cluster and not os.path.exists(path):
-        raise StorageError(f"A Ray worker cannot see {path}. Every node needs SRC and DST at the same paths.")
+        raise StorageError(
+            f"Another machine cannot see {path}. Every node needs the same files at the same paths."
+        )
     with open(path, "r+b") as file:
         file.seek(offset)
         for block in blocks():

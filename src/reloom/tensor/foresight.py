@@ -17,9 +17,7 @@ def reading(things: Callable[[], Iterable[object]]) -> AbstractContextManager[No
 
 def extents(thing: object) -> Iterator[Extent]:
     if isinstance(thing, Stored):
-        steps = [(size - 1) * stride for size, stride in zip(thing.shape, thing.strides, strict=True)]
-        span = (1 + sum(steps)) * thing.dtype.itemsize
-        rows = thing.shape[0] if thing.shape else 1
+        span, rows = thing.span, thing.shape[0] if thing.shape else 1
         if isinstance(file := thing.source, Location) and span - thing.nbytes <= rows * GAP_WORTH_A_REQUEST:
             yield (file.files, file.path), thing.offset, thing.offset + span
     else:

@@ -47,6 +47,11 @@ class Stored(Tensor):
         return (rows, column) if self.strides[1] == 1 else None
 
     @property
+    def span(self) -> int:
+        """The bytes from its first value to its last."""
+        return _span(self.shape, self.strides) * self.dtype.itemsize
+
+    @property
     def _is_dense(self) -> bool:
         dense = dense_strides(self.shape)
         return self.strides == dense or all(
@@ -69,8 +74,7 @@ class Stored(Tensor):
         return Stored(shape, self.dtype, self.source, self.offset, strides)
 
     def fill(self, out: Array) -> None:
-        itemsize = self.dtype.itemsize
-        span = _span(self.shape, self.strides) * itemsize
+        itemsize, span = self.dtype.itemsize, self.span
         if out.flags.c_contiguous and self._is_dense:
             self.source.read_ranges([(self.offset, raw(out))])
             note_read(self.source, self.offset, raw(out))

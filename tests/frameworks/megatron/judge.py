@@ -58,13 +58,15 @@ def megatron_saves(
     return outputs or megatron_outputs(folder, flags, inputs, engine=engine)
 
 
-def megatron_calls(function: str, flags: list[str], *, world_size=None, engine=None, **arguments) -> list:
+def megatron_calls(
+    function: str, flags: list[str], *, world_size=None, engine=None, bert=False, **arguments
+) -> list:
     """What `module:name` returns on each rank, given `arguments`, after `initialize_megatron` with `flags`.
 
     The module is imported in Megatron's environment, where `harness.training.set_up` gives it the model and
     the optimizer. Results are tensors and plain values. Ranks beyond what the flags need are data-parallel.
     """
-    call = {"function": function, "flags": flags, "arguments": arguments}
+    call = {"function": function, "flags": flags, "arguments": arguments, "bert": bert}
     return _worker(NEWEST, flags, engine).call(
         f"{_HARNESS}.jobs:call", world_size or _world_size(flags), **call
     )

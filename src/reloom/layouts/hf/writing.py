@@ -31,7 +31,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             "--config or --set eos_token_id=N settles it."
         )
     roles = {name: roles for name, (_, roles) in named.items()}
-    if recipe := _recipe(options, tensors, config):
+    if recipe := recipe_for(options, tensors, config):
         if model.training:
             raise ReloomError(
                 "A run cannot resume from quantised weights. Leave out --optimizer.", code="usage"
@@ -53,7 +53,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     return Written(model, files, roles)
 
 
-def _recipe(options: Options, tensors: dict[str, Tensor], config: dict[str, Any]) -> Recipe | None:
+def recipe_for(options: Options, tensors: dict[str, Tensor], config: dict[str, Any]) -> Recipe | None:
     if options.like is None:
         return usual_recipe(options.quantize, tensors, config) if options.quantize else None
     recipe = recipe_like(options.like, tensors)

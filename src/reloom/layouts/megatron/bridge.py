@@ -40,9 +40,14 @@ def bridge_args(file: Location) -> dict[str, Any]:
         raise ReloomError(
             f"{file} describes a PEFT run, whose checkpoint holds only an adapter. Merge it first."
         )
+    return model_args(model, file)
+
+
+def model_args(model: dict[str, Any], where: object) -> dict[str, Any]:
+    """From a provider or a model's config, in the form in which Bridge saves it."""
     if isinstance(nested := model.get("transformer"), dict):  # from Bridge 0.8 on
         model = {key: value for key, value in (nested | model).items() if key != "transformer"}
-    provider = _provider(file, model)
+    provider = _provider(where, model)
     args = args_from_config(model, _target(model.get("activation_func")) or "gelu") | {PROVIDER: provider}
     if "scale_factor" in model:  # the Llama 3.1 providers scale in their own code
         args |= {"use_rope_scaling": True, "rope_scaling_factor": args.pop("scale_factor")}
@@ -50,7 +55,7 @@ def bridge_args(file: Location) -> dict[str, Any]:
     return args
 
 
-def _provider(file: Location, model: dict[str, Any]) -> str:
+def _provider(where: object, model: dict[str, Any]) -> str:
     """Its name in PROVIDERS, by its class or, if that is a plain one, by its layer spec."""
     own = _target(model) or "GPTModelProvider"
     specs = {
@@ -61,13 +66,13 @@ def _provider(file: Location, model: dict[str, Any]) -> str:
         name for name, each in PROVIDERS.items() if own in map(_target, (*each.classes, each.with_experts))
     ]
     if not known and not is_plain:
-        raise ReloomError(f"{file}: reloom does not know what the provider {own} computes.")
+        raise ReloomError(f"{where}: reloom does not know what the provider {own} computes.")
     unusual = {key: spec for key, spec in specs.items() if spec not in _PLAIN_SPECS}
     for name in known or [name for name, each in PROVIDERS.items() if not each.classes]:
         if set(unusual.values()) <= set(map(_target, PROVIDERS[name].specs)):
             return name
     key, spec = unusual.popitem()
-    raise ReloomError(f"{file}: reloom does not know what the {key} {spec} computes.")
+    raise ReloomError(f"{where}: reloom does not know what the {key} {spec} computes.")
 
 
 def _target(node: object) -> str:

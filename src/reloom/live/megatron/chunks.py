@@ -1,120 +1,132 @@
-"""What one rank's part of a live Megatron-Core GPT model is, and where it stands among the others."""
+"""One rank's part of a live Megatron-Core model, and where it stands among the others."""
 
-import math
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed, nn
 
 from reloom.errors import ReloomError
-from reloom.layouts.megatron.gathering import Rank
+from reloom.families.settings import Settings
+from reloom.layouts.megatron.gathering import Rank, gather
+from reloom.layouts.megatron.reading import model_from
 from reloom.layouts.megatron.sharding import Ranks
-from reloom.layouts.megatron.spellings import args_from_config
-from reloom.layouts.megatron.tables.positions import LLAMA3
+from reloom.live.holding import Live, Parameter, plain
+from reloom.live.megatron.adapters import Scales, adapters_in, merged
+from reloom.live.megatron.arguments import live_args
+from reloom.live.world import World
+from reloom.model.ledger import Ledger
+from reloom.model.model import Model
+from reloom.model.roles import Kind
+from reloom.tensor.lazy import Tensor
 
-T = TypeVar("T")
+# The groups of Megatron's in which the ranks hold one whole copy of the experts, and of all else.
+_EXPERTS_GROUP, _DENSE_GROUP = "tp_ep_pp", "mp"
 
 
-def chunks_of(thing: object) -> list[Any]:
-    """The virtual stages of a Megatron model, without their DDP and float16 wrappers; none for anything else."""
-    if "megatron.core" not in sys.modules:
-        return []
+def _stages(thing: object) -> list[Any]:
+    return list(thing) if isinstance(thing, list | tuple) else [thing]
+
+
+def _layers_of(wrapped: Any) -> Iterator[Any]:
+    """Its DDP and float16 wrappers, and last the model."""
+    yield wrapped
+    if isinstance(inner := getattr(wrapped, "module", None), nn.Module):
+        yield from _layers_of(inner)
+
+
+def is_megatron(thing: object) -> bool:
+    if "megatron.core" not in sys.modules or not _stages(thing):
+        return False
     base = import_module("megatron.core.transformer.module").MegatronModule
-    chunks: list[Any] = list(thing) if isinstance(thing, list | tuple) else [thing]
-    for number in range(len(chunks)):
-        while isinstance(getattr(chunks[number], "module", None), nn.Module):
-            chunks[number] = chunks[number].module
-    return chunks if all(isinstance(chunk, base) for chunk in chunks) else []
+    return all(isinstance([*_layers_of(stage)][-1], base) for stage in _stages(thing))
 
 
-def from_every_rank(value: T) -> list[T]:
-    values: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values
+class MegatronPart(Live):
+    def __init__(self, model: object) -> None:
+        stages = [list(_layers_of(stage)) for stage in _stages(model)]
+        self._wrappers = [wrapper for layers in stages for wrapper in layers[:-1]]
+        self.chunks = [layers[-1] for layers in stages]
+        self.module, self.world = self.chunks[0], World.of_the_job()
+        # A vision model holds its language model.
+        self.texts = [getattr(chunk, "language_model", chunk) for chunk in self.chunks]
+        self.kind: Kind = "decoder" if hasattr(self.texts[0], "decoder") else "encoder"
 
-
-@contextmanager
-def on_all_ranks() -> Iterator[None]:
-    """A failure in the block on any rank is raised on all, so that none goes on to wait for the others."""
-    try:
-        yield
-    except Exception as failure:
-        from_every_rank((str(failure), getattr(failure, "code", "refused")))
-        raise
-    for rank, failed in enumerate(from_every_rank(None)):
-        if failed:
-            raise ReloomError(f"On rank {rank}: {failed[0]}", code=failed[1])
-
-
-@dataclass(frozen=True)
-class Part:
-    """This rank's part of the model."""
-
-    chunks: Sequence[Any]
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.chunks[0], import_module("megatron.core.models.gpt").GPTModel):
+    def _require_known(self) -> None:
+        if not all(hasattr(getattr(text, self.kind, None), "layers") for text in self.texts):
             raise ReloomError(
-                f"Of Megatron's live models, reloom knows GPTModel, and not {type(self.chunks[0]).__name__}."
+                f"Of Megatron's live models, reloom knows GPT, BERT and hybrids, and not {type(self.module).__name__}."
+            )
+        stages = self.texts[0].config.virtual_pipeline_model_parallel_size or 1
+        if [getattr(text, "vp_stage", None) or 0 for text in self.texts] != list(range(stages)):
+            raise ReloomError(
+                f"The model has {stages} virtual stages. Give the list of all of them, in order."
             )
 
     @property
     def ranks(self) -> Ranks:
-        config = self.chunks[0].config
+        config = self.texts[0].config
         tp = config.tensor_model_parallel_size
         etp = config.expert_tensor_parallel_size or tp
         return Ranks(tp, config.pipeline_model_parallel_size, config.expert_model_parallel_size, etp)
 
     @property
     def stage(self) -> int:
-        return int(import_module("megatron.core.parallel_state").get_pipeline_model_parallel_rank())
+        return self._rank_in("pp")
 
-    def parameters(self) -> dict[tuple[Rank, str], torch.Tensor]:
+    def _rank_in(self, kind: str) -> int:
+        group = getattr(self.texts[0].pg_collection, kind, None)
+        return 0 if group is None else int(group.rank())
+
+    def groups(self) -> Mapping[str, distributed.ProcessGroup]:
+        found = {
+            kind: getattr(self.texts[0].pg_collection, kind, None) for kind in (_DENSE_GROUP, _EXPERTS_GROUP)
+        }
+        return {kind: group for kind, group in found.items() if group is not None}
+
+    def settle(self) -> None:
+        """With `--overlap-param-gather`, a step's new weights are otherwise gathered by the next forward pass."""
+        for wrapper in self._wrappers:
+            if getattr(getattr(wrapper, "ddp_config", None), "overlap_param_gather", False):
+                wrapper.start_param_sync(force_sync=True)
+
+    def parameters(self) -> tuple[dict[Hashable, Parameter], Scales]:
         """By the rank whose part each is, and its name. An expert's tensor-parallel rank is not the others'."""
-        state = import_module("megatron.core.parallel_state")
-        tp, etp = state.get_tensor_model_parallel_rank(), state.get_expert_tensor_parallel_rank()
-        pp, ep = self.stage, state.get_expert_model_parallel_rank()
-        found = {}
+        self._require_known()
+        tp, etp, pp, ep = map(self._rank_in, ("tp", "expt_tp", "pp", "ep"))
+        found: dict[Hashable, Parameter] = {}
+        scales: Scales = {}
         for number, chunk in enumerate(self.chunks):
+            dense, expert = Rank(tp, pp, 0, number), Rank(etp, pp, ep, number)
             for name, value in chunk.state_dict(keep_vars=True).items():
                 if torch.is_tensor(value) and "_extra_state" not in name:
-                    if type(value.data) is not torch.Tensor or value.is_meta:
-                        raise ReloomError(
-                            f"{name} is a {type(value.data).__name__} on {value.device}, and not plain memory."
-                        )
-                    found[Rank(etp if ".experts." in name else tp, pp, ep, number), name] = value.data
-        return found
+                    rank, group = (expert, _EXPERTS_GROUP) if ".experts." in name else (dense, _DENSE_GROUP)
+                    found[rank, name] = Parameter(name, plain(name, value), group)
+            scales |= {(expert if ".experts." in name else dense, name): s for name, s in adapters_in(chunk)}
+        return found, scales
 
     def args(self) -> dict[str, Any]:
         """As a run of this model would record them, with no vocabulary."""
-        model, config = self.chunks[0], self.chunks[0].config
-        fields = {
-            "seq_length": model.max_sequence_length,
-            "share_embeddings_and_output_weights": model.share_embeddings_and_output_weights,
-            "position_embedding_type": model.position_embedding_type,
-            "rotary_base": model.rotary_base,
-            "rotary_percent": model.rotary_percent,
-            **_stretching(model),
-            **vars(config),  # latent attention has its rope here
-        }
-        fields.pop("vocab_size", None)  # a provider of Megatron-Bridge has one, with or without padding
-        return args_from_config(fields, config.activation_func.__name__)
+        return live_args(self.module, self.texts[0])
 
-
-def _stretching(model: Any) -> dict[str, Any]:
-    rope = getattr(model, "rotary_pos_emb", None)
-    linear = {"seq_len_interpolation_factor": getattr(rope, "seq_len_interpolation_factor", None)}
-    if rope is None or not model.rotary_scaling:
-        return linear
-    # The model keeps no factor for llama3's rope, so it is worked out from what became of the slowest frequency.
-    plain = model.rotary_base ** (1 / len(rope.inv_freq) - 1)
-    turns = LLAMA3["original_max_position_embeddings"] * plain / math.tau
-    low, high = LLAMA3["low_freq_factor"], LLAMA3["high_freq_factor"]
-    kept = max(0.0, (turns - low) / (high - low))  # the share of it that is not divided
-    factor = (1 - kept) / (float(rope.inv_freq[-1]) / plain - kept) if kept < 1 else None
-    return linear | {"rope_scaling": True, "rope_scaling_factor": factor and round(factor, 3)}
+    def model(
+        self, tensors: Mapping[Any, Tensor], notes: Sequence[Scales], settings: Settings, ledger: Ledger
+    ) -> Model:
+        if not settings.given:
+            raise ReloomError(
+                "A live model does not know its vocabulary. Name its Hugging Face config with config=."
+            )
+        states: dict[Rank, dict[str, Tensor]] = {}
+        for (rank, name), tensor in tensors.items():
+            states.setdefault(rank, {})[name] = tensor
+        args, scales = self.args(), {key: scale for each in notes for key, scale in each.items()}
+        if (
+            args["position_embedding_type"] != "learned_absolute"
+        ):  # it is then only the length of the run's samples
+            args["max_position_embeddings"] = (
+                settings.stated("max_position_embeddings") or args["max_position_embeddings"]
+            )
+        ledger.add(gather(merged(states, scales, ledger), self.ranks, args.get("num_experts") or 0).tensors)
+        return model_from(args, settings, ledger, self.ranks)

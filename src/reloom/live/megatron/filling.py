@@ -1,10 +1,9 @@
 """Fills a live Megatron model from a checkpoint of any layout. Each rank reads its own part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import distributed
 
 from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.gathering import Rank
@@ -13,7 +12,9 @@ from reloom.layouts.megatron.placement import Placement
 from reloom.layouts.megatron.settings import has_centred_norms, structure_of
 from reloom.layouts.megatron.sharding import Sharding
 from reloom.live.copying import Filling, copy_into, fitted
-from reloom.live.megatron.chunks import Part, from_every_rank, on_all_ranks
+from reloom.live.holding import taken_stock
+from reloom.live.megatron.adapters import ADAPTER
+from reloom.live.megatron.chunks import MegatronPart
 from reloom.model.differences import describe_losses, differences
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales, recentred
@@ -24,46 +25,68 @@ from reloom.pipeline.source import Source
 from reloom.tensor.lazy import Tensor
 
 
-def fill(chunks: Sequence[Any], open_it: Callable[[], Source]) -> tuple[Filling, list[str]]:
+def fill(part: MegatronPart, open_it: Callable[[], Source]) -> tuple[Filling, list[str]]:
     """With the warnings. A refusal that the plan shows comes before any rank is changed."""
-    with on_all_ranks():
-        part = Part(chunks)
-        live = part.parameters()
-    sharding = _sharding(part)
-    is_local = not any(from_every_rank(any(".layer_norm_" in name for _, name in live)))
-    with on_all_ranks():
+    values: Mapping[Any, torch.Tensor] = taken_stock(part)[0]
+    live = {key: each for key, each in values.items() if ADAPTER not in key[1]}
+    layers = _layers(part)
+    is_local = not any(part.world.from_every_rank(any(".layer_norm_" in name for _, name in live)))
+    with part.world.agreeing():
         source = open_it()
         structure = _as_built(source.model, part)
         model = recentred(source.model, norm_scales(source.model) if has_centred_norms(part.args()) else ())
         copies = {
             key: fitted(key[1], tensor, live[key])
-            for key, tensor in _cut(model, structure, sharding, is_local, live).items()
+            for key, tensor in _cut(
+                model, structure, _sharding(part, layers, structure), is_local, live
+            ).items()
         }
-        if distributed.get_rank() == 0:
+        if part.world.rank == 0:
             Integrity(source).before()
-    with on_all_ranks():
+    with part.world.agreeing():
         for key, tensor in copies.items():
             copy_into(tensor, live[key])
         source.require_unchanged()
     unused = (name for role in model.weights if role not in structure.slots for name in model.origins[role])
-    return Filling([name for _, name in copies], [], list(dict.fromkeys(unused))), source.ledger.warnings
+    left = [key[1] for key in values if key not in live]
+    return Filling([name for _, name in copies], left, list(dict.fromkeys(unused))), source.ledger.warnings
 
 
-def _sharding(part: Part) -> Sharding:
-    own = {(number, part.stage): len(chunk.decoder.layers) for number, chunk in enumerate(part.chunks)}
-    layers = {stage: count for counts in from_every_rank(own) for stage, count in counts.items()}
-    ranks = part.ranks
+def _layers(part: MegatronPart) -> tuple[int, ...]:
+    """Of each stage, in the model's order."""
+    own = {
+        (number, part.stage): len(getattr(text, part.kind).layers) for number, text in enumerate(part.texts)
+    }
+    layers = {stage: count for counts in part.world.from_every_rank(own) for stage, count in counts.items()}
+    return tuple(layers[stage] for stage in sorted(layers))
+
+
+def _sharding(part: MegatronPart, layers: tuple[int, ...], structure: Structure) -> Sharding:
+    ranks, each = (
+        part.ranks,
+        sum(layers) // structure["layers"],
+    )  # a hybrid may have two for each of the model's
+    if any(count % each for count in layers):
+        raise ReloomError(
+            "A pipeline stage of the live model ends between a layer's mixer and its feed-forward block."
+        )
     return Sharding(
-        ranks.tp, ranks.pp, ranks.ep, ranks.etp, len(part.chunks), tuple(layers[s] for s in sorted(layers))
+        ranks.tp, ranks.pp, ranks.ep, ranks.etp, len(part.chunks), tuple(count // each for count in layers)
     )
 
 
-def _as_built(model: Model, part: Part) -> Structure:
+def _as_built(model: Model, part: MegatronPart) -> Structure:
     """The source's structure, with the live model's padding, and without prediction layers that it leaves out."""
-    stored, rows = model.described("a live Megatron model"), part.chunks[0].vocab_size
-    live = structure_of(part.args(), "decoder", min(rows, stored["vocab_size"])).changed(
+    stored, rows = model.described("a live Megatron model"), part.texts[0].vocab_size
+    live = structure_of(part.args(), part.kind, min(rows, stored["vocab_size"])).changed(
         parts=frozenset(["lm_head"])
     )
+    if part.kind == "encoder":  # its pooler and its second head are a choice of the run's
+        parts = stored.parts if part.texts[0].add_binary_head else stored.parts & live.parts
+        stored, live = (
+            stored.changed(parts=parts),
+            live.changed(parts=parts, token_types=stored["token_types"]),
+        )
     stored = stored.changed(prediction_layers=min(stored["prediction_layers"], live["prediction_layers"]))
     if losses := differences(stored, live):
         raise ReloomError(

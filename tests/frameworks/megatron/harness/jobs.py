@@ -35,8 +35,8 @@ def save(flags, inputs, seed, bert):
     return run_pipeline(chunks, inputs) if chunks[0].config.params_dtype == torch.float32 else None
 
 
-def call(function, flags, arguments):
-    start(flags)
+def call(function, flags, arguments, bert):
+    start(flags, bert=bert)
     return pkgutil.resolve_name(function)(**arguments)
 
 
