@@ -41,7 +41,11 @@ class _SplitSchema(Schema):
 
 
 def schema(
-    structure: Structure, is_local: bool = True, is_dist: bool = False, is_plain: bool = False
+    structure: Structure,
+    is_local: bool = True,
+    is_dist: bool = False,
+    is_plain: bool = False,
+    is_split: bool = False,
 ) -> Schema:
     """With `is_plain`, the text tower has the names that `in_plain_form` gives it."""
     provider, naming = (
@@ -49,7 +53,7 @@ def schema(
         Naming(is_local, is_dist, structure.has(LatentAttention)),
     )
     is_split, prefix = (
-        provider.is_split and not is_plain,
+        (is_split or provider.is_split) and not is_plain,
         LANGUAGE_MODEL if provider.tower and not is_plain else "",
     )
     rules = _rules(structure.kind, tables_for(structure), naming, is_split)

@@ -41,11 +41,12 @@ class Placement:
     is_dist: bool = False
     is_grouped: bool = False  # all of a rank's experts are one module
     is_plain: bool = False  # the names are those that `in_plain_form` gives a run that is read
+    has_split_layers: bool = False  # two for each of the model's, even if its provider does not say so
 
     @cached_property
     def bindings(self) -> list[Binding]:
         """Each tensor of the whole model."""
-        return schema(self.structure, self.is_local, self.is_dist, self.is_plain).bind(
+        return schema(self.structure, self.is_local, self.is_dist, self.is_plain, self._is_split).bind(
             self.structure, "megatron"
         )
 
@@ -158,7 +159,7 @@ class Placement:
 
     @cached_property
     def _is_split(self) -> bool:
-        return BY_TOWER[self.structure["vision"]].is_split and not self.is_plain
+        return (self.has_split_layers or BY_TOWER[self.structure["vision"]].is_split) and not self.is_plain
 
     def _copies(self, places: list[Place]) -> Iterator[Place]:
         if self.ranks.pp > 1:
