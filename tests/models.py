@@ -148,6 +148,19 @@ def _vision(stem, text, tower, sections=(), **top):
 
 _MINISTRAL = _HEADS | {"model_type": "ministral3", "max_position_embeddings": 32}
 _MINISTRAL |= {"rope_parameters": YARN | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3}}
+_EXAONE = _HEADS | {"sliding_window": 5, "sliding_window_pattern": 3}
+_MIMO = {key: _HEADS[key] for key in _HEADS if key != "rope_theta"} | {"v_head_dim": 6, "sliding_window": 5}
+_MIMO |= {
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "num_attention_heads": 8,
+}
+_MIMO["layer_types"] = ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]
+_MIMO["rope_parameters"] = {
+    kind: {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": 0.5}
+    for kind, theta in (("full_attention", 5000.0), ("sliding_attention", 300.0))
+}
 _DEEPSTACK = _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
 _WIDE = {"head_dim": 24}
 
@@ -158,6 +171,14 @@ BRIDGE_RECIPES = {
         "MiniMaxM2ForCausalLM",
         _HEADS | {"num_local_experts": 6, "num_experts_per_tok": 2, "rotary_dim": 4},
     ),
+    "exaone4": ("Exaone4ForCausalLM", _EXAONE | {"rms_norm_eps": 1e-5}),  # as with Gemma's norms
+    "ernie4_5_moe": (
+        "Ernie4_5_MoeForCausalLM",
+        _HEADS
+        | {"moe_num_experts": 6, "moe_k": 2, "moe_intermediate_size": 20, "moe_num_shared_experts": 3}
+        | {"moe_layer_start_index": 2, "rope_theta": 5e5},  # Bridge's import fixes the latter
+    ),
+    "mimo_v2_flash": ("MiMoV2FlashForCausalLM", _MIMO),
     "gemma": ("GemmaForCausalLM", _HEADS),
     "gemma2": ("Gemma2ForCausalLM", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3_text": ("Gemma3ForCausalLM", _GEMMA3),
@@ -236,8 +257,30 @@ MEGATRON_RECIPES = {
     "seed_oss": ("SeedOssForCausalLM", _HEADS),
     "ernie4_5": ("Ernie4_5ForCausalLM", _HEADS),
     "gpt_neox": ("GPTNeoXForCausalLM", _NEOX | {"use_parallel_residual": False}),
+    "ministral3": (
+        "Ministral3ForCausalLM",
+        _HEADS | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.0}},
+    ),
+    "exaone_moe": (
+        "ExaoneMoeForCausalLM",
+        _EXAONE
+        | _FEW_EXPERTS
+        | {"num_experts": 12, "num_experts_per_tok": 4, "n_group": 3, "topk_group": 2}
+        | {"num_shared_experts": 3},
+    ),
+    "sarvam_moe": (
+        "Glm4MoeForCausalLM",
+        _HEADS | _GROUPED_MOE | {"model_type": "sarvam_moe", "partial_rotary_factor": 0.5},
+    ),
+    "sarvam_mla": ("DeepseekV3ForCausalLM", _LATENT | {"model_type": "sarvam_mla", "q_lora_rank": 18}),
 }
 MORE_RECIPES = MEGATRON_RECIPES | BRIDGE_RECIPES
+# transformers lacks these. Each has the recipe that has its names and computes the same, and its own class.
+AS_ANOTHER = {
+    "mimo": ("qwen2", "MiMoForCausalLM"),
+    "bailing_moe_v2": ("sarvam_moe", "BailingMoeV2ForCausalLM"),
+    "bailing_moe": ("sarvam_moe", "BailingMoeV2ForCausalLM"),
+}
 
 
 def build(recipe, class_name=None, **settings):
@@ -252,9 +295,11 @@ def build(recipe, class_name=None, **settings):
     return model
 
 
-def randomised(class_name, **settings):
+def randomised(class_name, model_type=None, **settings):
+    """`model_type` names a family that transformers runs with the classes of another."""
     model_class = getattr(transformers, class_name)
-    config = model_class.config_class(**copy.deepcopy(settings))
+    config_class = transformers.CONFIG_MAPPING[model_type] if model_type else model_class.config_class
+    config = config_class(**copy.deepcopy(settings))
     config._experts_implementation = "eager"
     model = model_class(config).eval()
     generator = torch.Generator().manual_seed(0)
@@ -268,6 +313,8 @@ def randomised(class_name, **settings):
 def saved(folder, recipe, class_name=None, **settings):
     if recipe == "kimi_k2":
         return as_kimi(saved(folder, "deepseek_v3", class_name, rope_scaling=KIMI_YARN, **settings))
+    if recipe in AS_ANOTHER:
+        return _as_another(saved(folder, AS_ANOTHER[recipe][0], class_name, **settings), recipe)
     build(recipe, class_name, **settings).save_pretrained(folder)
     return folder
 
@@ -283,11 +330,20 @@ def as_kimi(folder):
     return folder
 
 
+def _as_another(folder, model_type):
+    config = json.loads((folder / "config.json").read_text())
+    for key, own in (("n_routed_experts", "num_experts"), ("n_shared_experts", "num_shared_experts")):
+        config |= {own: config.pop(key)} if key in config else {}
+    config |= {"model_type": model_type, "architectures": [AS_ANOTHER[model_type][1]]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def loaded(folder):
     """The class that config.json names, which must find every tensor and no other."""
     config = transformers.AutoConfig.from_pretrained(folder)
     model, info = getattr(transformers, config.architectures[0]).from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not any(info.values()), info
     return model.eval()

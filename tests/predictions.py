@@ -1,23 +1,46 @@
-"""Gives a saved Qwen3.5 the prediction layer that the published ones have and transformers does not build."""
+"""Gives a saved model the prediction layer that the published ones have and transformers does not build."""
 
 import re
 
 import torch
 
-from tests.files import editing_json, editing_tensors
+from tests.files import config_of, editing_json, editing_tensors
+
+_QWEN = ("mtp.", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), "fc")
+_DEEPSEEK = (("enorm", "hnorm", "final_layernorm"), "eh_proj")
+_COUNT = {"num_nextn_predict_layers": 1}
+# Its prefix; the layers whose attention and feed-forward block it resembles; the prefix, norms and projection of what
+# it has beside those; and its keys in the config.
+_FORMS = {
+    "qwen3_5_moe": ("mtp.layers.0.", 3, 3, *_QWEN, {"mtp_num_hidden_layers": 1}),
+    "exaone_moe": ("mtp.layers.0.", 3, 0, *_QWEN, _COUNT),
+    "mimo": (
+        *("model.mtp_layers.0.", 3, 3, "model.mtp_layers.0."),
+        *(("token_layernorm", "hidden_layernorm", "final_layernorm"), "input_proj", _COUNT),
+    ),
+    "mimo_v2_flash": ("model.mtp.layers.0.", 1, 0, "model.mtp.layers.0.", *_DEEPSEEK, {}),
+    "bailing_moe_v2": ("model.layers.4.", 3, 3, "model.layers.4.", *_DEEPSEEK, _COUNT),
+}
 
 
 def with_prediction_layer(folder):
-    generator = torch.Generator().manual_seed(3)
+    model_type, generator = config_of(folder)["model_type"], torch.Generator().manual_seed(3)
+    prefix, attention, feed, outer, norms, projection, keys = _FORMS[model_type]
     with editing_tensors(folder) as tensors:
-        inner = {
-            re.sub(r".*layers\.3\.", "layers.0.", name): t.shape
+        shapes = {
+            re.sub(r".*layers\.\d\.", prefix, name): t.shape
             for name, t in tensors.items()
-            if ".layers.3." in name
+            if f".layers.{feed if '.mlp.' in name else attention}." in name
         }
-        norms = {f"{name}.weight": (24,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
-        for name, shape in sorted((inner | norms | {"fc.weight": (24, 48)}).items()):
-            tensors[f"mtp.{name}"] = torch.randn(shape, generator=generator) * 0.2
+        if model_type == "mimo_v2_flash":
+            shapes[f"{prefix}pre_mlp_layernorm.weight"] = shapes.pop(
+                f"{prefix}post_attention_layernorm.weight"
+            )
+        shapes |= {f"{outer}{name}.weight": (24,) for name in norms} | {
+            f"{outer}{projection}.weight": (24, 48)
+        }
+        for name, shape in sorted(shapes.items()):
+            tensors[name] = torch.randn(shape, generator=generator) * 0.2
     with editing_json(folder / "config.json") as config:
-        config.get("text_config", config)["mtp_num_hidden_layers"] = 1
+        config.get("text_config", config).update(keys)
     return folder

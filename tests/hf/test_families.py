@@ -12,8 +12,9 @@ from reloom.families import FAMILIES
 from reloom.model.differences import differences
 from reloom.model.vision import TOWERS
 from tests.files import assert_same_tensors, tensors_in
-from tests.models import MORE_RECIPES, RECIPES, build, first_output, loaded, saved
+from tests.models import AS_ANOTHER, MORE_RECIPES, RECIPES, build, first_output, loaded, saved
 
+IN_TRANSFORMERS = [model_type for model_type in FAMILIES if model_type not in AS_ANOTHER]
 HEADS = [(recipe, name) for recipe in ("llama", "gpt2", "bert") for name in FAMILIES[recipe].classes]
 
 # Keys that act only in training or generation, or that are decided from the tensors.
@@ -34,6 +35,7 @@ _UNREAD = {
 _UNREAD |= {"moe_shared_expert_overlap", "num_nextn_predict_layers", "mtp_layers_block_type"}
 IGNORED_BY_ITS_CODE = {
     "gpt_oss": {"hidden_act"},
+    "ernie4_5_moe": {"num_mtp_layers"},  # whose tensors do not fit the table
     "gpt_neox": {"is_decoder"},
     "hy_v3": {"enable_moe_fp32_combine"},  # a precision
     # The last two add or remove tensors, which then do not fit the table.
@@ -85,6 +87,10 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
         "qwen2_5_vl",
         "qwen3_vl_moe",
         "mistral3",
+        "ernie4_5_moe",
+        "exaone_moe",
+        "mimo_v2_flash",
+        "sarvam_moe",
     ],
 )
 def test_a_model_whose_names_in_memory_differ_is_filled(recipe, hf_folder):
@@ -118,7 +124,7 @@ def own_fields(config_class):
     return {field.name for field in dataclasses.fields(config_class)} - inherited
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
 def test_no_setting_of_transformers_is_overlooked(model_type):
     family = FAMILIES[model_type]
     unmapped = own_fields(config_class(model_type)) - family.keys
@@ -133,7 +139,7 @@ def test_no_setting_of_transformers_is_overlooked(model_type):
     assert [key for key in unmapped if not NOT_ARITHMETIC.fullmatch(key)] == []
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
 def test_an_absent_key_means_what_it_means_to_transformers(model_type):
     family, complete = FAMILIES[model_type], complete_config(model_type)
     wanted, compared = family.structure(complete), 0

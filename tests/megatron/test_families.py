@@ -11,15 +11,16 @@ from reloom.tensor.computed import affine
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Zeros, stack
 from tests.files import assert_same_tensors, config_of, editing_json, editing_tensors, tensors_in
-from tests.megatron.runs import FORMATS, assert_holds, editing_file, set_args, written
-from tests.models import MORE_RECIPES, first_output, loaded
+from tests.megatron.runs import FORMATS, assert_holds, editing_file, rank_state, set_args, written
+from tests.models import AS_ANOTHER, MORE_RECIPES, YARN, first_output, loaded, saved
 from tests.predictions import with_prediction_layer
 from tests.released.fingerprints import recorded
 
 # Megatron's args do not tell these from an earlier family, which computes the same.
-READ_AS_ANOTHER = {"hy_v3", "qwen3_5_moe_text"}
+READ_AS_ANOTHER = {"hy_v3", "qwen3_5_moe_text", "sarvam_moe", "sarvam_mla"}
 # One for each block or tower that is cut between ranks in a way of its own.
 CUT_ANEW = ["glm_moe_dsa", "nemotron_h-latent", "minimax_m2", "gemma3", "qwen3_vl_moe", "qwen3_5", "mistral3"]
+_GROWING = YARN | {"rope_theta": 5000.0, "llama_4_scaling_beta": 0.1}
 
 
 def as_written(source):
@@ -54,6 +55,12 @@ def test_the_checkpoint_alone_gives_the_model_back(recipe, to, hf_folder):
         ("glm_moe_dsa", {"indexer_rope_interleave": False}, "indexer_rope_interleave"),
         ("gemma2", {"layer_types": ["full_attention", "sliding_attention"] * 2}, "window"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "logit_cap is 30.0"),
+        ("ministral3", {"rope_parameters": _GROWING}, "query_growth is 0.1"),
+        ("exaone4", {"sliding_windows": [5, 5, 0, 7]}, "transformers ignores sliding_windows"),
+        ("exaone_moe", {"swiglu_limits": [0, 0, 7, 7]}, "swiglu_limits"),
+        ("mimo_v2_flash", {"swa_rope_theta": 7.0}, "transformers ignores swa_rope_theta"),
+        ("ernie4_5_moe", {"moe_norm_min": 0.5}, "moe_norm_min"),
+        ("bailing_moe_v2", {"score_function": "softmax"}, "score_function"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("gpt_neox", {"use_parallel_residual": True}, "use_parallel_residual"),
         ("nemotron_h", {"layer_norm_epsilon": 1e-6}, "mamba_norm_eps is 1e-06, but would become 1e-05"),
@@ -77,7 +84,7 @@ def test_a_hybrid_of_other_layers_is_refused(pattern, hf_folder):
 
 
 def test_every_recipe_is_recorded():
-    assert {*MORE_RECIPES, "kimi_k2"} - recorded("judged.json").keys() == set()
+    assert {*MORE_RECIPES, *AS_ANOTHER, "kimi_k2"} - recorded("judged.json").keys() == set()
 
 
 def test_a_model_that_only_bridge_builds_is_written_for_it(hf_folder, tmp_path):
@@ -89,7 +96,9 @@ def test_a_model_that_only_bridge_builds_is_written_for_it(hf_folder, tmp_path):
             reloom.convert(source, tmp_path / "other", "megatron", **options)
 
 
-@pytest.mark.parametrize("recipe", ["minimax_m2", "gemma3", "qwen3_5", "mistral3"])
+@pytest.mark.parametrize(
+    "recipe", ["minimax_m2", "gemma3", "qwen3_5", "mistral3", "mimo_v2_flash", "ernie4_5_moe"]
+)
 def test_its_run_config_alone_gives_the_model_back(recipe, hf_folder):
     run = written(source := hf_folder(recipe), "megatron", pad_vocab_multiple=1)
     with editing_file(run / "iter_0000000" / "common.pt") as common:
@@ -195,3 +204,40 @@ def test_interleaved_experts_are_read_only_as_weights_that_0_21_saved():
     newer = older | {"rmsnorm_weight_decay_mult": 1.0}
     cases = [(newer, Ledger()), (newer, Ledger(optimizer=True)), (older, Ledger())]
     assert [in_plain_form(*case)["moe_mlp_glu_interleave_size"] for case in cases] == [None, 4, 4]
+
+
+@pytest.mark.parametrize("recipe", ["exaone_moe", "mimo", "mimo_v2_flash", "bailing_moe_v2"])
+def test_a_prediction_layer_of_another_form_comes_back(recipe, hf_folder):
+    source = with_prediction_layer(hf_folder(recipe))
+    assert_holds(written(source, tp=2), source, set={"model_type": recipe})
+
+
+def test_mimos_projection_takes_the_embedding_first_in_megatron(hf_folder):
+    source = with_prediction_layer(hf_folder("mimo"))
+    hidden, embedding = tensors_in(source)["model.mtp_layers.0.input_proj.weight"].chunk(2, 1)
+    stored = rank_state(written(source), "00")["mtp.layers.0.eh_proj.weight"]
+    assert torch.equal(stored, torch.cat([embedding, hidden], 1))
+
+
+def test_ernies_experts_may_skip_layers_and_end_early(tmp_path):
+    settings = {"num_hidden_layers": 6, "moe_layer_start_index": 0, "moe_layer_interval": 2}
+    source = saved(
+        tmp_path / "hf", "ernie4_5_moe", **settings, moe_layer_end_index=4, moe_num_shared_experts=0
+    )
+    assert_holds(written(source, "megatron"), source)
+    assert torch.equal(first_output(loaded(tmp_path / "back")), first_output(loaded(source)))
+
+
+def test_a_provider_that_keeps_groups_whole_refuses_more_ranks(hf_folder):
+    with pytest.raises(reloom.ReloomError, match="--tp 4 does not divide a layer's 2 key/value heads"):
+        written(hf_folder("mimo_v2_flash"), tp=4)
+
+
+@pytest.mark.parametrize("consumer", ["bridge", "ms-swift"])
+def test_a_classifier_is_written_for_those_that_build_its_head(consumer, tmp_path):
+    source = saved(tmp_path / "hf", "llama-tied", "LlamaForSequenceClassification", num_labels=3)
+    report = reloom.convert(source, tmp_path / "run", "megatron", for_=consumer, tp=2, pp=2, check=True)
+    assert any("score.weight becomes the output_layer" in warning for warning in report.warnings)
+    assert_holds(tmp_path / "run", source)
+    with pytest.raises(reloom.ReloomError, match="--for bridge or --for ms-swift"):
+        reloom.convert(source, tmp_path / "other", "megatron", for_="verl")

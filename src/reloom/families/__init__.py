@@ -1,12 +1,16 @@
 """Each family's Hugging Face names and config keys."""
 
 from reloom.families import (
+    bailing,
     bert,
     deepseek,
     deepseek_v2,
     deepseek_v32,
     ernie,
     ernie4_5,
+    ernie4_5_moe,
+    exaone4,
+    exaone_moe,
     gemma,
     gemma3,
     glm4_moe_lite,
@@ -17,7 +21,10 @@ from reloom.families import (
     hy_v3,
     kimi_k2,
     llama,
+    mimo,
+    mimo_v2_flash,
     minimax_m2,
+    ministral3,
     mistral3,
     mixtral,
     nemotron,
@@ -29,6 +36,7 @@ from reloom.families import (
     qwen3_next,
     qwen_vl,
     roberta_prelayernorm,
+    sarvam,
     seed_oss,
     smollm3,
     t5,
@@ -89,6 +97,16 @@ _OTHERS = (
     qwen_vl.QWEN3_5_MOE,
     glm4v_moe.GLM4V_MOE,
     mistral3.MISTRAL3,
+    ministral3.MINISTRAL3,
+    exaone4.EXAONE4,
+    exaone_moe.EXAONE_MOE,
+    mimo.MIMO,
+    mimo_v2_flash.MIMO_V2_FLASH,
+    ernie4_5_moe.ERNIE4_5_MOE,
+    sarvam.SARVAM_MOE,
+    sarvam.SARVAM_MLA,
+    bailing.BAILING_MOE_V2,
+    bailing.BAILING_MOE,
 )
 
 # Where several can express a model, the earliest is chosen. So a new family goes last.

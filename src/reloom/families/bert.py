@@ -46,7 +46,7 @@ _BASE = [
     Rule("pooler.dense", "pooler"),
 ]
 
-_HEADS = [
+HEADS = [
     Rule("cls.predictions.transform.dense", "lm_head.transform"),
     Rule("cls.predictions.transform.LayerNorm", "lm_head.norm"),
     Rule("cls.predictions.decoder.weight", "lm_head.output.weight"),
@@ -81,7 +81,7 @@ def bert_family(
         },
         fixed={"kind": "encoder", "norm": "layer", "positions": "learned", **DENSE, **BIASES, **fixed},
         settings=[*SETTINGS, *settings],
-        schema=Schema(*within(prefix, "", [*_BASE, *base]), *_HEADS),
+        schema=Schema(*within(prefix, "", [*_BASE, *base]), *HEADS),
         stale=["*embeddings.position_ids", "*embeddings.token_type_ids"],
     )
 

@@ -50,6 +50,12 @@ _LAYER = [
     Rule("linear_attn.norm", "delta.output_norm"),
     Rule("linear_attn.out_proj", "delta.output"),
 ]
+PREDICTION = [
+    Rule("mtp.pre_fc_norm_embedding", "predictions.{}.prediction.embedding_norm"),
+    Rule("mtp.pre_fc_norm_hidden", "predictions.{}.prediction.hidden_norm"),
+    Rule("mtp.fc", "predictions.{}.prediction.projection"),
+    Rule("mtp.norm", "predictions.{}.prediction.final_norm"),
+]
 
 
 def family(
@@ -62,12 +68,7 @@ def family(
         [*_SETTINGS, *settings],
         [*_LAYER, *layer],
         predictions="mtp.layers.{}.",
-        outside=[
-            Rule("mtp.pre_fc_norm_embedding", "predictions.{}.prediction.embedding_norm"),
-            Rule("mtp.pre_fc_norm_hidden", "predictions.{}.prediction.hidden_norm"),
-            Rule("mtp.fc", "predictions.{}.prediction.projection"),
-            Rule("mtp.norm", "predictions.{}.prediction.final_norm"),
-        ],
+        outside=PREDICTION,
         # All but the norm of DeltaNet's output.
         centred=["*.norm.weight", "*final_norm.weight", "*.attention.*", "*.prediction.*"],
         prediction_mixer=Attention,

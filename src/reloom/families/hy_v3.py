@@ -1,6 +1,7 @@
 """Tencent's Hy3."""
 
 from reloom.families.decoder import MLP, decoder_family
+from reloom.families.latent import PREDICTION_INPUTS
 from reloom.families.live_names import FUSED_EXPERTS
 from reloom.families.mixtures import mlp_layer_types, shared_experts
 from reloom.families.qwen import ATTENTION_BIAS
@@ -26,9 +27,7 @@ HY_V3 = decoder_family(
         Rule("mlp.router.gate", "moe.router"),
         Rule("mlp.expert_bias", "moe.selection.bias"),
         *within("mlp.shared_mlp.", "moe.shared.", MLP),
-        Rule("enorm", "prediction.embedding_norm"),
-        Rule("hnorm", "prediction.hidden_norm"),
-        Rule("eh_proj", "prediction.projection"),
+        *PREDICTION_INPUTS,
         Rule("final_layernorm", "prediction.final_norm"),
     ],
     live=[

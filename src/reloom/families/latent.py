@@ -15,12 +15,15 @@ from reloom.model.structure import Structure
 
 NORM_EPS = 1e-6  # of the latents in transformers, whatever rms_norm_eps says
 
-EXPERTS_AND_PREDICTION = [
-    Rule("mlp.gate.e_score_correction_bias", "moe.selection.bias"),
-    *within("mlp.shared_experts.", "moe.shared.", MLP),
+PREDICTION_INPUTS = [
     Rule("enorm", "prediction.embedding_norm"),
     Rule("hnorm", "prediction.hidden_norm"),
     Rule("eh_proj", "prediction.projection"),
+]
+EXPERTS_AND_PREDICTION = [
+    Rule("mlp.gate.e_score_correction_bias", "moe.selection.bias"),
+    *within("mlp.shared_experts.", "moe.shared.", MLP),
+    *PREDICTION_INPUTS,
     Rule("shared_head.norm", "prediction.final_norm"),
 ]
 COPIES = {"model.layers.{}.embed_tokens.weight": WORDS, "model.layers.{}.shared_head.head.weight": OUTPUT}

@@ -57,16 +57,16 @@ def mlp_layer_types(dense_layers: int, obeys_count: bool = True) -> Setting:
     return Derived((key, *count.keys), read, write)
 
 
-def shared_experts(key: str, default: int) -> Setting:
-    """Counted in experts of the usual size."""
+def shared_experts(key: str, default: int, also: str = "", may_lack: bool = False) -> Setting:
+    """Counted in experts of the usual size. `also` is another spelling of the key, which is only read."""
 
     def read(config: Config, fields: Fields) -> Fields:
-        if not (count := setting({key: default, **config}, key, int, 0)):
+        if not (count := setting({key: config.get(also, default), **config}, key, int, 0)) and not may_lack:
             raise ReloomError(f"transformers builds this family with at least one of {key}.")
         return {"shared_expert_size": count * fields["expert_size"]}
 
     return Derived(
-        (key,),
+        (key, also) if also else (key,),
         read,
         lambda structure: {key: structure["shared_expert_size"] // (structure["expert_size"] or 1)},
     )

@@ -59,7 +59,7 @@ def experts(normalised: bool) -> list[Setting]:
     ]
 
 
-_LATER_LAYERS_SLIDE = window_switch(lambda layer, limit: layer >= limit)
+LATER_LAYERS_SLIDE = window_switch(lambda layer, limit: layer >= limit)
 ATTENTION_BIAS = Key("attention_bias", "qkv_bias", "attention_output_bias", default=False)
 SHARED_EXPERT = [
     *within("mlp.shared_expert.", "moe.shared.", MLP),
@@ -67,13 +67,13 @@ SHARED_EXPERT = [
 ]
 
 QWEN2 = decoder_family(
-    "qwen2", "Qwen2", [_LATER_LAYERS_SLIDE], defaults={"num_key_value_heads": 32}, qkv_bias=True
+    "qwen2", "Qwen2", [LATER_LAYERS_SLIDE], defaults={"num_key_value_heads": 32}, qkv_bias=True
 )
 
 QWEN3 = decoder_family(
     "qwen3",
     "Qwen3",
-    settings=[_LATER_LAYERS_SLIDE, ATTENTION_BIAS],
+    settings=[LATER_LAYERS_SLIDE, ATTENTION_BIAS],
     defaults={"num_key_value_heads": 32, "head_dim": 128},
     qk_norm=True,
 )

@@ -13,6 +13,12 @@ from reloom.model.structure import Structure
 from reloom.model.vision import TOWERS, VISION
 from reloom.model.vision_settings import section, vision_settings
 
+# As `stored`, for the families whose checkpoints hold a whole language model with its head.
+OLDER_NAMES = {
+    "model.language_model.": "language_model.model.",
+    "lm_head": "language_model.lm_head",
+    "model.": "",
+}
 _TIED = "tie_word_embeddings"
 _IN_MEMORY = "model.language_model."
 _OF_BOTH = ("bos_token_id", "eos_token_id", "pad_token_id", "attention_dropout")

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from reloom.model.blocks.base import declaration
-from reloom.model.layering import PLACES, PerLayer
+from reloom.model.layering import PLACES, PREDICTED, PerLayer
 from reloom.model.rope import effective_scaling
 from reloom.model.structure import Structure
 
@@ -47,7 +47,7 @@ def _plain(name: str, value: Any) -> Any:
 
 
 def _value(settings: Mapping[str, Any], name: str) -> Any:
-    if name in settings or name.removeprefix("prediction_") in PLACES:
+    if name in settings or name in PLACES or name.startswith(PREDICTED):
         return settings.get(name)
     return declaration(name).default
 

@@ -1,7 +1,7 @@
 """Between a tower's layers and named settings, of which any may differ from layer to layer.
 
 The settings `mixer` and `feed` hold the kind of each of a layer's two blocks, or None where it lacks one. A prediction
-layer is built like the last layer, but where `prediction_mixer` or `prediction_feed` says otherwise.
+layer is built like the last layer, but where a setting such as `prediction_feed` or `prediction_window` says otherwise.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +17,7 @@ from reloom.model.blocks.mlp import FeedForward, Mlp
 from reloom.model.blocks.prediction import Prediction
 from reloom.model.tower import Layer, Tower
 
+PREDICTED = "prediction_"  # goes before the name of a setting that a prediction layer has its own value of
 PLACES = ("mixer", "feed")
 # The mixer and feed of a layer that is a single block, by its symbol in both Megatron's and transformers' patterns.
 _SINGLE_BLOCKS = {"M": (Mamba2, None), "*": (Attention, None), "-": (None, Mlp), "E": (None, Experts)}
@@ -86,8 +87,8 @@ def predictions_of(settings: Mapping[str, Any], count: int) -> tuple[Layer, ...]
     # It runs apart from the layers, so it has none to borrow an index from.
     last = in_layer(settings, settings["layers"] - 1)
     last["index_borrowed"] = False
-    kinds = [last.get(f"prediction_{place}", last[place]) for place in PLACES]
-    return (tuple(kind.of(last) for kind in (*kinds, Prediction) if kind),) * count
+    last |= {name.removeprefix(PREDICTED): last[name] for name in last if name.startswith(PREDICTED)}
+    return (tuple(kind.of(last) for kind in (last["mixer"], last["feed"], Prediction) if kind),) * count
 
 
 def in_layer(settings: Mapping[str, Any], layer: int) -> dict[str, Any]:
@@ -105,7 +106,8 @@ def settings_of(tower: Tower) -> dict[str, Any]:
     found = each[0] if len(distinct) == 1 else {n: per_layer(s.get(n, ...) for s in each) for n in names}
     for layer in tower.predictions[:1]:
         own = _settings([block for block in layer if not isinstance(block, Prediction)])
-        unlike = {f"prediction_{place}": own[place] for place in PLACES if own[place] != each[-1][place]}
+        last = each[-1] | {"index_borrowed": False}
+        unlike = {PREDICTED + name: value for name, value in own.items() if value != last.get(name, value)}
         found = own | found | unlike
     return found
 

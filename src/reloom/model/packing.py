@@ -7,7 +7,7 @@ from typing import Any, Literal
 from reloom.errors import ReloomError, some
 from reloom.model.blocks.base import Slot
 from reloom.tensor.boxes import Shape
-from reloom.tensor.lazy import Tensor, stack
+from reloom.tensor.lazy import Tensor, concat, stack
 from reloom.tensor.weaving import unweave, weave
 
 
@@ -37,6 +37,8 @@ class Rule:
     name: str
     role: str | Pack
     transposed: bool = False  # the weight is stored [in, out]
+    swapped: bool = False  # the two halves of the weight's inputs have changed places
+    as_row: bool = False  # a vector is stored as a matrix of one row
     stacked: bool = False  # all experts lie in one tensor, along a new first axis
     suffixes: tuple[str, str] = (".weight", ".bias")
     also: tuple[str, ...] = ()  # other spellings of `name`, which are read and never written
@@ -81,7 +83,7 @@ class Binding:
         shape = self.slots[0].shape
         if len(self.slots) > 1:
             shape = (sum(slot.shape[0] for slot in self.slots), *shape[1:])
-        shape = shape[::-1] if self.rule.transposed else shape
+        shape = shape[::-1] if self.rule.transposed else (1, *shape) if self.rule.as_row else shape
         return (len(self.roles) // len(self.slots), *shape) if self.rule.stacked else shape
 
     def parts(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
@@ -108,4 +110,9 @@ class Binding:
         return dict(zip(self.roles, parts, strict=True))
 
     def _oriented(self, tensor: Tensor) -> Tensor:
+        """From the role's form to the native one, or back."""
+        if self.rule.swapped:
+            return concat(tensor.chunk(2, 1)[::-1], 1)
+        if self.rule.as_row:
+            return tensor.reshape(tensor.shape[1:] or (1, *tensor.shape))
         return tensor.transpose() if self.rule.transposed and len(tensor.shape) == 2 else tensor

@@ -9,7 +9,7 @@ from reloom.errors import ReloomError
 from reloom.model.blocks.base import Block, Slot, declaration
 from reloom.model.blocks.ends import Embedding, FinalNorm, Heads, RelativePositions
 from reloom.model.blocks.opaque import Opaque
-from reloom.model.layering import PerLayer, in_layer, layers_of, predictions_of, settings_of
+from reloom.model.layering import PREDICTED, PerLayer, in_layer, layers_of, predictions_of, settings_of
 from reloom.model.roles import Kind, Part
 from reloom.model.tower import Site, Tower
 from reloom.model.vision import VISION
@@ -78,6 +78,10 @@ class Structure:
         value, first = self.settings.get(name), self[name]
         values = [value.at(n) if isinstance(value, PerLayer) else first for n in range(self["layers"])]
         return [first if value is ... else value for value in values]
+
+    def predicted(self, name: str) -> Any:
+        """A setting, as a prediction layer has it or would have it."""
+        return self.settings.get(PREDICTED + name, self.each(name)[-1])
 
     def has(self, kind: type[Block]) -> bool:
         return any(isinstance(site.block, kind) for site in self.sites())

@@ -6,10 +6,11 @@ import torch
 import transformers
 
 import reloom
+from tests.files import editing_json
 from tests.frameworks.bridge import judge
 from tests.frameworks.bridge.judge import NEWEST, OLDER, bridge_imports, bridge_outputs
 from tests.frameworks.bridge.test_judge import TOLERANCE
-from tests.models import BRIDGE_RECIPES, KIMI_YARN, first_output, inputs_for, loaded, saved
+from tests.models import AS_ANOTHER, BRIDGE_RECIPES, KIMI_YARN, first_output, inputs_for, loaded, saved
 from tests.predictions import with_prediction_layer
 
 
@@ -23,18 +24,16 @@ def eager(folder):
     return model
 
 
-def judged(recipe, checkpoint, model, tp=1, rank_files=None):
-    # The judge's search for unread keys does not ask by the checkpoint's content_metadata, as Bridge's loader does,
-    # and so cannot follow these. A missing key still fails, and the test of per-rank files finds a spare one.
-    has_numbered_tower = recipe in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+def judged(recipe, checkpoint, model, tp=1, rank_files=None, **more):
     return judge._worker(release_for(recipe)).call(
         "tests.frameworks.bridge.harness.families:outputs",
         tp,
         checkpoint=checkpoint,
         rank_files=rank_files,
         inputs=inputs_for(model.config),
-        lenient=has_numbered_tower or bool(rank_files),
+        lenient=bool(rank_files),  # which are held to the model by its load_state_dict
         overrides={"tensor_model_parallel_size": tp, "expert_tensor_parallel_size": 1},
+        **more,
     )[-1]
 
 
@@ -44,7 +43,7 @@ def error(name, outputs, model):
     return largest
 
 
-@pytest.mark.parametrize("recipe", [*BRIDGE_RECIPES, "nemotron_h-experts", "qwen3_5_text"])
+@pytest.mark.parametrize("recipe", [*BRIDGE_RECIPES, "nemotron_h-experts", "qwen3_5_text", "sarvam_mla"])
 def test_bridge_builds_and_loads_what_reloom_wrote(recipe, hf_folder, tmp_path):
     model = eager(source := hf_folder(recipe))
     reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=2)
@@ -83,7 +82,19 @@ def imported(source, recipe):
 
 @pytest.mark.parametrize(
     "recipe",
-    ["qwen3_5_text", "nemotron_h", "olmoe", "minimax_m2", "gemma2", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"],
+    [
+        *(
+            "qwen3_5_text",
+            "nemotron_h",
+            "olmoe",
+            "minimax_m2",
+            "gemma2",
+            "qwen3_vl",
+            "qwen3_vl_moe",
+            "qwen3_5",
+        ),
+        *("exaone4", "ernie4_5_moe"),
+    ],
 )
 def test_what_bridge_saved_is_the_same_model(recipe, hf_folder, tmp_path):
     source = hf_folder(recipe)
@@ -98,3 +109,47 @@ def test_a_prediction_layer_is_where_bridge_puts_it(hf_folder, tmp_path):
     assert reloom.diff(imported(source, "qwen3_5_moe"), tmp_path / "out").equal
     model = eager(source)
     assert error("with a prediction layer", judged("qwen3_5_moe", tmp_path / "out", model), model) < TOLERANCE
+
+
+_MIMO_CONFIG = """from transformers import Qwen2Config
+
+class MiMoConfig(Qwen2Config):
+    model_type = "mimo"
+"""
+
+
+def as_published(source):
+    """With the keys that Bridge reads, where transformers saves others or has no class."""
+    reloom.convert(source, published := source.with_name("published"))
+    (published / "reloom.json").unlink()
+    with editing_json(published / "config.json") as config:
+        if source.name == "mimo":
+            (published / "configuration_mimo.py").write_text(_MIMO_CONFIG)
+            config["auto_map"] = {"AutoConfig": "configuration_mimo.MiMoConfig"}
+        if source.name == "mimo_v2_flash":  # Bridge counts the query itself, and transformers does not
+            config["sliding_window_size"] += 1
+        if source.name == "bailing_moe_v2":  # Bridge builds one, whatever the config says
+            assert config["num_shared_experts"] == 1
+    return published
+
+
+@pytest.mark.parametrize("recipe", ["exaone_moe", "mimo", "mimo_v2_flash", "bailing_moe_v2"])
+def test_a_prediction_layer_computes_what_it_does_in_bridges_own_import(recipe, tmp_path):
+    settings = {"n_shared_experts": 1} if recipe == "bailing_moe_v2" else {}
+    model = eager(saved(tmp_path / "plain", AS_ANOTHER.get(recipe, [recipe])[0], **settings))
+    source = with_prediction_layer(saved(tmp_path / recipe, recipe, **settings))
+    reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=2)
+    run = imported(as_published(source), recipe)
+    ours, theirs = judged(recipe, tmp_path / "out", model, tp=2), judged(recipe, run, model)
+    assert error(recipe, ours, model) < TOLERANCE
+    assert (ours["mtp_logits"][..., :101] - theirs["mtp_logits"][..., :101]).abs().max() < TOLERANCE
+    report = reloom.convert(run, tmp_path / "back", set={"model_type": recipe})
+    assert [warning for warning in report.warnings if "Megatron lacks" in warning] == []
+    assert reloom.diff(tmp_path / "back", source).equal
+
+
+def test_bridges_value_head_takes_a_classifier(tmp_path):
+    source = saved(tmp_path / "hf", "llama-tied", "LlamaForSequenceClassification", num_labels=3)
+    reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=2)
+    values = judged("llama", tmp_path / "out", model := loaded(source), tp=2, labels=3)["logits"]
+    assert (values[:, -1] - first_output(model)).abs().max() < TOLERANCE

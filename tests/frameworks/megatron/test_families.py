@@ -9,7 +9,7 @@ from tests.frameworks.megatron.kinds import KINDS
 from tests.frameworks.megatron.test_judge import TOLERANCE
 from tests.frameworks.megatron.workers import MegatronError
 from tests.megatron.runs import FORMATS, rank_state
-from tests.models import MEGATRON_RECIPES, first_output, loaded, token_ids
+from tests.models import AS_ANOTHER, MEGATRON_RECIPES, first_output, loaded, token_ids
 
 INPUTS = {"input_ids": token_ids()}
 
@@ -30,6 +30,15 @@ def test_every_family_on_four_ranks(recipe, to, hf_folder, tmp_path):
         {"ep": 4, "etp": 1} if reloom.open(source).architecture.experts and to == "megatron" else {"pp": 2}
     )
     assert error(source, tmp_path / "out", to, tp=2, **sharding) < TOLERANCE
+
+
+@pytest.mark.parametrize("recipe", AS_ANOTHER)
+def test_a_family_that_transformers_lacks_computes_what_its_twin_does(recipe, hf_folder, tmp_path):
+    flags = reloom.convert(hf_folder(recipe), tmp_path / "out", "megatron", tp=2).load_flags
+    wanted = first_output(loaded(hf_folder(AS_ANOTHER[recipe][0])))
+    assert (
+        megatron_outputs(tmp_path / "out", flags, INPUTS)["logits"][..., :101] - wanted
+    ).abs().max() < TOLERANCE
 
 
 @pytest.mark.parametrize("options", [{"stage_layers": "1,3"}, {"pp": 2, "vpp": 2}], ids=["uneven", "virtual"])

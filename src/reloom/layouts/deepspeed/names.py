@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Literal, TypeAlias
 
+from reloom.families.bert import HEADS
 from reloom.model.packing import Pack, Rule
 from reloom.model.schema import Schema, within
 
@@ -62,16 +63,10 @@ _BASE = [
     Rule("pooler.dense_act", "pooler", also=("pooler.dense",)),
 ]
 _HEADS = [
+    *(rule for rule in HEADS if rule.role != "lm_head.transform"),
     Rule(
         "cls.predictions.transform.dense_act", "lm_head.transform", also=("cls.predictions.transform.dense",)
     ),
-    Rule("cls.predictions.transform.LayerNorm", "lm_head.norm"),
-    Rule("cls.predictions.decoder.weight", "lm_head.output.weight"),
-    Rule("cls.predictions.bias", "lm_head.output.bias", also=("cls.predictions.decoder.bias",)),
-    Rule("cls.seq_relationship", "next_sentence"),
-    Rule("qa_outputs", "span_head"),
-    Rule("classifier", "sequence_head"),
-    Rule("classifier", "token_head"),
 ]
 
 

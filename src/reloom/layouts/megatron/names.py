@@ -57,6 +57,10 @@ def schema(
         LANGUAGE_MODEL if provider.tower and not is_plain else "",
     )
     rules = _rules(structure.kind, tables_for(structure), naming, is_split)
+    if (
+        "sequence_head" in structure.parts and not is_plain
+    ):  # in the place of the LM head, and whole on every rank
+        rules.append(Rule("output_layer", "sequence_head"))
     if is_split or structure.has(Mamba2):
         rules.append(Rule("decoder.final_norm", "final_norm"))
         if is_dist:  # a hybrid model asks for this entry even if its output layer is tied

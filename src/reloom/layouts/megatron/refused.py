@@ -1,7 +1,8 @@
 """Megatron settings that change the arithmetic, or the order of rows, and that reloom does not map."""
 
 from reloom.errors import ReloomError
-from reloom.model.config import Config
+from reloom.layouts.megatron.tables.base import is_on
+from reloom.model.config import Config, setting
 
 _HYBRID_SPECS = (
     *("megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"),
@@ -79,3 +80,16 @@ def require_neutral(args: Config) -> None:
                     f"The run's {name} is {shown}. That changes what the model computes, or the order of "
                     "its weights, and reloom has no counterpart for it."
                 )
+    if _clamps_before_the_bias(args):
+        raise ReloomError(
+            "The run's bias_gelu_fusion is on and its experts are not grouped, so Megatron clamped the "
+            "activation before it added the bias. No Hugging Face model computes that."
+        )
+
+
+def _clamps_before_the_bias(args: Config) -> bool:
+    is_fused = is_on(args, "quick_geglu") and is_on(args, "bias_gelu_fusion")
+    is_clamped = is_fused and bool(args.get("activation_func_clamp_value"))
+    return (
+        is_clamped and setting(args, "add_bias_linear", bool, True) and args.get("moe_grouped_gemm") is False
+    )

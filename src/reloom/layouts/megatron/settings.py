@@ -10,7 +10,7 @@ from reloom.layouts.megatron.tables import TABLES
 from reloom.layouts.megatron.tables.base import Table, is_on
 from reloom.layouts.megatron.tables.model import SETTINGS
 from reloom.model.config import Config, Setting, read_settings, write_settings
-from reloom.model.differences import differences
+from reloom.model.differences import Differences, differences
 from reloom.model.layering import kinds_in
 from reloom.model.roles import Kind
 from reloom.model.structure import Structure
@@ -43,20 +43,20 @@ def args_for(structure: Structure) -> dict[str, Any]:
     rows = [*SETTINGS, *(t.layers for t in tables if t.layers), *(row for t in tables for row in t.settings)]
     plain = write_settings(rows, structure)
 
-    def losses(args: Config) -> int:
+    def losses(args: Config) -> Differences:
         decided = {name: structure[name] for name in ("parts", "labels", "token_types")}
-        return len(
-            differences(
-                structure, structure_of(args, structure.kind, structure["vocab_size"]).changed(**decided)
-            )
+        return differences(
+            structure, structure_of(args, structure.kind, structure["vocab_size"]).changed(**decided)
         )
 
-    nearest, fewest = plain, losses(plain)
+    lost = losses(plain)
+    nearest, fewest = plain, len(lost)
     for name, provider in PROVIDERS.items() if structure.kind == "decoder" else ():
-        if fewest and name and provider.fixed.get("vision", "") == structure["vision"]:
+        is_called_for = not provider.only_for or lost.keys() & provider.only_for
+        if fewest and name and is_called_for and provider.fixed.get("vision", "") == structure["vision"]:
             with suppress(ReloomError):  # its fields cannot even hold this model's settings
                 args = plain | write_settings(provider.settings, structure) | {PROVIDER: name}
-                if (count := losses(args)) < fewest:
+                if (count := len(losses(args))) < fewest:
                     nearest, fewest = args, count
     return nearest
 

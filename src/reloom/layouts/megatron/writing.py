@@ -12,6 +12,7 @@ from reloom.layouts.megatron.caveats import caveats, writing_caveats
 from reloom.layouts.megatron.consumers import CONSUMERS, Consumer
 from reloom.layouts.megatron.flags import flags_for
 from reloom.layouts.megatron.providers import PROVIDER, provider_of
+from reloom.layouts.megatron.providers.base import Provider
 from reloom.layouts.megatron.settings import CENTRED, args_for, structure_of, tables_for
 from reloom.layouts.megatron.sharding import Sharding, sharding_for
 from reloom.layouts.megatron.tables.base import Cut
@@ -103,7 +104,10 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
     consumer = CONSUMERS[options.for_ or default]
     if not consumer.reads_rank_files and (ckpt_format != "torch_dist" or structure.kind != "decoder"):
         raise ReloomError(f"--for {options.for_} needs a decoder, written with --to megatron.", code="usage")
+    if "sequence_head" in structure.parts:
+        _require_value_head(model, consumer, remarks)
     sharding = sharding_for(structure, options)
+    _require_buildable(structure, provider_of(args), sharding)
     multiple = options.pad_vocab_multiple or _DEFAULT_VOCAB_MULTIPLE
     rows = structure["vocab_size"] + -structure["vocab_size"] % (multiple * sharding.tp)
     tensors = {
@@ -178,6 +182,30 @@ def _only_for_bridge(
     return "megatron-lm"
 
 
+def _require_value_head(model: Model, consumer: Consumer, remarks: Remarks) -> None:
+    """Megatron-LM would take the head's few rows for the start of an LM head, and verl passes over them."""
+    structure, head = model.described("megatron"), model.origins["sequence_head.weight"][0]
+    if not consumer.value_head:
+        able = " or ".join(f"--for {name}" for name, each in CONSUMERS.items() if each.value_head)
+        raise ReloomError(
+            f"Megatron-LM has no place for {head}. To keep that head, use --to megatron with {able}. "
+            "To leave it out, name it with --drop."
+        )
+    remarks.warnings.append(
+        f"{head} becomes the output_layer. Build the model with {consumer.value_head.format(structure['labels'])}, "
+        "or its rows will be taken for those of an LM head."
+    )
+
+
+def _require_buildable(structure: Structure, provider: Provider, sharding: Sharding) -> None:
+    for axis in provider.lacks:
+        if getattr(sharding, axis) > 1:
+            raise ReloomError(f"Megatron-Bridge does not build this model with --{axis} above 1.")
+    for groups in structure.each("kv_heads") if provider.keeps_groups_whole else ():
+        if groups % sharding.tp:
+            raise ReloomError(f"--tp {sharding.tp} does not divide a layer's {groups} key/value heads.")
+
+
 def _local_args(structure: Structure) -> dict[str, Any]:
     """The fused kernels need Transformer Engine or Apex, and the fused softmax would ignore a window."""
     fusions = dict.fromkeys(
@@ -194,6 +222,8 @@ def _with_megatron_heads(model: Model, remarks: Remarks) -> Model:
     if structure.kind == "decoder" and structure.tied and not structure.parts:
         remarks.warnings.append("The source has no LM head. Megatron's GPT has one, tied to the embedding.")
         return replace(model, structure=structure.changed(parts=frozenset(["lm_head"])))
+    if structure.kind == "decoder" and structure.parts == {"sequence_head"}:  # a tied one would not be loaded
+        return replace(model, structure=structure.changed(tied=False))
     return model
 
 
@@ -211,6 +241,8 @@ def _expressible(model: Model) -> Structure:
     if losses := differences(structure, nearest):
         raise ReloomError(f"Megatron cannot compute this model:{describe_losses(losses)}")
     heads = {"lm_head", "pooler", "next_sentence"} if has_binary_head else {"lm_head"}
+    if not is_bert and structure.parts == {"sequence_head"}:
+        return structure
     if spare := structure.parts - heads:
         names = [model.origins[role][0] for role in model.weights if part_of(role) in spare]
         raise ReloomError(

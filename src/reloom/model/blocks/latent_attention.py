@@ -14,7 +14,6 @@ class LatentAttention(Attention):
     query_rank: int = 0  # 0 where the queries are projected directly
     kv_rank: int
     rotated_head_size: int
-    value_head_size: int
     latent_norm_eps: float = 0.0  # where it differs from `norm_eps`
 
     def slots(self) -> Iterator[Slot]:

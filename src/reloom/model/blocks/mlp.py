@@ -29,10 +29,12 @@ class Mlp(FeedForward):
     name = "mlp"
 
     ffn_size: int
+    input_norms: bool = True
     output_norms: bool = False
 
     def slots(self) -> Iterator[Slot]:
-        yield from self.norm.slots("norm", self.hidden_size)
+        if self.input_norms:
+            yield from self.norm.slots("norm", self.hidden_size)
         yield from self.projections("", self.ffn_size)
         if self.output_norms:
             yield from self.norm.slots("output_norm", self.hidden_size)

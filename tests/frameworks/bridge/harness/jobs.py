@@ -18,7 +18,7 @@ UNFUSED = dict.fromkeys(["apply_rope_fusion", "moe_permute_fusion", "gradient_ac
 
 def import_model(source, out):
     _create_groups()
-    AutoBridge.import_ckpt(source, out)
+    AutoBridge.import_ckpt(source, out, trust_remote_code=True)  # of the tests' own folders
 
 
 @torch.no_grad()

@@ -56,7 +56,9 @@ class Audit:
 
     def _unread(self, folder):
         """The stored weights that no rank asked for, but for second names of those that one did."""
-        wanted = {number: sharded_state(chunk) for number, chunk in enumerate(self.chunks)}
+        # The loader asks for keys in the form that the checkpoint declares.
+        declared = dist_checkpointing.load_content_metadata(str(folder)) or {}
+        wanted = {number: sharded_state(chunk, **declared) for number, chunk in enumerate(self.chunks)}
         apply_factories(wanted)
         by_rank = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(by_rank, {getattr(s, "key", None) for s in nested_values(wanted)})

@@ -33,10 +33,13 @@ def _run_gpt(chunk, inputs):
     if not chunk.post_process:
         return chunk(tokens, positions, forbidden)
 
+    if not chunk.config.mtp_num_layers:
+        return {"logits": whole_vocabulary(chunk(tokens, positions, forbidden), chunk.output_layer)}
+
     # With multi-token prediction the model wants labels and returns a loss, so listen at the output layer.
     heard = []
     chunk.output_layer.register_forward_hook(lambda layer, args, output: heard.append(output[0].clone()))
-    chunk(tokens, positions, forbidden, labels=tokens if chunk.config.mtp_num_layers else None)
+    chunk(tokens, positions, forbidden, labels=tokens)
     *predictions, main = (whole_vocabulary(logits.transpose(0, 1)) for logits in heard)
     outputs = {"logits": main}
     for depth, logits in enumerate(predictions, 1):
@@ -59,5 +62,7 @@ def _padding_mask(inputs):
     return inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
 
 
-def whole_vocabulary(logits):
+def whole_vocabulary(logits, layer=None):
+    if getattr(layer, "gather_output", False):
+        return logits
     return tensor_parallel.gather_from_tensor_model_parallel_region(logits.contiguous())

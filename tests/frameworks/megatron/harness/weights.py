@@ -13,9 +13,9 @@ from megatron.core.dist_checkpointing.mapping import (
 )
 
 
-def sharded_state(chunk):
+def sharded_state(chunk, **metadata):
     replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    return chunk.sharded_state_dict(metadata={"dp_cp_group": replicas})
+    return chunk.sharded_state_dict(metadata=metadata | {"dp_cp_group": replicas})
 
 
 def randomise(chunk, seed):

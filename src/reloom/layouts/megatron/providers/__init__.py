@@ -1,7 +1,7 @@
 """The models that only Megatron-Bridge builds. `args` name theirs under PROVIDER, and have its fields too."""
 
 from reloom.errors import ReloomError
-from reloom.layouts.megatron.providers import gemma, text, vision
+from reloom.layouts.megatron.providers import exaone, gemma, mimo, text, vision
 from reloom.layouts.megatron.providers.base import Provider
 from reloom.model.config import Config, setting
 
@@ -21,6 +21,10 @@ PROVIDERS = {
     "qwen3_5": vision.QWEN3_5,
     "glm4v": vision.GLM4V,
     "mistral3": vision.MISTRAL3,
+    "exaone4": exaone.EXAONE4,
+    "exaone_moe": exaone.EXAONE_MOE,
+    "mimo_v2_flash": mimo.MIMO_V2_FLASH,
+    "biased_softmax": text.BIASED_SOFTMAX,
 }
 BY_TOWER = {"": PROVIDERS[""]} | {each.fixed["vision"]: each for each in PROVIDERS.values() if each.tower}
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.model.config import Config, Fields, Setting
+from reloom.model.blocks.experts import Experts
+from reloom.model.config import Config, Derived, Fields, Setting, setting
 from reloom.model.packing import Rule
+from reloom.model.structure import Structure
 
 MODELS = "megatron.bridge.models"
 # Written with a provider's own rotary settings, so that the tables find no stretching beside them.
@@ -26,6 +28,11 @@ class Provider:
     tower: Sequence[Rule] = ()  # the names of its vision tower
     last_release: str = ""  # of Bridge, if later ones lack it
     is_split: bool = False  # it builds a hybrid model, with two layers for each of the model's
+    only_for: Sequence[
+        str
+    ] = ()  # if given, it is written only where Megatron-LM would lose one of these settings
+    lacks: Sequence[str] = ()  # the kinds of parallelism that it cannot be built with, by their flags
+    keeps_groups_whole: bool = False  # so TP must divide the key/value heads
     numbers_layers: bool = False  # torch_dist is written with a key for each layer, in the tower too
 
 
@@ -34,3 +41,23 @@ def require_unstretched(fields: Fields) -> None:
         raise ReloomError(
             "The run stretches its positions in a way that its provider's own rotation ignores."
         )
+
+
+def expert_layers(are_alike: bool) -> Setting:
+    """As a list, which also gives each layer keys of its own. Some providers build all layers alike."""
+
+    def write(structure: Structure) -> dict[str, Any]:
+        marks = [int(feed is Experts) for feed in structure.each("feed")]
+        return {"moe_layer_freq": [max(marks)] * len(marks) if are_alike else marks}
+
+    return Derived((), lambda args, fields: {}, write)
+
+
+def two_rotary_bases(args: Config) -> tuple[float, float]:
+    """That of the layers with a window, and that of the others."""
+    match args.get("rotary_base"):
+        case [local, full]:
+            return setting({"rotary_base": local}, "rotary_base", float), setting(
+                {"rotary_base": full}, "rotary_base", float
+            )
+    raise ReloomError("The run's rotary_base should be a pair, for layers with a window and without.")

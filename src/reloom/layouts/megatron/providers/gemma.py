@@ -4,7 +4,12 @@ import math
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.layouts.megatron.providers.base import UNSTRETCHED, Provider, require_unstretched
+from reloom.layouts.megatron.providers.base import (
+    UNSTRETCHED,
+    Provider,
+    require_unstretched,
+    two_rotary_bases,
+)
 from reloom.layouts.megatron.tables.attention import WINDOW
 from reloom.model.config import Config, Derived, Fields, Key, setting
 from reloom.model.layering import per_layer
@@ -50,10 +55,7 @@ def _sliding_layers(pattern: Any, layers: int) -> list[bool]:
 
 def _read_gemma3(args: Config, fields: Fields) -> Fields:
     require_unstretched(fields)
-    bases = args.get("rotary_base")
-    if not isinstance(bases, list | tuple) or len(bases) != 2:
-        raise ReloomError("The run's rotary_base should be a pair, for layers with a window and without.")
-    local, full = (setting({"rotary_base": base}, "rotary_base", float) for base in bases)
+    local, full = two_rotary_bases(args)
     slides, window = _sliding_layers(args.get(_PATTERN), fields["layers"]), setting(args, "window_size", int)
     factor = setting(args, "rope_scaling_factor", float, 1.0)
     scaling = {"rope_type": "linear", "factor": factor} if factor != 1 else None

@@ -6,9 +6,14 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.megatron.providers import gemma
-from reloom.layouts.megatron.providers.base import MODELS, UNSTRETCHED, Provider, require_unstretched
+from reloom.layouts.megatron.providers.base import (
+    MODELS,
+    UNSTRETCHED,
+    Provider,
+    expert_layers,
+    require_unstretched,
+)
 from reloom.layouts.megatron.tables.base import Cut
-from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, Derived, Fields, Setting, setting
 from reloom.model.packing import Pack, Rule
 from reloom.model.schema import within
@@ -88,16 +93,6 @@ def _sectioned(kind: str, *settings: Setting, **more: Any) -> Provider:
     return Provider(fixed={"vision": kind}, settings=[sections, *settings], assumed=assumed, **more)
 
 
-def _expert_layers(are_alike: bool) -> Setting:
-    """As a list, which also gives each layer keys of its own. Some providers build all layers alike."""
-
-    def write(structure: Structure) -> dict[str, Any]:
-        marks = [int(feed is Experts) for feed in structure.each("feed")]
-        return {"moe_layer_freq": [max(marks)] * len(marks) if are_alike else marks}
-
-    return Derived((), lambda args, fields: {}, write)
-
-
 _WRAPPED = [Rule("visual.", VISION)]
 _MERGER = [
     Rule("patch_norm", "norm", cut=Cut.WHOLE),
@@ -129,7 +124,7 @@ QWEN2_5_VL = _sectioned(
 QWEN3_VL = _sectioned(
     "qwen3_vl",
     _tower("qwen3_vl", "qwen3_vl", "Qwen3VLVisionConfig", **_FIXED_WHEN_REBUILT),
-    _expert_layers(are_alike=True),
+    expert_layers(are_alike=True),
     classes=["qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider"],
     with_experts="qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider",
     tower=_REBUILT,
@@ -139,7 +134,7 @@ QWEN3_VL = _sectioned(
 QWEN3_5 = _sectioned(
     "qwen3_5",
     _tower("qwen3_5", "qwen3_5", "Qwen3_5VisionConfig", **_FIXED_WHEN_REBUILT),
-    _expert_layers(are_alike=True),
+    expert_layers(are_alike=True),
     classes=[
         "qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider",
         "qwen_vl.qwen35_vl_config.Qwen35VLModelConfig",
@@ -154,7 +149,7 @@ QWEN3_5 = _sectioned(
 GLM4V = _sectioned(
     "glm4v",
     _tower("glm4v", "glm4v", "Glm4vVisionConfig"),
-    _expert_layers(are_alike=False),
+    expert_layers(are_alike=False),
     classes=["glm_vl.glm_45v_provider.GLM45VModelProvider"],
     tower=_WRAPPED,
 )

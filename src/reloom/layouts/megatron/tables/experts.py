@@ -61,6 +61,8 @@ def _write_routing(structure: Structure) -> dict[str, Any]:
     # Megatron rejects a softmax over one chosen expert.
     is_softmax_first = not structure["router_normalised"] or structure["experts_per_token"] == 1
     return {
+        "moe_router_enable_expert_bias": structure["router_selection_bias"]
+        and is_sigmoid,  # or it is rejected
         "moe_shared_expert_gate": structure["shared_expert_gate"],
         "moe_router_pre_softmax": is_softmax_first and not is_sigmoid,
         "moe_router_topk_scaling_factor": structure["router_scale"]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from reloom.errors import ReloomError
 from reloom.layouts.megatron.tables.base import Cut, is_on
 from reloom.layouts.megatron.tables.positions import POSITIONS
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
@@ -16,12 +15,6 @@ def _read_activation(args: Config, fields: Fields) -> Fields:
     if is_on(args, "squared_relu"):
         return {"activation": "relu2"}
     if is_on(args, "quick_geglu"):
-        is_clamped_early = is_on(args, "bias_gelu_fusion") and args.get("moe_grouped_gemm") is False
-        if is_clamped_early and fields["mlp_bias"] and args.get("activation_func_clamp_value"):
-            raise ReloomError(
-                "The run's bias_gelu_fusion is on and its experts are not grouped, so Megatron clamped the "
-                "activation before it added the bias. No Hugging Face model computes that."
-            )
         return {"activation": "quick_gelu", "gated": True}
     if is_on(args, "fast_geglu"):  # no flag, but what `spellings` makes of Gemma's activation_func
         return {"activation": "gelu_new", "gated": True}
