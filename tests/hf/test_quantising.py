@@ -9,6 +9,7 @@ import transformers
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import dequantize
+from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import reloom
@@ -87,6 +88,32 @@ def test_transformers_dequantises_mxfp4_to_the_nearest_values(tmp_path):
         assert torch.equal((got - wanted).abs(), least)
     reloom.convert(tmp_path / "out", tmp_path / "again", like=tmp_path / "out")
     assert reloom.diff(tmp_path / "out", tmp_path / "again").equal
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp4"])
+def test_the_worst_error_is_that_of_all_values(scheme, tmp_path):
+    name = UP if scheme == "fp8" else DOWN
+    sizes = {"hidden_size": 256, "intermediate_size": 384} if scheme == "fp8" else GPT_OSS
+    source = saved(tmp_path / "in", "qwen2" if scheme == "fp8" else "gpt_oss", **sizes)
+    with editing_tensors(source) as tensors:  # beyond the sample: values that lie midway between two codes
+        tensors[name][-1] = 128 * (1.0625 if scheme == "fp8" else 5)
+        tensors[name][-1, ::32] = 128 * (1.75 if scheme == "fp8" else 6)
+    report = reloom.convert(source, tmp_path / "out", quantize=scheme, check=True)
+    reloom.convert(tmp_path / "out", tmp_path / "plain", dtype="fp32")
+    before, after = tensors_in(source), tensors_in(tmp_path / "plain")
+    error, worst = max(((after[n] - t).norm() / t.norm(), n) for n, t in before.items())
+    assert worst == name
+    assert report.changes[0].endswith(f"worst relative error of {error:.1%}, in {name}")
+    assert "sampled" in reloom.convert(source, tmp_path / "dry", quantize=scheme, dry_run=True).changes[0]
+
+
+def test_every_bfloat16_and_its_neighbours_round_as_in_torch(tmp_path):
+    exact = torch.arange(0x43E1, dtype=torch.int32) << 16  # up to 448
+    values = torch.cat([exact, exact[:-1] + 1, exact[1:] - 1]).view(torch.float32)
+    save_file({"w": torch.stack([values, -values])}, tmp_path / "model.safetensors")
+    codes = _fp8("w", stored_tensors(Location.of(tmp_path))["w"], Fp8Scheme((2, len(values)))).stored[""]
+    wanted = torch.stack([values, -values]).to(torch.float8_e4m3fn)
+    assert np.array_equal(codes.read().view(np.uint8), wanted.view(torch.uint8))
 
 
 def test_any_window_of_codes_and_scales(tmp_path):

@@ -1,6 +1,6 @@
 """The account of a conversion: every source tensor is placed, or dropped for a named reason."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
@@ -23,6 +23,8 @@ class Remarks:
     changes: list[str] = field(default_factory=list)  # how values were changed, if any were
     warnings: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)  # sharding, iteration and such; plain JSON values
+    # For one of `changes`, what to say instead once every value has been written.
+    rewordings: dict[str, Callable[[], str]] = field(default_factory=dict)
 
 
 @dataclass

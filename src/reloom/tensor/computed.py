@@ -89,6 +89,7 @@ class Dequantised(Rounded):
         (top, left), (rows, columns), (height, width) = self.starts, self.shape, self.block
         first, last = left // width, (left + columns - 1) // width
         table_starts = (np.arange(left, left + columns) // width - first) * 256
+        table_starts = table_starts.astype(np.min_scalar_type(table_starts[-1]))  # narrow sums are faster
         every_code = np.arange(256, dtype=np.uint8).view(self.codes.dtype).astype(FLOAT32)
         step = max(1, _STEP // columns)
         for band in range(top // height, (top + rows - 1) // height + 1):
@@ -106,7 +107,7 @@ class Dequantised(Rounded):
                 if may_overflow:
                     round_into(target[row : row + step], products[indices], self.name)
                 else:
-                    np.take(bits(table), indices, out=bits(target[row : row + step]), mode="wrap")
+                    np.take(bits(table), indices, out=bits(target[row : row + step]), mode="clip")
 
 
 def round_into(out: Array, values: Array, name: str) -> None:

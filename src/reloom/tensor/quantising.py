@@ -1,6 +1,8 @@
 """The codes and scales of block FP8 and of MXFP4. Each is computed from the weights alone, in any order."""
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -8,13 +10,17 @@ import numpy as np
 from reloom.errors import ReloomError
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import cast
-from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT32, FLOAT64, Array, DType, bits
+from reloom.tensor.dtypes import BFLOAT16, FLOAT32, FLOAT64, Array, DType, bits
 from reloom.tensor.fp4 import GROUP, LARGEST_SAFE_SCALE, MAGNITUDES
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 
 _LARGEST_FP8 = 448
 _STEP = 1 << 16  # elements; the temporaries of one step fit in a core's cache
 _BAND = 1 << 22  # elements that are read at once
+
+
+# By window of the codes: its size, and the squared lengths of the error and of the weights.
+Errors = dict[Shape, tuple[int, float, float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +31,9 @@ class Fp8Scheme:
 
     def scales(self, values: Array, name: str) -> Array:
         """Of a row of blocks, as they will be stored."""
-        columns = _magnitudes(values).max(axis=0)
+        # The greatest as signed integers is the greatest positive value, and as unsigned ones the most negative.
+        both = (values.view(f"{kind}{values.itemsize}").max(axis=0) for kind in "iu")
+        columns = np.maximum(*map(_magnitudes, both))
         edges = np.arange(0, len(columns), self.block[1])
         peaks = _finite(np.maximum.reduceat(columns, edges).view(values.dtype), name)
         least = float(np.finfo(np.float16 if self.scale_dtype == np.float16 else np.float32).tiny)
@@ -41,9 +49,16 @@ class _Quantised(Tensor):
     source: Tensor
     name: str
     starts: Shape
+    errors: Errors | None = field(
+        default=None, compare=False, repr=False, kw_only=True
+    )  # shared by all windows
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return replace(self, shape=sizes, starts=tuple(map(int.__add__, self.starts, starts)))
+
+    def _note(self, error: float, length: float) -> None:
+        if self.errors is not None:
+            self.errors[self.starts] = self.size, error, length
 
     def _needed(self) -> Tensor:
         """The whole blocks of the source that this window is computed from."""
@@ -93,17 +108,50 @@ class Fp8Codes(_Quantised):
     def fill(self, out: Array) -> None:
         needed, (height, width), (rows, columns) = self._needed(), self.scheme.block, self.shape
         above, before, step = self.starts[0] % height, self.starts[1] % width, max(1, _STEP // columns)
+        blocks, rounder = (
+            np.arange(before, before + columns) // width,
+            _Fp8Rounder((min(step, rows), columns)),
+        )
         for top in range(0, needed.shape[0], height):
             values = needed.narrow(0, top, min(top + height, needed.shape[0])).read()
-            scales = self.scheme.scales(values, self.name).astype(FLOAT32)
-            divisors = scales[np.arange(before, before + columns) // width]
+            rounder.divisors[:] = self.scheme.scales(values, self.name).astype(FLOAT32)[blocks]
             stop = min(top + len(values), above + rows)
             for row in range(max(top, above), stop, step):
                 part = values[row - top : min(row + step, stop) - top, before : before + columns]
-                scaled = part.astype(FLOAT32)
-                scaled /= divisors
-                target = bits(out)[row - above : row - above + len(part)]
-                _fp8_codes().take(_shortened(scaled), out=target, mode="wrap")
+                rounder.round(part, bits(out)[row - above : row - above + len(part)])
+        self._note(rounder.error, rounder.length)
+
+
+class _Fp8Rounder:
+    """Rounds by adding a power of two that is so large that the sum keeps only FP8's bits. That is faster than a
+    table, and leaves the rounded value at hand, so that the error costs little."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._buffers = np.empty((5, *shape), FLOAT32)
+        self.divisors, self._buffers[4] = self._buffers[3], 2.0**-6  # below this, FP8's steps stay the same
+        self.error = self.length = 0.0
+
+    def round(self, values: Array, out: Array) -> None:
+        scaled, large, total, divisors, least = self._buffers[:, : len(values)]
+        with np.errstate(all="ignore"):
+            np.copyto(scaled, values)
+            self.length += float(np.vdot(scaled, scaled))
+            signs = np.signbit(scaled).view(np.uint8)
+            np.abs(scaled, out=scaled)
+            scaled /= divisors
+            exponents = bits(np.maximum(scaled, least, out=large))
+            exponents >>= 23
+            # 2 ** 20 times the value's power of two, with that power's first code in the lowest bits.
+            exponents *= (1 << 23) + 8
+            exponents += (20 << 23) - 121 * 8
+            np.add(scaled, large, out=total)
+            np.copyto(out, bits(total), casting="unsafe")
+            signs *= 0x80
+            out |= signs
+            total -= large
+            total -= scaled
+            total *= divisors
+            self.error += float(np.vdot(total, total))
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,13 +184,28 @@ class Fp4Codes(_Quantised):
 
     def fill(self, out: Array) -> None:
         values, skip = self._needed().read(), self.starts[-1] % (GROUP // 2)
+        error = length = 0.0
         for row in range(0, len(values), step := max(1, _STEP // values.shape[1])):
             part = values[row : row + step]
             scaled = part.astype(FLOAT32).reshape(len(part), -1, GROUP)
-            scaled *= np.ldexp(np.float32(1), 127 - _exponents(part, self.name))[..., None]
-            codes = _fp4_codes().take(_shortened(scaled), mode="wrap")
+            length += float(np.vdot(scaled, scaled))
+            scaled *= (factors := np.ldexp(np.float32(1), 127 - _exponents(part, self.name))[..., None])
+            codes = _fp4_codes().take(_shortened(scaled), mode="clip")
+            lost = (np.array(MAGNITUDES, FLOAT32).take(codes & 7, mode="clip") - np.abs(scaled)) / factors
+            error += float(np.vdot(lost, lost))
             pairs = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(len(part), *out.shape[1:-1], -1)
             out[row : row + step] = pairs[..., skip : skip + out.shape[-1]]
+        self._note(error, length)
+
+
+def measured_error(codes: Sequence[Tensor]) -> float | None:
+    """The length of the error over that of the weights, if this process has computed each of the codes once."""
+    noted = [
+        window for part in codes if isinstance(part, _Quantised) for window in (part.errors or {}).values()
+    ]
+    size, error, length = (sum(window[index] for window in noted) for index in range(3))
+    is_whole = size == sum(part.size for part in codes) and math.isfinite(length)
+    return math.sqrt(error / (length or 1)) if is_whole else None
 
 
 def _exponents(values: Array, name: str) -> Array:
@@ -183,11 +246,6 @@ def _every_bfloat16() -> Array:
     with np.errstate(all="ignore"):
         values: Array = np.nan_to_num(np.arange(1 << 16, dtype=np.uint16).view(BFLOAT16).astype(FLOAT32))
     return values
-
-
-@cache
-def _fp8_codes() -> Array:
-    return bits(np.clip(_every_bfloat16(), -_LARGEST_FP8, _LARGEST_FP8).astype(FLOAT8_E4M3))
 
 
 @cache

@@ -1,6 +1,6 @@
 """Turns the tensors that a recipe names into codes and scales."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from reloom.tensor.computed import Dequantised, cast
 from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT8_E4M3, FLOAT32, FLOATS
 from reloom.tensor.fp4 import GROUP, Mxfp4
 from reloom.tensor.lazy import Tensor, stack
-from reloom.tensor.quantising import Fp4Codes, Fp4Scales, Fp8Codes, Fp8Scales, Fp8Scheme
+from reloom.tensor.quantising import Fp4Codes, Fp4Scales, Fp8Codes, Fp8Scales, Fp8Scheme, measured_error
 
 _SAMPLED_TENSORS = 512
 _SAMPLE = (128, 256)
@@ -25,6 +25,7 @@ _SAMPLE = (128, 256)
 class Quantised:
     stored: dict[str, Tensor]  # by what is added to the name
     values: Tensor  # as they read back
+    measured: Sequence[Tensor] = ()  # the codes among `stored` that are computed, and so note their error
 
 
 def quantised(tensors: Mapping[str, Tensor], recipe: Recipe, remarks: Remarks) -> dict[str, Quantised]:
@@ -40,10 +41,19 @@ def quantised(tensors: Mapping[str, Tensor], recipe: Recipe, remarks: Remarks) -
         results[name] = _fp8(name, tensor, recipe.fp8) if recipe.fp8 else _mxfp4(name, tensor)
     sampled = recipe.names[:: len(results) // (_SAMPLED_TENSORS + 1) + 1]
     error, worst = max((_error(tensors[name], results[name].values), name) for name in sampled)
-    remarks.changes.append(
-        f"{len(results):,} tensors quantised to {'FP8' if recipe.fp8 else 'MXFP4'}, with a worst sampled relative "
-        f"error of {error:.1%}, in {worst}"
-    )
+    done = f"{len(results):,} tensors quantised to {'FP8' if recipe.fp8 else 'MXFP4'}, with a worst"
+    remarks.changes.append(line := f"{done} sampled relative error of {error:.1%}, in {worst}")
+
+    def over_all_values() -> str:
+        errors = [(measured_error(result.measured), name) for name, result in results.items()]
+        known = [(error, name) for error, name in errors if error is not None]
+        return (
+            "{} relative error of {:.1%}, in {}".format(done, *max(known))
+            if len(known) == len(errors)
+            else line
+        )
+
+    remarks.rewordings[line] = over_all_values
     block = recipe.fp8.block if recipe.fp8 else ()
     if ragged := [
         n for n in results if any(a > b and a % b for a, b in zip(tensors[n].shape, block, strict=False))
@@ -71,9 +81,9 @@ def _fp8(name: str, tensor: Tensor, scheme: Fp8Scheme) -> Quantised:
         grid = tuple(-(-size // step) for size, step in zip(tensor.shape, scheme.block, strict=True))
         codes = Fp8Codes(tensor.shape, FLOAT8_E4M3, tensor, name, (0, 0), scheme)
         scales = Fp8Scales(grid, scheme.scale_dtype, tensor, name, (0, 0), scheme)
-    return Quantised(
-        {"": codes, SCALE: scales}, Dequantised(tensor.shape, BFLOAT16, codes, scales, scheme.block, name)
-    )
+    values = Dequantised(tensor.shape, BFLOAT16, codes, scales, scheme.block, name)
+    measured = [replace(codes, errors={})] if isinstance(codes, Fp8Codes) else []
+    return Quantised({"": measured[0] if measured else codes, SCALE: scales}, values, measured)
 
 
 def _is_in(scheme: Fp8Scheme, tensor: Dequantised) -> bool:
@@ -93,11 +103,11 @@ def _mxfp4(name: str, experts: Tensor) -> Quantised:
         raise ReloomError(f"{name} has {columns:,} inputs, but MXFP4 needs a multiple of {GROUP}.")
     blocks, scales, values = list[Tensor](), list[Tensor](), list[Tensor]()
     for matrix in (expert.transpose() for expert in experts.unstack()):
-        blocks.append(Fp4Codes((rows, groups, GROUP // 2), BYTE, matrix, name, (0, 0, 0)))
+        blocks.append(Fp4Codes((rows, groups, GROUP // 2), BYTE, matrix, name, (0, 0, 0), errors={}))
         scales.append(Fp4Scales((rows, groups), BYTE, matrix, name, (0, 0)))
         flat = Fp4Codes((rows, columns // 2), BYTE, matrix, name, (0, 0))
         values.append(Mxfp4(matrix.shape, BFLOAT16, flat, scales[-1], name).transpose())
-    return Quantised({"_blocks": stack(blocks), "_scales": stack(scales)}, stack(values))
+    return Quantised({"_blocks": stack(blocks), "_scales": stack(scales)}, stack(values), blocks)
 
 
 def _error(source: Tensor, result: Tensor) -> float:
