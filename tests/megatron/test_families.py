@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import reloom
 from reloom.layouts.megatron.plain_form import in_plain_form
@@ -150,6 +151,40 @@ def test_a_run_without_the_tower_is_refused(hf_folder):
     run = written(hf_folder("qwen3_5_text"), "megatron")
     with pytest.raises(reloom.ReloomError, match=r"holds a language model alone.*qwen3_5_text"):
         reloom.open(run, config=hf_folder("qwen3_5"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "text_class", "layout"),
+    [
+        ("qwen3_5", "Qwen3_5ForCausalLM", "megatron"),
+        ("qwen3_vl", "Qwen3ForCausalLM", "megatron-legacy"),
+        ("qwen2_5_vl", "Qwen2ForCausalLM", "megatron"),
+        ("gemma3", "Gemma3ForCausalLM", "megatron"),
+    ],
+)
+def test_a_run_without_the_tower_takes_it_from_the_base(recipe, text_class, layout, hf_folder, tmp_path):
+    base, text_class = hf_folder(recipe), getattr(transformers, text_class)
+    (base / "preprocessor_config.json").write_text("{}")
+    trained = loaded(base)
+    for parameter in trained.model.language_model.parameters():
+        parameter.data *= 1.05
+    keys = trained.config.text_config.to_dict() | {"tie_word_embeddings": trained.config.tie_word_embeddings}
+    if "_vl" in recipe:  # for text alone, the sections of their rope make no difference
+        keys["rope_parameters"] = {
+            "rope_type": "default",
+            "rope_theta": keys["rope_parameters"]["rope_theta"],
+        }
+    text = text_class(text_class.config_class(**{k: v for k, v in keys.items() if k != "model_type"}))
+    text.model, text.lm_head = trained.model.language_model, trained.lm_head
+    text.save_pretrained(tmp_path / "alone", save_original_format=False)
+    reloom.convert(written(tmp_path / "alone", layout), tmp_path / "out", base=base, check=True)
+    assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(trained))
+    assert (tmp_path / "out" / "preprocessor_config.json").exists()
+
+
+def test_a_run_with_its_tower_takes_no_base(hf_folder):
+    with pytest.raises(reloom.ReloomError, match="is a whole model"):
+        reloom.open(written(base := hf_folder("qwen3_vl"), "megatron"), base=base)
 
 
 def test_a_tower_that_lacks_a_tensor_is_refused(hf_folder):

@@ -14,7 +14,7 @@ from tests.files import GOLDEN
 CASES = {file.parent.name: json.loads(file.read_text()) for file in sorted(GOLDEN.glob("*/case.json"))}
 MODELS = [name for name, case in CASES.items() if case["layout"] in LAYOUTS]
 _NOT_THE_MODEL = {"attention_dropout", "initializer_range", "transformers_version"}
-WRITTEN = [name for name, layout in LAYOUTS.items() if layout.write]
+WRITTEN = [name for name, layout in LAYOUTS.items() if layout.write and not layout.adapter]
 
 
 def checkpoint(name):

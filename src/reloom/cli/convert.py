@@ -65,7 +65,10 @@ def convert(
     config: Config = None,
     base: Annotated[
         str | None,
-        Option(metavar="PATH|HUB_ID", help="The model to merge an adapter into [the one that it records]."),
+        Option(
+            metavar="PATH|HUB_ID",
+            help="An adapter's base [the one that it records], or the model with a run's vision tower.",
+        ),
     ] = None,
     set: Set = None,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast to bf16, fp16, fp32 or fp64.")] = None,

@@ -14,6 +14,10 @@ _IN_A_LAYER = re.compile(r"((?:.*?\.)?(?:layers?|h|blocks?))\.([0-9]{1,4})\.(.*)
 _BASES = ("model", "transformer")
 
 
+class AdapterFound(ReloomError):
+    """The tensors are an adapter's, and no model's. Whoever can find it a base catches this, and reads the ledger."""
+
+
 def require_values(ledger: Ledger) -> None:
     if empty := [
         name for name, t in ledger.tensors.items() if t.shape == (0,) and name.endswith(("weight", "bias"))
@@ -25,12 +29,20 @@ def require_values(ledger: Ledger) -> None:
         )
 
 
+def stop_at_adapter(ledger: Ledger) -> None:
+    """Call this before asking for a config, which an adapter's save need not have."""
+    if not ledger.by_name and any(
+        ".lora_" in name and "base_model.model." in name for name in ledger.tensors
+    ):
+        refuse_adapters(ledger, has_table=True)
+
+
 def refuse_adapters(ledger: Ledger, has_table: bool) -> None:
     """A few published models have such names of their own, but never under PEFT's prefix."""
     if marked := [name for name in ledger.tensors if any(mark in name for mark in _ADAPTER_MARKS)]:
         found = f"The checkpoint holds an unmerged PEFT adapter: {some(marked, 2)}."
         if has_table or "base_model.model." in marked[0]:
-            raise ReloomError(f"{found} Convert the folder that has its adapter_config.json, with --base.")
+            raise AdapterFound(f"{found} It cannot be the base of another, so merge it first.")
         ledger.warnings.append(
             f"{found} Unless the model's own code has those names, transformers will not find its weights."
         )

@@ -11,6 +11,7 @@ from reloom.families.family import TEXT_CONFIG, Family, declared_classes
 from reloom.families.overrides import mended, require_loadable
 from reloom.model.config import Config, Key, Setting
 from reloom.model.ledger import Remarks
+from reloom.model.model import Model
 
 # Keys that any family's config may have.
 _GENERAL_KEYS = {"architectures", "model_type", "id2label", "label2id", "problem_type", "use_cache"}
@@ -34,6 +35,8 @@ class Settings:
     highest_token_id: Callable[[int], int | None] = lambda below: (
         None
     )  # of the tokenizer, which takes a while to read
+
+    base: Model | None = None  # --base, which has the tower that a run may lack
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "overrides", mended(self.overrides))

@@ -14,6 +14,8 @@ from reloom.model.model import Model
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
 
+Unmerged = Literal["alone", "with its base"]
+
 
 @dataclass(frozen=True)
 class Written:
@@ -38,6 +40,8 @@ class Layout:
     options: Sequence[Option] = ()
     # What `write` makes of a model's training state. With "masters" it wants float32, and keeps a working copy too.
     resumes_from: Literal["weights", "masters"] | None = None
+    # Set if `write` takes an unmerged adapter, and says whether it needs `Model.base`.
+    adapter: Unmerged | None = None
     # The next three decide what `--overwrite` may delete, so they name nothing that is not surely the layout's.
     marks: Sequence[str] = ()  # its config or tracker: without one of these, a top folder is no checkpoint
     files: Sequence[str] = ()  # globs of its files in the top folder, the marks among them

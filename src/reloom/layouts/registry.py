@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from reloom.errors import ReloomError
 from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, paddle, peft, tf_bert, torchtitan
 from reloom.layouts.base import Layout
+from reloom.layouts.megatron.lora import MEGATRON_LORA
 from reloom.layouts.options import Option, Options
 from reloom.layouts.saves import Save
 from reloom.storage.location import Location
@@ -21,6 +22,7 @@ LAYOUTS = {
         torchtitan.TORCHTITAN,
         dcp.DCP,
         fsdp_ranks.FSDP_RANKS,
+        MEGATRON_LORA,
         megatron.MEGATRON,
         megatron.MEGATRON_LEGACY,
         libai.LIBAI,

@@ -52,6 +52,7 @@ class Model:
     companions: Mapping[str, Tensor] = field(default_factory=dict)  # tokenizer files and such, as bytes
     companion_folders: tuple[Location, ...] = ()  # where a layout keeps those, if not in its top folder
     training: Training | None = None  # read only on request
+    base: "Model | None" = None  # of an unmerged adapter, whose `weights` have peft's names
 
     def __repr__(self) -> str:
         return f"<Model {self.config.get('model_type')} of {len(self.weights)} tensors>"

@@ -2,16 +2,18 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from reloom.errors import ReloomError
+from reloom.layouts.peft.config import AdapterConfig
 from reloom.layouts.peft.reading import Adapter
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
-from reloom.pipeline.companions import VOCABULARIES, companions_in, is_among
+from reloom.pipeline.companions import VOCABULARIES, is_among
 from reloom.pipeline.hub import is_hub_id
 from reloom.storage.location import Location
+from reloom.storage.urls import without_credentials
 from reloom.tensor.dtypes import DType
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.low_rank import Merged
@@ -21,9 +23,8 @@ _SAMPLES = 32
 _MUCH = 0.25  # of the update's length
 
 
-def base_of(adapter: Adapter, folder: Location, remarks: Remarks) -> str:
-    """The one that the adapter records. A URL there is not followed, since the user did not name it."""
-    name, revision = map(adapter.config.keys.get, ("base_model_name_or_path", "revision"))
+def recorded_base(name: object, revision: object, folder: Location, remarks: Remarks) -> str:
+    """A URL there is not followed, since the user did not name it."""
     if not isinstance(name, str) or not (is_hub_id(name) or os.path.exists(name)):
         recorded = (
             f"{name!s:.200}, which is neither a folder here nor an owner/name on the Hub"
@@ -38,13 +39,25 @@ def base_of(adapter: Adapter, folder: Location, remarks: Remarks) -> str:
     return name
 
 
-def with_adapters_files(merged: Model, base: Model, folder: Location) -> Model:
-    """A tokenizer that was saved with the adapter replaces the base's whole, as their files might disagree."""
-    own, inherited = companions_in(folder), dict(base.companions)
+def recording_base(adapter: Adapter, base: str) -> Adapter:
+    name, _, revision = base.partition("@") if is_hub_id(base) else (base, "", "")
+    record = {
+        "base_model_name_or_path": os.path.abspath(name)
+        if os.path.exists(name)
+        else without_credentials(name)
+    }
+    return replace(
+        adapter, config=AdapterConfig({**adapter.config.keys, **record, "revision": revision or None})
+    )
+
+
+def with_own_files(model: Model, base: Model, own: Mapping[str, Tensor]) -> Model:
+    """A tokenizer that was saved with the fine-tune replaces the base's whole, as their files might disagree."""
+    inherited = dict(base.companions)
     if "tokenizer_config.json" in own and any(is_among(name, VOCABULARIES) for name in own):
         replaced = (*_TOKENIZER, "chat_template.jinja", "additional_chat_templates/*")
         inherited = {name: content for name, content in inherited.items() if not is_among(name, replaced)}
-    return replace(merged, companions=inherited | own)
+    return replace(model, companions={**inherited, **own})
 
 
 def erased_updates(model: Model, dtype: DType | None) -> list[str]:

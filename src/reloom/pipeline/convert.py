@@ -107,6 +107,7 @@ class Conversion:
             set=self.set,
             drop=self.drop,
             download=not self.dry_run,
+            unmerged=self.layout.adapter,
         )
         return self.write(open_it, destination, partial(_workers, self.workers, self.ray))
 
@@ -137,7 +138,7 @@ class Conversion:
         if self.dry_run:
             return plan.report
         with workers() as running:
-            return Publication(
+            report = Publication(
                 plan=plan,
                 draft=draft,
                 stamps=stamps,
@@ -149,6 +150,7 @@ class Conversion:
                 progress=self.progress or (lambda step, done, total: None),
                 can_resume=source.layout.name != LIVE,
             ).run()
+        return plan.reworded(report)
 
     def run_on_saves(
         self, run: PathLike, dst: PathLike, iterations: Iterations | None, watch: bool

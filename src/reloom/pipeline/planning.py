@@ -1,6 +1,7 @@
 """From an open source to a description of every output file. Nothing here reads or writes a tensor."""
 
 import posixpath
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,7 @@ class Plan:
     model: Model  # as the output should read back
     contents: list[OutputFile]
     report: Report
+    rewordings: Mapping[str, Callable[[], str]]
 
     @cached_property
     def files(self) -> list[OutputFile]:
@@ -40,6 +42,11 @@ class Plan:
         stored = self.report.as_stored(self.source.name, [posixpath.dirname(path) for path in local])
         return [*self.contents, OutputFile(REPORT_FILE, [json_bytes(stored)])]
 
+    def reworded(self, report: Report) -> Report:
+        """With what was measured while the files were written."""
+        changes = [self.rewordings[line]() if line in self.rewordings else line for line in report.changes]
+        return replace(report, changes=changes)
+
     def reporting(self, **changes: Any) -> "Plan":
         return replace(self, report=replace(self.report, **changes))
 
@@ -47,6 +54,10 @@ class Plan:
 def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DType | None) -> Plan:
     if layout.write is None:
         raise ReloomError(f"reloom reads {layout.name} but does not write it.", code="usage")
+    if layout.adapter and not source.is_adapter:
+        raise ReloomError(
+            f"--to {layout.name} writes an adapter, and {source.name} is a whole model.", code="usage"
+        )
     if source.model.training and (options.quantize or options.like is not None):
         raise ReloomError("--optimizer keeps the master weights, so they cannot be quantised.", code="usage")
     if options.like is not None:
@@ -64,7 +75,7 @@ def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DTy
     files += written.files
     if layout.name == "hf" and lacks_tokenizer(model):
         remarks.warnings.append(NO_TOKENIZER)
-    if source.layout.name == "peft":
+    if source.is_adapter and not layout.adapter:
         remarks.warnings += erased_updates(source.model, dtype)
     report = Report(
         source=str(source.path),
@@ -86,7 +97,7 @@ def plan_conversion(source: Source, layout: Layout, options: Options, dtype: DTy
         iteration=source.iteration,
         left_behind=source.left_behind(),
     )
-    return Plan(source, layout, model, files, report)
+    return Plan(source, layout, model, files, report, remarks.rewordings)
 
 
 def _with_dtype(model: Model, dtype: DType, remarks: Remarks) -> Model:

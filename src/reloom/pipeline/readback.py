@@ -1,6 +1,7 @@
 """`convert --check`: reads the written files as any user would, and holds them to the plan."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from reloom.errors import ReloomError, StorageError, some
 from reloom.model.model import Model
@@ -21,7 +22,7 @@ def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progr
     """Raises ReloomError unless `folder` holds `plan.model` bit for bit, and every checksum and every
     redundant copy, in it and in the source, is right. Returns warnings."""
     try:
-        output = (open_with_state if plan.model.training else open_source)(folder)
+        output = (open_with_state if plan.model.training else open_source)(folder, **_as_adapter(plan))
     except StorageError:
         raise
     except ReloomError as refusal:
@@ -53,6 +54,11 @@ def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progr
         if names
         else []
     )
+
+
+def _as_adapter(plan: Plan) -> dict[str, Any]:
+    unmerged = plan.layout.adapter
+    return {"unmerged": unmerged, "base": plan.source.base if unmerged == "with its base" else None}
 
 
 def _failure(problem: str) -> ReloomError:

@@ -18,7 +18,7 @@ def open_with_state(path: PathLike | Location, **reading: Any) -> Source:
     ledger = Ledger(optimizer=True)
     source = open_source(path, ledger=ledger, **reading)
     ledger.close()
-    if source.model.training is None or source.layout.name == "peft":  # any state would be the base model's
+    if source.model.training is None:
         raise ReloomError(f"reloom reads no optimizer state from the layout {source.layout.name}.")
     return source
 

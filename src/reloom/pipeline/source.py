@@ -1,32 +1,22 @@
 """Opens a checkpoint of any layout."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
-from reloom.errors import ReloomError
-from reloom.families.settings import Settings
-from reloom.layouts.base import Layout
+from reloom.families.scrutiny import AdapterFound
+from reloom.layouts.base import Layout, Unmerged
 from reloom.layouts.hf.folders import TRAINER_SAVE
 from reloom.layouts.peft import PEFT
-from reloom.layouts.peft.merging import merge
-from reloom.layouts.peft.reading import read_adapter
 from reloom.layouts.registry import LAYOUTS, layout_named
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.pipeline.adapters import base_of, with_adapters_files
-from reloom.pipeline.companions import companions_in, left_behind
+from reloom.pipeline.companions import left_behind
 from reloom.pipeline.hub import is_hub_id, locate
 from reloom.pipeline.lookalikes import blaming_lfs_pointers, is_lfs_pointer, not_a_checkpoint
-from reloom.pipeline.report import saved_config
-from reloom.pipeline.tokens import highest_token_id
-from reloom.storage.local import keeping_files_open
+from reloom.pipeline.opening import Opening, save_in_place_of_file
+from reloom.pipeline.opening import PathLike as PathLike
 from reloom.storage.location import FileSystem, Location, noting_files
-from reloom.tensor.lazy import Tensor
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -39,6 +29,8 @@ class Source:
     name: str  # as an output may record it: a Hub id, a URL, or the last parts of a local path
     files: Mapping[Location, bool]  # from `noting_files`
     other_folders: tuple[Location, ...] = ()  # that settings or companions came from
+    is_adapter: bool = False
+    base: PathLike | None = None  # that was opened for it
 
     @property
     def iteration(self) -> str | None:
@@ -85,8 +77,9 @@ def open_source(
     ledger: Ledger | None = None,
     base: PathLike | None = None,
     is_base: bool = False,
+    unmerged: Unmerged | None = None,
 ) -> Source:
-    """A caller that gives its own `ledger` closes it itself."""
+    """A caller that gives its own `ledger` closes it itself. With `unmerged`, the source must be an adapter."""
     location = locate(path, download=download)
     account = ledger or Ledger()
     account.drop_globs = (drop,) if isinstance(drop, str) else tuple(drop)
@@ -94,51 +87,30 @@ def open_source(
     with noting_files() as files:
         with blaming_lfs_pointers(location):
             layout, root = detect(location, from_)
-        if layout is PEFT and not is_base:
-            with blaming_lfs_pointers(location):
-                adapter = read_adapter(location, root, account)
-            under = open_source(
-                base_of(adapter, root, account) if base is None else base,
-                config=config,
-                set=set,
-                drop=account.drop_globs,
-                spare_drop=spare_drop,
-                download=download,
-                ledger=account,
-                is_base=True,
-            )
-            account.require_empty()
-            account.changes.append(
-                f"{len(adapter.updates):,} {adapter.config.method} updates merged into {under.name}"
-            )
-            model = with_adapters_files(merge(adapter, under.model, account), under.model, root)
-            if ledger is None:
-                account.close()
-            name, folders = _name(path, location, root), (under.root, *under.other_folders)
-            return Source(layout, location, root, model, account, name, {**files, **under.files}, folders)
-        if base is not None:
-            raise ReloomError(f"--base is for an adapter, and {location} is a whole model.", code="usage")
-        given: Mapping[str, Any] = {}
-        others = []
-        if config is not None:
-            others.append(named := locate(config, weights=False))
-            given = layout.read_config(named / "config.json" if named.is_dir() else named)
-        companions: dict[str, Tensor] = {}
-        for folder in (*layout.companion_folders(location), *others, root):  # the last wins
-            companions |= companions_in(folder)
-        with keeping_files_open(), blaming_lfs_pointers(location):
-            settings = Settings(set or {}, given, saved_config(root), partial(highest_token_id, companions))
-            model = layout.read(location, settings, account)
-        for folder in model.companion_folders:
-            companions = companions_in(folder) | companions
+            if layout is PEFT and from_ is None:
+                layout, root = save_in_place_of_file(location, root)
+        opening = Opening(
+            layout, location, root, account, config, set or {}, base, download, unmerged, open_source
+        )
+        try:
+            model = opening.model()
+        except AdapterFound:
+            if is_base:
+                raise
+            model = opening.adapter()
     if ledger is None:
         account.close()
-    for name in filter(lambda name: is_lfs_pointer(companions[name]), companions):
+    for name in filter(lambda name: is_lfs_pointer(model.companions[name]), model.companions):
         account.warnings.append(
             f"{name} is only a Git LFS pointer, and is carried as one. `git lfs pull` fetches it."
         )
-    model = replace(model, companions=companions)
-    return Source(layout, location, root, model, account, _name(path, location, root), files, tuple(others))
+    source = Source(
+        layout, location, root, model, account, _name(path, location, root), files, tuple(opening.folders)
+    )
+    if under := opening.under:
+        folders = (*opening.folders, under.root, *under.other_folders)
+        source = replace(source, files={**files, **under.files}, other_folders=folders, base=opening.base)
+    return replace(source, is_adapter=opening.is_adapter)
 
 
 def _name(given: PathLike | Location, path: Location, root: Location) -> str:

@@ -7,6 +7,7 @@ from reloom.containers.dcp_safetensors import SHARD, read_sharded_safetensors
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
+from reloom.families.scrutiny import stop_at_adapter
 from reloom.families.settings import Settings
 from reloom.layouts.dcp.folders import TRAINER_MODEL, TRAINER_OPTIMIZER, recognise, weights_folder
 from reloom.layouts.dcp.keys import read_keys, training_in, under_keys
@@ -50,6 +51,7 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
 
 def config_near(folders: list[Location], settings: Settings, ledger: Ledger) -> Config:
     """From the first of `folders` that has one. The user's own takes the place of any but the first folder's."""
+    stop_at_adapter(ledger)
     files = [folder / "config.json" for folder in (folders[:1] if settings.given else folders)]
     file = next((file for file in files if file.is_file()), None)
     if file is None and not settings.stated("model_type"):

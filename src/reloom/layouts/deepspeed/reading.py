@@ -5,6 +5,7 @@ from functools import partial
 
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
+from reloom.families.scrutiny import stop_at_adapter
 from reloom.families.settings import Settings
 from reloom.layouts.bert_config import recorded_config
 from reloom.layouts.deepspeed.bert_reading import read_bert
@@ -40,6 +41,7 @@ def read(path: Location, settings: Settings, ledger: Ledger, layers: Layers | No
 
 
 def _with_hf_names(folders: list[Location], settings: Settings, ledger: Ledger) -> Model:
+    stop_at_adapter(ledger)
     recorded = recorded_config(*folders)
     if not recorded and not settings.stated("model_type"):
         raise ReloomError(

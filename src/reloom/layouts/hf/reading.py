@@ -10,6 +10,7 @@ from reloom.containers.text import read_json
 from reloom.containers.torch_file import flatten, is_torch_file, read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
+from reloom.families.scrutiny import stop_at_adapter
 from reloom.families.settings import Settings
 from reloom.layouts.optimizers.trainer import with_trainer_state
 from reloom.layouts.shards import INDEX, lack_refusal, read_shards
@@ -58,6 +59,7 @@ def _read_model(weights: Location, settings: Settings, ledger: Ledger) -> Model:
     ledger.facts["weights"] = weights.name
     if not ledger.tensors:
         raise ReloomError(f"{weights} holds no tensors.")
+    stop_at_adapter(ledger)
     config_file = weights.parent / "config.json"
     if not config_file.is_file() and not settings.stated("model_type"):
         raise ReloomError(f"{config_file} is missing. Name the model's config with --config.")

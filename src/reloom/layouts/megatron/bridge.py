@@ -36,10 +36,6 @@ def bridge_args(file: Location) -> dict[str, Any]:
     model = config.get("model")
     if not isinstance(model, dict):
         raise ReloomError(f"{file} has no `model` section.")
-    if config.get("peft"):
-        raise ReloomError(
-            f"{file} describes a PEFT run, whose checkpoint holds only an adapter. Merge it first."
-        )
     return model_args(model, file)
 
 

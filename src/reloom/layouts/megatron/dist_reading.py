@@ -25,24 +25,8 @@ _TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\b|rng_state\b|rerun_sta
 
 def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     folder = iteration_folder(path)
-    _require_torch_dist(folder)
-
-    def skips(key: str) -> bool:
-        is_wanted = ledger.optimizer and OPTIMIZER_KEY.match(key)
-        return "._extra_state" in key or bool(_TRAINING_STATE.match(key) and not is_wanted)
-
-    dcp = read_dcp(folder, skips)
-    for state in filter(None, map(_TRAINING_STATE.match, dcp.skipped)):
-        ledger.drop(state[0], "training state, not read")
-    objects = [key for key in dcp.objects if not OPTIMIZER_KEY.match(key)]
-    if unknown := [key for key in objects if key != _COMMON_STATE and ledger.admits(key)]:
-        raise ReloomError(f"No rule places these stored objects: {some(unknown)}. --drop GLOB lets them go.")
-    ledger.add({key: tensor for key, tensor in dcp.tensors.items() if not OPTIMIZER_KEY.match(key)})
-    ledger.thorough_checks += dcp.chunks
+    dcp, common = read_stored(folder, ledger)
     unstack(ledger)
-
-    common = _common_state(folder, dcp, ledger)
-    drop_training_state(common, ledger)
     args = args_in(common)
     if not args and (folder / RUN_CONFIG).is_file():
         args = bridge_args(folder / RUN_CONFIG)
@@ -57,6 +41,27 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     ledger.facts |= {"iteration": folder.name, **recorded_sharding(args)}
     model = replace(model_from(args, settings, ledger), companion_folders=(folder / "tokenizer",))
     return with_dist_state(model, dcp, common, args, folder, ledger) if ledger.optimizer else model
+
+
+def read_stored(folder: Location, ledger: Ledger) -> tuple[Dcp, dict[Any, Any]]:
+    """Puts the weights in the ledger under their keys. Returns the common state too."""
+    _require_torch_dist(folder)
+
+    def skips(key: str) -> bool:
+        is_wanted = ledger.optimizer and OPTIMIZER_KEY.match(key)
+        return "._extra_state" in key or bool(_TRAINING_STATE.match(key) and not is_wanted)
+
+    dcp = read_dcp(folder, skips)
+    for state in filter(None, map(_TRAINING_STATE.match, dcp.skipped)):
+        ledger.drop(state[0], "training state, not read")
+    objects = [key for key in dcp.objects if not OPTIMIZER_KEY.match(key)]
+    if unknown := [key for key in objects if key != _COMMON_STATE and ledger.admits(key)]:
+        raise ReloomError(f"No rule places these stored objects: {some(unknown)}. --drop GLOB lets them go.")
+    ledger.add({key: tensor for key, tensor in dcp.tensors.items() if not OPTIMIZER_KEY.match(key)})
+    ledger.thorough_checks += dcp.chunks
+    common = _common_state(folder, dcp, ledger)
+    drop_training_state(common, ledger)
+    return dcp, common
 
 
 def _require_torch_dist(folder: Location) -> None:

@@ -24,13 +24,13 @@ from reloom.tensor.boxes import Shape
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.output import OutputFile
 
-_BACKENDS = {
+BACKENDS = {
     "sharded_backend": "torch_dist",
     "sharded_backend_version": 1,
     "common_backend": "torch",
     "common_backend_version": 1,
 }
-_NO_STATE = [None]
+NO_STATE = [None]
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
@@ -45,7 +45,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     placement = Placement(structure, target.sharding, target.is_local, is_dist=True)
     tensors: dict[str, Chunked] = {}
     roles: dict[str, list[str]] = {}
-    objects = {"output_layer._extra_state/shard_0_1": _NO_STATE} if structure.kind == "encoder" else {}
+    objects = {"output_layer._extra_state/shard_0_1": NO_STATE} if structure.kind == "encoder" else {}
     for binding, is_local in _bindings(placement):
         key, place, counts = stacked_key(binding, structure, with_layers)
         for start, values in {"": target.tensors, **(state.tensors if state else {})}.items():
@@ -56,18 +56,18 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
                 tensors[start + key].chunks += [(place + at, t) for shard in tiles for at, t in shard]
         roles.setdefault(key, []).extend(binding.roles)
         if owner := extra_state_owner(key, binding, is_local):
-            objects[_extra_state(owner, place, counts)] = _NO_STATE
+            objects[extra_state(owner, place, counts)] = NO_STATE
         if key.endswith(
             "self_attention.linear_proj.weight"
         ):  # asked for with sinks, and by Megatron before 0.15
-            objects[_extra_state(key.replace("linear_proj.weight", "core_attention"), place, counts)] = (
-                _NO_STATE
+            objects[extra_state(key.replace("linear_proj.weight", "core_attention"), place, counts)] = (
+                NO_STATE
             )
     folder = f"iter_{state.iteration:07d}" if state else target.consumer.folder
     files = [
         OutputFile(f"{folder}/common.pt", torch_file_parts(state.header if state else target.header())),
         *dcp_files(folder, tensors, objects, options.max_shard_size or _file_bytes(target)),
-        OutputFile(f"{folder}/metadata.json", [json_bytes(_BACKENDS)], makes_loadable=True),
+        OutputFile(f"{folder}/metadata.json", [json_bytes(BACKENDS)], makes_loadable=True),
         tracker_file(str(state.iteration) if state else target.consumer.tracked),
     ]
     if target.consumer.has_run_config:
@@ -97,6 +97,6 @@ def _bindings(placement: Placement) -> Iterator[tuple[Binding, bool]]:
         yield from ((replace(b, rule=by_rule[id(b.rule)]), True) for b in bindings if id(b.rule) in by_rule)
 
 
-def _extra_state(module: str, place: Shape, counts: Shape) -> str:
+def extra_state(module: str, place: Shape, counts: Shape) -> str:
     index, sizes = (".".join(map(str, numbers)) for numbers in (place or (0,), counts or (1,)))
     return f"{module}._extra_state/shard_{index}_{sizes}"

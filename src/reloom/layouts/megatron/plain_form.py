@@ -69,16 +69,19 @@ def _unstack_by(ledger: Ledger, pattern: re.Pattern[str], name: str) -> None:
             ledger.replace([found[0]], {name.format(*found.groups(), number=n): part for n, part in parts})
 
 
-def _join_layers(ledger: Ledger) -> None:
-    def joined(name: str) -> str:
-        name = _LAYER.sub(lambda layer: f"decoder.layers.{int(layer[1]) // 2}.", name)
-        return _IN_PREDICTION.sub(INNER_LAYER, name).replace(
-            "decoder.final_norm.", "decoder.final_layernorm."
-        )
+def may_split_layers(args: Config) -> bool:
+    return bool(_PAIRS.fullmatch(pattern_in(args))) or provider_of(args).is_split
 
+
+def joined_name(name: str) -> str:
+    name = _LAYER.sub(lambda layer: f"decoder.layers.{int(layer[1]) // 2}.", name)
+    return _IN_PREDICTION.sub(INNER_LAYER, name).replace("decoder.final_norm.", "decoder.final_layernorm.")
+
+
+def _join_layers(ledger: Ledger) -> None:
     def number(name: str) -> int:
         return int(layer[1]) if (layer := _LAYER.match(name)) else 0
 
     for name in sorted(ledger.tensors, key=number):  # so that each new name is free
-        if joined(name) != name:
-            ledger.replace([name], {joined(name): ledger.tensors[name]})
+        if joined_name(name) != name:
+            ledger.replace([name], {joined_name(name): ledger.tensors[name]})

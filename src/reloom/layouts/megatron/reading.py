@@ -31,6 +31,7 @@ from reloom.model.model import Model
 from reloom.model.offsets import norm_scales
 from reloom.model.roles import TOKEN_TYPES
 from reloom.model.structure import Structure
+from reloom.model.vision import VISION
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Zeros
 
@@ -67,7 +68,10 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
     if not describes_model(args):
         args = {}
     structure, family, config = _described(args, settings, ledger) if args else given_model(settings, ledger)
-    _require_tower(family, structure, ledger)
+    if family.text and settings.base:  # the run's args may know nothing of a tower
+        stated = family.structure(config).settings
+        structure = structure.changed(**{name: stated[name] for name in stated if name.startswith("vision")})
+    tower = _lent_tower(family, structure, settings.base, ledger)
     rows = ledger.tensors[WORD_EMBEDDINGS].shape[0]
     size = held_to_the_run(structure["vocab_size"], args, rows, settings, ledger)
     size = held_to_tokens(size, ledger.tensors[WORD_EMBEDDINGS], config, settings, ledger)
@@ -83,8 +87,10 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
     placement = Placement(
         structure, ranks or Ranks(1, 1, 1, 1), is_local=True, is_dist=ranks is None, is_plain=True
     )
-    model = take_tensors(
-        ledger, placement.bindings, structure, padded_vocabulary=True, unpack=placement.unpack
+    bindings = [binding for binding in placement.bindings if binding.roles[0] not in tower.weights]
+    model = take_tensors(ledger, bindings, structure, padded_vocabulary=True, unpack=placement.unpack)
+    model = replace(
+        model, weights={**model.weights, **tower.weights}, origins={**model.origins, **tower.origins}
     )
     model = _with_token_types(model, structure, ledger)
     model = with_value_head(model, head, ledger) if head else model
@@ -102,13 +108,39 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
     return _in_family(model, family, config)
 
 
-def _require_tower(family: Family, structure: Structure, ledger: Ledger) -> None:
-    if family.text and not (structure["vision"] and any(name.startswith(_TOWERS) for name in ledger.tensors)):
+def _lent_tower(family: Family, structure: Structure, base: Model | None, ledger: Ledger) -> Model:
+    """The base's vision tower, for a run that trained the language model alone. Otherwise a model of no tensors."""
+    has_own = structure["vision"] and any(name.startswith(_TOWERS) for name in ledger.tensors)
+    if not family.text or has_own:
+        return Model(structure=None, weights={}, config={})
+    if base is None:
         alone = family.text.model_type
         raise ReloomError(
-            f"A {family.model_type} model has a vision tower, but the run holds a language model alone."
-            + (f" To export that, give the config of a {alone} model." if alone in FAMILIES else "")
+            f"A {family.model_type} model has a vision tower, but the run holds a language model alone. "
+            "Name the model that has the tower with --base."
+            + (
+                f" To export the language model, give the config of a {alone} model."
+                if alone in FAMILIES
+                else ""
+            )
         )
+    wanted = {role: slot.shape for role, slot in structure.slots.items() if role.startswith(VISION)}
+    for role, shape in wanted.items():
+        if role not in base.weights or base.weights[role].shape != shape:
+            found = list(base.weights[role].shape) if role in base.weights else "none"
+            raise ReloomError(
+                f"The base's tower does not fit the run: {role} should be {list(shape)}, but it has {found}."
+            )
+    if (own := base.described("megatron")["hidden_size"]) != structure["hidden_size"]:
+        raise ReloomError(
+            f"The base's tower feeds a hidden size of {own}, but the run has {structure['hidden_size']}."
+        )
+    return Model(
+        structure=None,
+        weights={role: base.weights[role] for role in wanted},
+        origins={role: base.origins[role] for role in wanted},
+        config={},
+    )
 
 
 def describes_model(args: Config) -> bool:

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
 from reloom.model.config import Config, setting
 from reloom.storage.location import Location
@@ -26,8 +25,14 @@ class AdapterConfig:
     keys: Config
 
     @classmethod
-    def read(cls, file: Location) -> "AdapterConfig":
-        keys, what = read_json(file), f"{file.parent} is a PEFT adapter"
+    def stating(cls, **keys: Any) -> "AdapterConfig":
+        """For an adapter that came without one. vLLM asks for these keys."""
+        usual = {"peft_type": "LORA", "base_model_name_or_path": None, "task_type": None, "bias": "none"}
+        return cls(usual | {"inference_mode": True} | keys)
+
+    @classmethod
+    def checked(cls, keys: Config, folder: Location) -> "AdapterConfig":
+        what = f"{folder} is a PEFT adapter"
         if (method := keys.get("peft_type")) != "LORA":
             raise ReloomError(
                 f"{what} of the type {method!s:.40}. "
@@ -37,7 +42,7 @@ class AdapterConfig:
             raise ReloomError(
                 f"{what} that was initialised with {start!s:.40}, which changes the base model too. Save it as a plain "
                 "LoRA (peft's `path_initial_model_for_weight_conversion`). If --base is the changed model, set "
-                f"init_lora_weights to true in {file.name}."
+                "init_lora_weights to true in adapter_config.json."
             )
         if unknown := [key for key, value in keys.items() if value and key not in _KNOWN]:
             raise ReloomError(f"{what} with {some(unknown)}, which reloom cannot merge. Merge it with peft.")

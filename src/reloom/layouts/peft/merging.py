@@ -9,6 +9,7 @@ from typing import Any
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import hf_centred, read_hf_names
 from reloom.families.placing import pack
+from reloom.layouts.peft.factors import Factors
 from reloom.layouts.peft.reading import Adapter, Update
 from reloom.layouts.peft.updates import Merger
 from reloom.model.ledger import Ledger
@@ -27,7 +28,7 @@ _TASK_CLASSES = {
 _TASK_HEAD = re.compile(r"(score|classifier|qa_outputs)\.(weight|bias)")
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|embed_in|shared)\.weight")
 # In the order in which transformers registers them, and so peft wraps them.
-_PARAMETERS = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "down_proj", "down_proj_bias", "weight")
+PARAMETERS = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "down_proj", "down_proj_bias", "weight")
 
 
 def merge(adapter: Adapter, base: Model, ledger: Ledger) -> Model:
@@ -38,6 +39,15 @@ def merge(adapter: Adapter, base: Model, ledger: Ledger) -> Model:
         merging.add(update)
     merging.settle_the_tie()
     return merging.model()
+
+
+def factors_by_name(adapter: Adapter, base: Model) -> dict[str, list[Factors]]:
+    """By the base's name for each adapted matrix, or stack of them."""
+    merging, found = _Merging(adapter, base, Ledger()), {}
+    for update in adapter.updates:
+        key, name = merging.target(update)
+        found[name], _ = merging.merger.factors(update, key, name, merging.tensors[name])
+    return found
 
 
 def _for_task(adapter: Adapter, base: Model, ledger: Ledger) -> Model:
@@ -80,10 +90,13 @@ class _Merging:
             )
         schema = family.live_schema if self.adapter.config.keys.get("target_parameters") else family.schema
         packed = pack(self.base, schema, "hf", hf_centred(self.base))
+        names = {roles: name for name, (_, roles) in packed.items()}
         self.other_spellings = {
-            other: binding.name
-            for binding in schema.bind(self.base.structure, "hf")
-            for other in binding.spellings[1:]
+            other: names[tuple(binding.roles)]
+            for either in (family.live_schema, schema)
+            for binding in either.bind(self.base.structure, "hf")
+            if tuple(binding.roles) in names
+            for other in binding.spellings
         }
         return {name: tensor for name, (tensor, _) in packed.items()}
 
@@ -167,12 +180,16 @@ class _Merging:
         if not isinstance(text, dict) or key in self.config or key == "tie_word_embeddings":
             self.config[key] = value
 
-    def add(self, update: Update) -> None:
-        stored = list(update.names.values())
+    def target(self, update: Update) -> tuple[str, str]:
+        """What the config's patterns are matched with, and the base's name."""
         key = self._parameter(update)
-        name = self._require(key or f"{update.module}.weight", stored[0])
-        self.tensors[name] = self.merger.weight(update, key or update.module, name, self.tensors[name])
-        self.sources[name] += stored
+        name = self._require(key or f"{update.module}.weight", next(iter(update.names.values())))
+        return key or update.module, name
+
+    def add(self, update: Update) -> None:
+        key, name = self.target(update)
+        self.tensors[name] = self.merger.weight(update, key, name, self.tensors[name])
+        self.sources[name] += update.origins or update.names.values()
         if "B.bias" in update.parts:
             bias = self._require(f"{update.module}.bias", update.names["B.bias"])
             self.tensors[bias] = self.merger.bias(update, bias, self.tensors[bias])
@@ -180,7 +197,7 @@ class _Merging:
 
     def _parameter(self, update: Update) -> str | None:
         """The one of `target_parameters` that this update is for. Its tensors' names say only how deep it lies."""
-        names = (f"{update.module}.{last}" for last in _PARAMETERS)
+        names = (f"{update.module}.{last}" for last in PARAMETERS)
         listed = [
             name
             for name in names

@@ -1,13 +1,16 @@
 """Finds an adapter's files, and sorts its tensors by the module that they belong to."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
 from reloom.families.live_names import unwrapped
 from reloom.families.scrutiny import require_values
 from reloom.layouts.hf.reading import read_weights_file
 from reloom.layouts.peft.config import AdapterConfig
+from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.storage.location import Location
 from reloom.tensor.dtypes import FLOATS
@@ -16,12 +19,14 @@ from reloom.tensor.lazy import Tensor
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in peft's order of preference
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _PART = re.compile(
     r"(?P<module>.+?)(?P<wrappers>(?:\.base_layer)*)\.lora_(?P<part>(?:embedding_)?[AB]|magnitude_vector)"
     r"(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
 )
 _WRAPPERS = re.compile(r"\.(?:base_layer|modules_to_save(?:\.default)?)(?=\.)")
+
+Whole = dict[str, tuple[str, Tensor]]  # the model's name, to the stored name and what takes its place
 
 
 @dataclass
@@ -32,13 +37,14 @@ class Update:
     depth: int  # of peft's wrappers, one for each adapted parameter of the module
     parts: dict[str, Tensor] = field(default_factory=dict)  # A, B, B.bias, embedding_A, ..., magnitude_vector
     names: dict[str, str] = field(default_factory=dict)  # of each part, as stored
+    origins: tuple[str, ...] = ()  # all stored names, where the parts were made from several
 
 
 @dataclass(frozen=True)
 class Adapter:
     config: AdapterConfig
     updates: list[Update]
-    whole: dict[str, tuple[str, Tensor]]  # the model's name, to the stored name and what takes its place
+    whole: Whole
 
 
 def recognise(path: Location) -> Location | None:
@@ -46,19 +52,32 @@ def recognise(path: Location) -> Location | None:
     return folder if ADAPTER_CONFIG in folder.names() else None
 
 
-def read_adapter(path: Location, folder: Location, ledger: Ledger) -> Adapter:
-    config = AdapterConfig.read(folder / ADAPTER_CONFIG)
-    files = [folder / name for name in ADAPTER_FILES if name in folder.names()]
+def adapter_file(path: Location, folder: Location) -> Location | None:
     if path.is_file() and path.name != ADAPTER_CONFIG:
-        files = [path]
-    if not files:
+        return path
+    return next((folder / name for name in ADAPTER_FILES if name in folder.names()), None)
+
+
+def read_adapter(path: Location, folder: Location, overrides: Config, ledger: Ledger) -> Adapter:
+    config = AdapterConfig.checked({**read_json(folder / ADAPTER_CONFIG), **overrides}, folder)
+    if not (file := adapter_file(path, folder)):
         raise ReloomError(f"{folder} is a PEFT adapter that lacks its {ADAPTER_FILES[0]}.")
-    ledger.add(read_weights_file(files[0], ledger))
+    ledger.add(read_weights_file(file, ledger))
+    return adapter_from(ledger, config)
+
+
+def adapter_from(ledger: Ledger, config: AdapterConfig) -> Adapter:
+    names = {stored: unwrapped(stored, outermost=True).removeprefix(PREFIX) for stored in ledger.tensors}
+    return whole_adapter(config, *sorted_tensors(names, ledger))
+
+
+def sorted_tensors(names: Mapping[str, str], ledger: Ledger) -> tuple[list[Update], Whole]:
+    """Takes them from the ledger. `names` has the model's own name for each stored one."""
     require_values(ledger)
     updates: dict[tuple[str, int], Update] = {}
-    whole: dict[str, tuple[str, Tensor]] = {}
-    for stored in list(ledger.tensors):
-        name = _WRAPPERS.sub("", given := unwrapped(stored, outermost=True).removeprefix(_PREFIX))
+    whole: Whole = {}
+    for stored, given in names.items():
+        name = _WRAPPERS.sub("", given)
         if ".original_module." in name:
             ledger.drop(stored, "the frozen original of one of modules_to_save")
             continue
@@ -81,10 +100,14 @@ def read_adapter(path: Location, folder: Location, ledger: Ledger) -> Adapter:
         else:
             whole[name] = stored, tensor
     if not updates:
-        raise ReloomError(f"{files[0]} holds no LoRA factors. It has: {some(whole) or 'nothing'}.")
-    for update in updates.values():
+        raise ReloomError(f"The adapter holds no LoRA factors. It has: {some(whole) or 'nothing'}.")
+    return list(updates.values()), whole
+
+
+def whole_adapter(config: AdapterConfig, updates: list[Update], whole: Whole) -> Adapter:
+    for update in updates:
         _require_whole(update, config)
-    return Adapter(config, list(updates.values()), whole)
+    return Adapter(config, updates, whole)
 
 
 def _require_whole(update: Update, config: AdapterConfig) -> None:

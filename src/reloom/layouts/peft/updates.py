@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from reloom.errors import ReloomError
 from reloom.layouts.peft.config import AdapterConfig
+from reloom.layouts.peft.factors import Factors
 from reloom.layouts.peft.reading import Update
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import Rounded, cast
@@ -25,7 +26,16 @@ class Merger:
     has_table: bool
 
     def weight(self, update: Update, key: str, name: str, base: Tensor) -> Tensor:
-        """`key` is what the config's patterns are matched with, and `name` is the base's own."""
+        matrices, turned = self.factors(update, key, name, base)
+        if len(base.shape) == 2:
+            return _merged(base, matrices[0], name, turned)
+        return stack([_merged(*pair, name, turned) for pair in zip(base.unstack(), matrices, strict=True)])
+
+    def factors(self, update: Update, key: str, name: str, base: Tensor) -> tuple[list[Factors], bool]:
+        """Of the matrix or of each expert, and whether the base stores them [in, out].
+
+        `key` is what the config's patterns are matched with, and `name` is the base's own.
+        """
         if base.dtype not in FLOATS or len(base.shape) not in (2, 3):
             raise ReloomError(
                 f"The adapter changes {name}, which is {base.dtype.name} {list(base.shape)}. reloom merges into "
@@ -41,10 +51,8 @@ class Merger:
         if len(base.shape) == 3:
             raise ReloomError(f"The adapter changes the convolution {name}, which reloom cannot merge.")
         _require_shapes(update, shapes, name, base, rank)
-        left, right = update.parts[b], update.parts[a]
-        if turned:
-            left, right = right.transpose(), left.transpose()
-        return _merged(base, left, right, scale, name, update.parts.get("magnitude_vector"), turned)
+        lengths, origins = update.parts.get("magnitude_vector"), tuple(update.names.values())
+        return [Factors(update.parts[a], update.parts[b], scale, origins, lengths)], turned
 
     def bias(self, update: Update, name: str, base: Tensor) -> Tensor:
         _require_shapes(update, {"B.bias": base.shape}, name, base, self.config.rank(update.module))
@@ -59,7 +67,9 @@ class Merger:
             return last in _CONV1D
         return not self.has_table and self.config.has("fan_in_fan_out") and last != "lm_head"
 
-    def _experts(self, update: Update, name: str, base: Tensor, rank: int, scale: float) -> Tensor:
+    def _experts(
+        self, update: Update, name: str, base: Tensor, rank: int, scale: float
+    ) -> tuple[list[Factors], bool]:
         experts, rows, columns = base.shape
         if "A" not in update.parts or len(update.parts) > 2:
             raise ReloomError(f"{name} is a stack of experts, which takes a plain LoRA only.")
@@ -73,28 +83,15 @@ class Merger:
             update, {"A": (experts * rank, inputs), "B": (outputs, rank * experts)}, name, base, rank
         )
         # An expert has neighbouring rows of A, but the experts take turns in the columns of B.
-        pairs = zip(
-            base.unstack(), a.chunk(experts), unweave(b.transpose(), [rank] * experts, rank), strict=True
-        )
-        return stack(
-            [
-                _merged(matrix, *((down.transpose(), up) if turned else (up.transpose(), down)), scale, name)
-                for matrix, down, up in pairs
-            ]
-        )
+        pairs = zip(a.chunk(experts), unweave(b.transpose(), [rank] * experts, rank), strict=True)
+        origins = tuple(update.names.values())
+        return [Factors(down, up.transpose(), scale, origins) for down, up in pairs], turned
 
 
-def _merged(
-    base: Tensor,
-    left: Tensor,
-    right: Tensor,
-    scale: float,
-    name: str,
-    magnitudes: Tensor | None = None,
-    by_column: bool = False,
-) -> Tensor:
+def _merged(base: Tensor, factors: Factors, name: str, turned: bool) -> Tensor:
     exact = cast(base, FLOAT32, name) if _is_rounded(base) else base
-    return Merged(base.shape, base.dtype, exact, left, right, scale, name, magnitudes, by_column)
+    left, right = (factors.down.transpose(), factors.up.transpose()) if turned else (factors.up, factors.down)
+    return Merged(base.shape, base.dtype, exact, left, right, factors.scale, name, factors.magnitudes, turned)
 
 
 def _is_rounded(tensor: Tensor) -> bool:

@@ -97,7 +97,7 @@ class LayerNormLinear(_Linears):
         **options,
     ):
         super().__init__([""], in_features, out_features, **options)
-        assert not return_layernorm_output
+        self.return_layernorm_output = return_layernorm_output
         self.eps, self.normalization, self.zero_centered_gamma = eps, normalization, zero_centered_gamma
         like = {
             "sequence_parallel": self.sequence_parallel,
@@ -112,7 +112,10 @@ class LayerNormLinear(_Linears):
 
     def forward(self, x, is_first_microbatch=None):
         norm = (self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
-        return self._project(normalise(x, *norm))
+        y = self._project(normed := normalise(x, *norm))
+        if not self.return_layernorm_output:
+            return y
+        return (*y, normed) if self.return_bias else (y, normed)
 
 
 class GroupedLinear(_Linears):

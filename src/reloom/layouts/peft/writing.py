@@ -1,0 +1,46 @@
+"""An adapter that stays unmerged: as a model whose tensors have peft's names, and as peft's files."""
+
+from collections import Counter
+
+from reloom.containers.safetensors import safetensors_parts
+from reloom.containers.text import json_bytes
+from reloom.layouts.base import Options, Written
+from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, PREFIX, Adapter
+from reloom.model.ledger import Remarks
+from reloom.model.model import Model
+from reloom.tensor.output import OutputFile
+
+
+def unmerged(adapter: Adapter, base: Model | None) -> Model:
+    """With the names that `save_pretrained` gives, and adapter_config.json for a config."""
+    weights, origins = {}, {}
+    for update in adapter.updates:
+        for part, tensor in update.parts.items():
+            ending = ".weight" if part in ("A", "B") else ""
+            name = f"{PREFIX}{update.module}{'.base_layer' * update.depth}.lora_{part}{ending}"
+            weights[name], origins[name] = tensor, update.origins or (update.names[part],)
+    wrappers = Counter(update.module for update in adapter.updates)
+    for given, (stored, tensor) in adapter.whole.items():
+        module, _, last = given.rpartition(".")
+        name = f"{PREFIX}{module}{'.base_layer' * wrappers[module]}.{last}" if module else PREFIX + last
+        weights[name], origins[name] = tensor, (stored,)
+    return Model(
+        structure=None,
+        weights=weights,
+        origins=origins,
+        config=adapter.config.keys,
+        obstacle="it is an unmerged adapter.",
+        base=base,
+    )
+
+
+def write(model: Model, options: Options, remarks: Remarks) -> Written:
+    if model.config.get("target_parameters"):
+        remarks.warnings.append(
+            "Experts and routers are adapted as `target_parameters`, which needs transformers 5 and peft 0.19."
+        )
+    files = [
+        OutputFile(ADAPTER_FILES[0], safetensors_parts(model.weights, metadata={"format": "pt"})),
+        OutputFile(ADAPTER_CONFIG, [json_bytes(model.config)], makes_loadable=True),
+    ]
+    return Written(model, files, {name: (name,) for name in model.weights})
