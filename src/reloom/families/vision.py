@@ -100,7 +100,8 @@ def with_vision(
 
     def as_stored(rule: Rule) -> Rule:
         """A checkpoint that was saved straight from memory is read too."""
-        return replace(rule, name=in_checkpoint(rule.name), also=(rule.name, *map(in_checkpoint, rule.also)))
+        spellings = dict.fromkeys((rule.name, *map(in_checkpoint, rule.also), *rule.also))
+        return replace(rule, name=in_checkpoint(rule.name), also=tuple(spellings))
 
     return replace(
         text,
