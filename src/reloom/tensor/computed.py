@@ -9,7 +9,7 @@ import numpy as np
 from reloom.errors import ReloomError
 from reloom.tensor.boxes import Shape, cover, slices
 from reloom.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, bits
-from reloom.tensor.lazy import Tensor, Zeros
+from reloom.tensor.lazy import BLOCK_BYTES, Tensor, Zeros
 
 _STEP = 1 << 17  # elements; the temporaries of one step fit in a core's cache
 
@@ -82,6 +82,10 @@ class Dequantised(Rounded):
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return replace(self, shape=sizes, starts=(self.starts[0] + starts[0], self.starts[1] + starts[1]))
 
+    @property
+    def block_bytes(self) -> int:
+        return in_whole_bands(self, self.block[0], 4 * BLOCK_BYTES)  # each band of blocks needs its own table
+
     def inputs(self) -> list[Tensor]:
         return [self.codes.window(self.starts, self.shape), self.scales]
 
@@ -108,6 +112,12 @@ class Dequantised(Rounded):
                     round_into(target[row : row + step], products[indices], self.name)
                 else:
                     np.take(bits(table), indices, out=bits(target[row : row + step]), mode="clip")
+
+
+def in_whole_bands(matrix: Tensor, height: int, most: int) -> int:
+    """At most `most` bytes, and if possible a whole number of bands of `height` rows."""
+    band = height * matrix.shape[1] * matrix.dtype.itemsize
+    return most - most % band if 0 < band <= most else most
 
 
 def round_into(out: Array, values: Array, name: str) -> None:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from reloom.tensor.boxes import Shape, cover, slices
-from reloom.tensor.computed import Rounded, cast, round_into
+from reloom.tensor.computed import Rounded, cast, in_whole_bands, round_into
 from reloom.tensor.dtypes import FLOAT32, Array
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 
 # BLAS rounds differently for different shapes. Products are taken on this fixed grid, so that a value does not
 # depend on the window through which it is read.
-_ROWS, _COLUMNS = 16, 4096
+_ROWS, _COLUMNS = 64, 4096
+_SAMPLED_ROWS = 16
 _BAND = 1 << 19  # elements of the base that are read at once
 
 
@@ -32,7 +33,8 @@ class Merged(Rounded):
 
     @property
     def block_bytes(self) -> int:
-        return max(4 * BLOCK_BYTES, self.base.block_bytes)  # each block reads all of `right`
+        least = max(4 * BLOCK_BYTES, self.base.block_bytes)  # each block reads all of `right`
+        return in_whole_bands(self, _ROWS, least)
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return replace(self, shape=sizes, starts=(self.starts[0] + starts[0], self.starts[1] + starts[1]))
@@ -79,14 +81,14 @@ class Merged(Rounded):
                 for start, stop, cell, right in rights:
                     stored = base[row - upper : end - upper, start - first : stop - first]
                     with np.errstate(all="ignore"):
-                        sums = stored.astype(FLOAT32)
                         update = lefts[band - origin : band - origin + _ROWS] @ right
-                        sums += update[row - band : end - band, start - cell : stop - cell]
+                        sums = update[row - band : end - band, start - cell : stop - cell]
+                        np.add(sums, stored, out=sums, dtype=FLOAT32, casting="unsafe")
                     yield (row, start), sums
 
     def update_and_error(self) -> tuple[float, float]:
         """The squared lengths of the update and of what rounding changes, in the first rows of this window."""
-        sample = replace(self, shape=(min(self.shape[0], _ROWS), self.shape[1]), magnitudes=None)
+        sample = replace(self, shape=(min(self.shape[0], _SAMPLED_ROWS), self.shape[1]), magnitudes=None)
         exact = _floats(sample).astype(float)
         with np.errstate(all="ignore"):
             update = exact - _floats(self.base.window(self.starts, sample.shape))

@@ -9,13 +9,13 @@ import numpy as np
 
 from reloom.errors import ReloomError
 from reloom.tensor.boxes import Shape
-from reloom.tensor.computed import cast
+from reloom.tensor.computed import cast, in_whole_bands
 from reloom.tensor.dtypes import BFLOAT16, FLOAT32, FLOAT64, Array, DType, bits
 from reloom.tensor.fp4 import GROUP, LARGEST_SAFE_SCALE, MAGNITUDES
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 
 _LARGEST_FP8 = 448
-_STEP = 1 << 16  # elements; the temporaries of one step fit in a core's cache
+_STEP = 1 << 17  # elements; with fewer, threads queue for the GIL, and with more, temporaries leave the cache
 _BAND = 1 << 22  # elements that are read at once
 
 
@@ -96,7 +96,8 @@ class Fp8Codes(_Quantised):
 
     @property
     def block_bytes(self) -> int:
-        return 8 * BLOCK_BYTES  # a row of blocks that two windows share is read twice
+        # A row of blocks that two windows share is read twice.
+        return in_whole_bands(self, self.scheme.block[0], 8 * BLOCK_BYTES)
 
     def _needed(self) -> Tensor:
         spans = list(zip(self.starts, self.shape, self.scheme.block, strict=True))
