@@ -19,9 +19,9 @@ LAYOUTS = {"megatron": "megatron", "fsdp": "dcp", "deepspeed": "deepspeed-univer
 
 _ROOT = Path(__file__).parents[3]
 # What Megatron's user gives beside the flags that reloom prints.
-_MEGATRON_RUN = f"""--train-iters {course.STEPS} --lr-decay-style linear --global-batch-size {course.BATCH}
+MEGATRON_RUN = f"""--train-iters {course.STEPS} --lr-decay-style linear --global-batch-size {course.BATCH}
     --seq-length {course.LENGTH} --vocab-size {course.VOCABULARY} --clip-grad 0 --rerun-mode disabled"""
-_MEGATRON_AFRESH = """--lr {lr} --adam-beta1 {betas[0]} --adam-beta2 {betas[1]} --adam-eps {eps}
+MEGATRON_AFRESH = """--lr {lr} --adam-beta1 {betas[0]} --adam-beta2 {betas[1]} --adam-eps {eps}
     --weight-decay {weight_decay} --use-distributed-optimizer""".format(**course.ADAM)
 
 
@@ -67,9 +67,12 @@ def run(framework, ranks, config, stretches):
         return json.loads(file.with_suffix(".losses").read_text())
 
 
-def run_module(name, *arguments):
+def run_module(name, *arguments, beside=None):
+    """`beside` names a folder of packages that go before the others."""
     python = ENVIRONMENTS / "deepspeed/bin/python" if name == "under_deepspeed" else sys.executable
-    path = os.pathsep.join(map(str, [_ROOT, *[ENVIRONMENTS / "resuming"] * (name != "under_deepspeed")]))
+    more = [ENVIRONMENTS / "resuming" / "apart" / beside] if beside else []
+    more += [ENVIRONMENTS / "resuming"] * (name != "under_deepspeed")
+    path = os.pathsep.join(map(str, [_ROOT, *more]))
     done = subprocess.run(
         [python, "-m", f"{__package__}.{name}", *map(str, arguments)],
         capture_output=True,
@@ -94,8 +97,8 @@ def _in_megatron(ranks, config, stretch, folder):
         **options,
     )
     replicas = ranks // options.get("tp", 1) // options.get("pp", 1)
-    flags = f"{_MEGATRON_RUN} --micro-batch-size {course.BATCH // replicas} --load {folder} {own_flags}"
-    flags += "" if stretch.has_state else f" {_MEGATRON_AFRESH}"
+    flags = f"{MEGATRON_RUN} --micro-batch-size {course.BATCH // replicas} --load {folder} {own_flags}"
+    flags += "" if stretch.has_state else f" {MEGATRON_AFRESH}"
     flags += f" --save {stretch.save} --save-interval 1" if stretch.save else ""
     arguments = {"has_state": stretch.has_state, "start": stretch.start, "stop": stretch.stop}
     function = f"{__package__}.under_megatron:take"

@@ -17,9 +17,13 @@ from tests.frameworks.resuming import course
 
 def take(has_state, start, stop, save):
     chunks, optimizer, scheduler = _set_up_with_torchs_adam() if has_state else set_up()
+    scheduler.step(0 if has_state else start * course.BATCH)
+    return take_steps(chunks, optimizer, scheduler, start, stop, save)
+
+
+def take_steps(chunks, optimizer, scheduler, start, stop, save):
     get_model_config(chunks[0]).finalize_model_grads_func = finalize_model_grads
     peers = parallel_state.get_data_parallel_group()
-    scheduler.step(0 if has_state else start * course.BATCH)
     losses = []
     for step in range(start, stop):
         tokens = course.batch(step, peers.rank(), peers.size())

@@ -10,6 +10,7 @@ from reloom.containers.torch_file import read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.settings import Settings
 from reloom.layouts.megatron.bridge import RUN_CONFIG, bridge_args
+from reloom.layouts.megatron.dtensor_reading import MARK, read_dtensors
 from reloom.layouts.megatron.folders import iteration_folder
 from reloom.layouts.megatron.optimizer.reading import OPTIMIZER_KEY, with_dist_state
 from reloom.layouts.megatron.reading import args_in, drop_training_state, model_from
@@ -25,6 +26,9 @@ _TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\b|rng_state\b|rerun_sta
 
 def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     folder = iteration_folder(path)
+    names = folder.names()
+    if "metadata.json" not in names and METADATA in names and MARK in (folder / METADATA).head(1 << 18):
+        return replace(read_dtensors(folder, settings, ledger), companion_folders=(folder / "tokenizer",))
     dcp, common = read_stored(folder, ledger)
     unstack(ledger)
     args = args_in(common)
@@ -67,8 +71,8 @@ def read_stored(folder: Location, ledger: Ledger) -> tuple[Dcp, dict[Any, Any]]:
 def _require_torch_dist(folder: Location) -> None:
     if not (folder / "metadata.json").is_file():
         raise ReloomError(
-            f"{folder} has no metadata.json. Either its save did not finish, or it is a torch_dcp or "
-            "fsdp_dtensor checkpoint, which reloom does not read."
+            f"{folder} has no metadata.json. Either its save did not finish, or it is a torch_dcp "
+            "checkpoint, which reloom does not read."
         )
     backend = read_json(folder / "metadata.json").get("sharded_backend")
     if backend != "torch_dist":

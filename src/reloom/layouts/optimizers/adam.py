@@ -45,6 +45,12 @@ def require_adam(keys: Collection[Any], where: object) -> None:
         )
 
 
+def require_moments(name: str, state: Mapping[str, Any], where: object) -> None:
+    require_adam(state, where)
+    if not all(isinstance(state[kind], Tensor) and state[kind].dtype in FLOATS for kind in MOMENTS):
+        raise ReloomError(f"{where}: the moments of {name} are quantised or not plain tensors.")
+
+
 def number(value: Any, what: str, where: object) -> float:
     if isinstance(value, Tensor) and value.size == 1:
         value = float(value.read().reshape(()))
@@ -92,9 +98,7 @@ def training_from(
     if not states:
         raise no_state(where, "the optimizer has not taken a step")
     for name, state in states.items():
-        require_adam(state, where)
-        if not all(isinstance(state[kind], Tensor) and state[kind].dtype in FLOATS for kind in MOMENTS):
-            raise ReloomError(f"{where}: the moments of {name} are quantised or not plain tensors.")
+        require_moments(name, state, where)
     kept = tuple(group_from(record, filter(states.__contains__, names), where) for record, names in groups)
     if sorted(name for group in kept for name in group.members) != sorted(states):
         raise ReloomError(f"{where} is damaged: its groups do not hold each parameter once.", code="damaged")

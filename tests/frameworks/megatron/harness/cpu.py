@@ -77,7 +77,7 @@ def _redirect_tensors():
 
     class Devices(type):
         def __call__(cls, *args, **kwargs):
-            return CPU if CPU in args else moved(device(*args, **kwargs))
+            return CPU if CPU in args or "cuda:cpu" in args else moved(device(*args, **kwargs))
 
         def __instancecheck__(cls, value):
             return isinstance(value, device)

@@ -9,6 +9,7 @@ from reloom.layouts.optimizers import adam
 from reloom.model.config import Config, setting
 from reloom.model.model import Model
 from reloom.model.training import MOMENTS, Training
+from reloom.tensor.dtypes import DType
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import is_count
 
@@ -50,6 +51,7 @@ def with_state(
     header: Config,
     args: Config,
     where: object,
+    working_dtype: DType | None = None,
 ) -> Model:
     """`values` has each of KINDS by role. `saved` holds the optimizers' own state dicts, and `header` the rest."""
     optimizers = list(_optimizers(saved))
@@ -81,7 +83,7 @@ def with_state(
         iteration=iteration if is_count(iteration) else step,
         samples=next((count for count in (samples, position) if is_count(count) and count), None),
         schedule=_schedule(scheduler, args),
-        working_dtype=model.dtype,
+        working_dtype=working_dtype or model.dtype,
     )
     return replace(model.holding(values[MASTER]), training=training)
 
