@@ -27,6 +27,9 @@ LATENT = {
 }
 MIXTURE = {"num_experts_per_tok": 2, "moe_intermediate_size": 20, "norm_topk_prob": True}
 MOE_ARGS = {"num_experts": 5, "top_k": 2, "route_norm": True}
+GPT_OSS = {"num_local_experts": 5, "num_experts_per_tok": 2, "max_position_embeddings": 131072}
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+GPT_OSS |= {"rope_scaling": YARN, "rope_theta": 150000.0, "head_dim": 64}
 CASES = {
     "LlamaForCausalLM": (
         {"intermediate_size": 64, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192}},
@@ -49,6 +52,49 @@ CASES = {
         "deepseek_v3",
         TITAN | LATENT | {"inter_dim": 40, "moe_inter_dim": 20, "moe_args": MOE_ARGS | {"route_scale": 1.7}},
     ),
+    "GptOssForCausalLM": (
+        GPT_OSS | {"sliding_window": 3},
+        "gpt_oss",
+        TITAN
+        | {"n_kv_heads": 2, "moe_inter_dim": 40, "sliding_window_size": 3, "rope_theta": 150000.0}
+        | {"moe_args": MOE_ARGS | {"num_shared_experts": 0, "score_func": "softmax", "gate_bias": True}},
+    ),
+}
+
+# What the debug flavours of 0.3 and 0.4 fix, and then by class: the config, the flavour, and its layers' sizes.
+DEBUG = {"hidden_size": 256, "vocab_size": 2048}
+DEBUG_QWEN = {"head_dim": 128, "rope_theta": 1e6}
+HEADS, EXPERTS = {"n_heads": 4, "n_kv_heads": 2}, {"num_experts": 5, "moe_hidden_dim": 20}
+NEWER = {
+    "LlamaForCausalLM": (
+        CASES["LlamaForCausalLM"][0] | {"num_attention_heads": 16, "rope_theta": 5e5},
+        ("llama3", "debugmodel", "_build_llama3_layers"),
+        {"n_kv_heads": 2, "hidden_dim": 64},
+    ),
+    "Qwen3ForCausalLM": (
+        DEBUG_QWEN | {"tie_word_embeddings": True},
+        ("qwen3", "debugmodel", "_build_qwen3_layers"),
+        HEADS | {"hidden_dim": 40},
+    ),
+    "Qwen3MoeForCausalLM": (
+        DEBUG_QWEN | MIXTURE | {"num_experts": 5},
+        ("qwen3", "debugmodel_moe", "_build_qwen3_moe_layers"),
+        HEADS | EXPERTS | {"top_k": 2},
+    ),
+    "DeepseekV3ForCausalLM": (
+        CASES["DeepseekV3ForCausalLM"][0]
+        | {"qk_rope_head_dim": 64, "rope_theta": 1e4, "n_shared_experts": 2},
+        ("deepseek_v3", "debugmodel", "_build_dsv3_layers"),
+        LATENT
+        | EXPERTS
+        | {"qk_rope_head_dim": 64, "n_heads": 4, "dense_hidden_dim": 40}
+        | {"router_top_k": 2, "router_route_scale": 1.7},
+    ),
+    "GptOssForCausalLM": (
+        GPT_OSS | {"num_attention_heads": 64, "num_key_value_heads": 8},
+        ("gpt_oss", "debugmodel", "_build_gptoss_layers"),
+        {"hidden_dim": 40, "num_experts": 5, "top_k": 2},
+    ),
 }
 
 
@@ -62,17 +108,34 @@ def step_and_save(model, optimizer, step, folder):
     return loss.item()
 
 
-def test_torchtitan_takes_the_same_step(tmp_path):
+def cases_of(release):
+    """By class, the config and the order for torchtitan."""
+    if release == "0.2":
+        return {name: (own, {"kind": kind, "settings": titan}) for name, (own, kind, titan) in CASES.items()}
+    keys = ("package", "name", "builder")
+    return {
+        name: (DEBUG | own, dict(zip(keys, flavour, strict=True), layers=layers | {"n_layers": 2}))
+        for name, (own, flavour, layers) in NEWER.items()
+    }
+
+
+@pytest.mark.parametrize("release", ["0.2", "0.3", "0.4"])
+def test_torchtitan_takes_the_same_step(release, tmp_path):
     orders, wanted = [], []
-    for name, (settings, kind, titan) in CASES.items():
+    eps = 1e-4 if release == "0.2" else 1e-2  # Adam magnifies the rounding of the wider models' gradients
+    for name, (settings, order) in cases_of(release).items():
         model, work = randomised(name, **BASE | settings), tmp_path / name
-        optimizer = torch.optim.AdamW(model.parameters(), **course.ADAM | {"eps": 1e-4})
+        optimizer = torch.optim.AdamW(model.parameters(), **course.ADAM | {"eps": eps})
         step_and_save(model, optimizer, 0, work / "first")
         wanted.append(step_and_save(model, optimizer, 1, work / "second"))
-        reloom.convert(work / "first", work / "given", "torchtitan", optimizer=True, check=True)
-        orders.append({"kind": kind, "settings": titan, "load": work / "given", "save": work / "step-2"})
+        given = work / "given"
+        reloom.convert(work / "first", given, "torchtitan", optimizer=True, check=True, titan_release=release)
+        orders.append(order | {"load": given, "save": work / "step-2"})
     (file := tmp_path / "orders").write_text(json.dumps(orders, default=str))
-    run_module("under_torchtitan", file)
+    if release == "0.2":
+        run_module("under_torchtitan", file)
+    else:
+        run_module("under_newer_torchtitan", file, beside=f"torchtitan-{release}")
     assert json.loads(file.with_suffix(".losses").read_text()) == pytest.approx(wanted, abs=1e-5)
     for work in map(tmp_path.joinpath, CASES):
         found = reloom.diff(

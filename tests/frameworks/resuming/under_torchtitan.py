@@ -1,27 +1,22 @@
-"""torchtitan's own models, optimizer and scheduler load each checkpoint, take a step, and save again."""
-
-import sys
-from unittest.mock import MagicMock
+"""torchtitan 0.2's own models, optimizer and scheduler load each checkpoint, take a step, and save again."""
 
 import torch
-import torch.distributed.checkpoint as dcp
 
-from tests.frameworks.resuming import course
+from tests.frameworks.resuming import course, titan_on_cpu
 
-# For data, logging and GPU kernels. Importing any of its models imports these.
-for _name in ("datasets", "datasets.distributed", "torch.utils.tensorboard", "torchtitan.models.moe.kernels"):
-    sys.modules[_name] = MagicMock()
+titan_on_cpu.stand_in()
 
 from torchtitan.components.checkpoint import ModelWrapper  # noqa: E402
 from torchtitan.components.lr_scheduler import LRSchedulersContainer  # noqa: E402
 from torchtitan.components.optimizer import OptimizersContainer  # noqa: E402
-from torchtitan.models import deepseek_v3, llama3, qwen3  # noqa: E402
+from torchtitan.models import deepseek_v3, gpt_oss, llama3, qwen3  # noqa: E402
 from torchtitan.models.moe import MoEArgs  # noqa: E402
 
 MODELS = {
     "llama": (llama3.Transformer, llama3.TransformerModelArgs),
     "qwen3": (qwen3.Qwen3Model, qwen3.Qwen3ModelArgs),
     "deepseek_v3": (deepseek_v3.DeepSeekV3Model, deepseek_v3.DeepSeekV3ModelArgs),
+    "gpt_oss": (gpt_oss.GptOssModel, gpt_oss.GptOssModelArgs),
 }
 
 
@@ -32,23 +27,15 @@ def take(kind, settings, load, save):
         )
     arguments = MODELS[kind][1](**settings)
     arguments.moe_impl = "standard"  # which its trainer takes from the job's config
-    model = MODELS[kind][0](arguments)
+    model = MODELS[kind][0](arguments).float() if kind == "gpt_oss" else MODELS[kind][0](arguments)
+
+    def logits_of(tokens):
+        return model(tokens, model.get_attention_masks(tokens, None)) if kind == "gpt_oss" else model(tokens)
+
     optimizers = OptimizersContainer([model], torch.optim.AdamW, {"lr": 0.5})
     schedulers = LRSchedulersContainer(optimizers, lambda step: 1.0)
-    wrapper = ModelWrapper(model)
-    states = {"optimizer": optimizers, "lr_scheduler": schedulers}
-    dcp.load(loaded := wrapper.state_dict() | states, checkpoint_id=load, no_dist=True)
-    wrapper.load_state_dict({name: loaded[name] for name in wrapper.state_dict()})
-    loss = course.loss_of(model(tokens := course.batch(1)), tokens)
-    loss.backward()
-    optimizers.step()
-    schedulers.step()
-    dcp.save(wrapper.state_dict() | states, checkpoint_id=save, no_dist=True)
-    return loss.item()
+    return titan_on_cpu.load_step_and_save(ModelWrapper(model), optimizers, schedulers, logits_of, load, save)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    histc = torch.histc  # which counts whole numbers only on a GPU
-    torch.histc = lambda values, **bins: histc(values.float(), **bins).long()
     course.take_stretches(take)

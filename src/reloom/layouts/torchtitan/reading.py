@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from reloom.containers.dcp import METADATA
-from reloom.errors import ReloomError, some
+from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.placing import take_tensors, with_stored_parts
 from reloom.families.settings import Settings
@@ -12,14 +12,25 @@ from reloom.layouts.dcp import folders
 from reloom.layouts.dcp.keys import read_keys, training_in, under_keys
 from reloom.layouts.dcp.reading import config_near, unnest
 from reloom.layouts.optimizers.attaching import with_state
-from reloom.layouts.torchtitan.names import EXPERT_BIAS, SCHEMA, reordered, require_known
+from reloom.layouts.torchtitan.names import (
+    FUSED_QKV,
+    RELEASES,
+    Release,
+    release_of,
+    reordered,
+    require_known,
+    without_pair_axis,
+)
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
+from reloom.model.structure import Structure
+from reloom.model.training import Training
 from reloom.storage.location import Location
+from reloom.tensor.lazy import Tensor
+from reloom.tensor.weaving import unweave
 
 _MARKS = re.compile(rb"tok_embeddings\.weight|\.attention_norm\.weight|\.attention\.wo\.weight")
-_NEWER = re.compile(r"qkv_linear|lm_head\.|routed_experts|\.w13\b|_EFD|inner_attention")
 
 
 def recognise(path: Location) -> Location | None:
@@ -30,13 +41,9 @@ def recognise(path: Location) -> Location | None:
 def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     folder = folders.weights_folder(path)
     dcp = read_keys(folder, ledger)
-    if newer := list(filter(_NEWER.search, ledger.tensors)):
-        raise ReloomError(
-            f"{folder} has the names of torchtitan 0.3 or later, such as {some(newer, 1)}, and reloom reads those "
-            "of 0.2. Export it with torchtitan's convert_to_hf.py."
-        )
+    ledger.facts["release"] = release = release_of(ledger.tensors)
     stored, config = dict(ledger.tensors), config_near([folder, folder.parent], settings, ledger)
-    model = _model(ledger, config)
+    model = _model(ledger, config, RELEASES[release])
     if not settings.saved:
         ledger.warnings.append(
             "torchtitan records no settings, and only the sizes can be checked. The config must have the run's "
@@ -44,22 +51,52 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
         )
     if not ledger.optimizer:
         return model
-    state = under_keys(training_in(dcp, folder), dcp.tensors, folder)
-    return with_state(model, stored, state, lambda twin: _model(twin, config), ledger)
+    state = training_in(dcp, folder)
+    if RELEASES[release].trained:
+        state = _with_qkv_apart(state, model.described("torchtitan"))
+    state = under_keys(state, dcp.tensors, folder)
+    return with_state(model, stored, state, lambda twin: _model(twin, config, RELEASES[release]), ledger)
 
 
-def _model(ledger: Ledger, config: Config) -> Model:
+def _with_qkv_apart(state: Training, structure: Structure) -> Training:
+    """0.3 trains one fused projection, and takes it apart only for the weights that it saves."""
+    groups, size = structure["kv_heads"], structure["head_size"]
+    rows = [structure["heads"] * size, groups * size, groups * size]
+
+    def names(name: str) -> list[str]:
+        return [name.replace(".wqkv.", f".w{part}.") for part in "qkv"] if FUSED_QKV in name else [name]
+
+    def parts(name: str, tensor: Tensor) -> list[Tensor]:
+        if FUSED_QKV in name and tensor.shape[:1] != (sum(rows),):
+            raise ReloomError(f"The optimizer's state for {name} does not have the {sum(rows):,} rows of it.")
+        return unweave(tensor, rows, groups) if FUSED_QKV in name else [tensor]
+
+    moments = {
+        kind: {
+            new: part for old, t in of.items() for new, part in zip(names(old), parts(old, t), strict=True)
+        }
+        for kind, of in state.moments.items()
+    }
+    regrouped = (
+        replace(g, members=tuple(new for old in g.members for new in names(old))) for g in state.groups
+    )
+    return replace(state, moments=moments, groups=tuple(regrouped))
+
+
+def _model(ledger: Ledger, config: Config, release: Release) -> Model:
     unnest(ledger)
+    ledger.tensors |= {name: without_pair_axis(name, tensor) for name, tensor in ledger.tensors.items()}
     require_known(model_type := config.get("model_type"))
-    family = FAMILIES[str(model_type)]
-    structure = with_stored_parts(family.structure(config).changed(prediction_layers=0), ledger, SCHEMA)
+    family, schema = FAMILIES[str(model_type)], release.schema(model_type)
+    structure = with_stored_parts(family.structure(config).changed(prediction_layers=0), ledger, schema)
     require_known(model_type, structure)
-    model = take_tensors(ledger, SCHEMA.bind(structure, "torchtitan"), structure)
-    for name in filter(ledger.__contains__, map(EXPERT_BIAS.format, range(structure["layers"]))):
+    model = take_tensors(ledger, schema.bind(structure, "torchtitan"), structure)
+    biases = (f"layers.{layer}.{release.expert_bias}" for layer in range(structure["layers"]))
+    for name in filter(ledger.__contains__, biases):
         if any(block.any() for block in ledger.tensors[name].blocks()):
             raise ReloomError(
                 f"{name} steers which experts run, and a {model_type} has no place for it. "
-                "--drop '*.expert_bias' gives a model that routes without it."
+                "--drop '*.expert_bias*' gives a model that routes without it."
             )
         ledger.drop(name, "all zeros")
     weights = reordered(model.weights, structure, model_type, into_pairs=False)

@@ -8,9 +8,10 @@ from reloom.errors import ReloomError
 from reloom.layouts.base import Options, Written
 from reloom.layouts.dcp.writing import config_file, container_files
 from reloom.layouts.optimizers import adam
-from reloom.layouts.torchtitan.names import EXPERT_BIAS, SCHEMA, reordered, require_known
+from reloom.layouts.torchtitan.names import RELEASES, reordered, require_known, with_pair_axis
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.packing import Binding
 from reloom.model.roles import OUTPUT, WORDS
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Tensor, Zeros
@@ -21,18 +22,23 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     require_known(model_type, structure)
     if "lm_head" not in structure.parts:
         raise ReloomError("torchtitan's models have an LM head, which the source lacks.")
-    bindings = SCHEMA.bind(structure, "torchtitan")
+    remarks.facts["release"] = options.titan_release or "0.2"
+    release = RELEASES[remarks.facts["release"]]
+    schema = release.schema(model_type)
+    bindings = schema.bind(structure, "torchtitan")
 
-    def packed(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def packed(values: Mapping[str, Tensor], bindings: list[Binding]) -> dict[str, Tensor]:
         ordered = reordered(values, structure, model_type, into_pairs=True)
-        return {b.name: b.pack(ordered) for b in bindings if b.roles[0] in ordered}
+        return {b.name: with_pair_axis(b.name, b.pack(ordered)) for b in bindings if b.roles[0] in ordered}
 
-    tensors = packed(model.weights)
+    tensors = packed(model.weights, bindings)
     if structure.tied:
-        tensors[SCHEMA.spellings(OUTPUT)[0]] = model.weights[WORDS]
+        tensors[schema.spellings(OUTPUT)[0]] = model.weights[WORDS]
     for binding in bindings:  # torchtitan balances every mixture with a bias
         if binding.roles[0].endswith("moe.router.weight"):
-            tensors.setdefault(EXPERT_BIAS.format(binding.layer), Zeros(binding.shape[:1], FLOAT32))
+            tensors.setdefault(
+                f"layers.{binding.layer}.{release.expert_bias}", Zeros(binding.shape[:1], FLOAT32)
+            )
     remarks.warnings.append(
         "torchtitan takes its settings from its own model flavour. That must have the rope, norm epsilon and "
         "routing of config.json."
@@ -44,9 +50,12 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         training = training.regrouped(lambda role: True, "torchtitan", remarks)
         model = replace(model, training=replace(training, samples=None, schedule={}))
         one_group = replace(training, groups=training.groups[:1])
+        trained = release.schema(model_type, for_optimizer=True).bind(structure, "torchtitan")
         for kind, of in training.moments.items():
-            tensors |= {f"optimizer.state.{name}.{kind}": tensor for name, tensor in packed(of).items()}
-        for name in (binding.name for binding in bindings if binding.slots[0].trained):
+            tensors |= {
+                f"optimizer.state.{name}.{kind}": tensor for name, tensor in packed(of, trained).items()
+            }
+        for name in (binding.name for binding in trained if binding.slots[0].trained):
             tensors[f"optimizer.state.{name}.step"] = adam.step_tensor(training)
             record = adam.group_record(one_group.groups[0])
             objects |= {f"optimizer.param_groups.{name}.{key}": value for key, value in record.items()}
