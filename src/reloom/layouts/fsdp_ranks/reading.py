@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from reloom.containers.dtensor import joined, share_in
+from reloom.containers.dtensor import Share, joined, share_in
 from reloom.containers.torch_file import read_torch_file, require_backed
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
 from reloom.families.settings import Settings
 from reloom.layouts.dcp.reading import config_near
+from reloom.layouts.fsdp_ranks.flat import unflattened, units_of
 from reloom.layouts.fsdp_ranks.folders import HF_FILES, rank_files, ranks_folder
 from reloom.layouts.optimizers import adam, live
 from reloom.layouts.optimizers.attaching import with_hf_state
@@ -25,15 +26,17 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     files = rank_files(folder, "model")
     if not files:
         raise ReloomError(f"{folder} holds no file of the ranks of its world size.")
-    stored = _join([_open(file, ledger) for file in files], files, ledger)
+    ranks = [_open(file, ledger) for file in files]
+    stored = _join(ranks, files, ledger)
     ledger.add(stored)
     ledger.facts["ranks"] = len(files)
     config = config_near([folder / HF_FILES if HF_FILES in folder.names() else folder], settings, ledger)
     model = read_hf_names(ledger, config)
     if ledger.optimizer:
-        return with_hf_state(
-            model, stored, _state(folder, _parameters(model, stored), ledger), config, ledger
-        )
+        first = next(iter(ranks[0]))
+        like = [share_in(held[first], str(first), rank, files[rank]) for rank, held in enumerate(ranks)]
+        weights = {name: stored[name] for name in _parameters(model, stored)}
+        return with_hf_state(model, stored, _state(folder, weights, like, ledger), config, ledger)
     return model
 
 
@@ -63,17 +66,19 @@ def _parameters(model: Model, stored: dict[str, Tensor]) -> list[str]:
     return [name for name in stored if name in trained]
 
 
-def _state(folder: Location, names: list[str], ledger: Ledger) -> Training:
+def _state(folder: Location, weights: dict[str, Tensor], like: list[Share], ledger: Ledger) -> Training:
     files = rank_files(folder, "optim")
     if not files:
         raise adam.no_state(folder, "there is no optim_world_size_*_rank_*.pt")
     ranks = [adam.parts_of(_open(file, ledger), file) for file in files]
-    groups = ranks[0][1]
+    groups, units = ranks[0][1], units_of(list(weights))
+    is_flat = len(units) < len(weights) and [len(group["params"]) for group in groups] == [len(units)]
+    names = [unit[0] for unit in units if unit] if is_flat else list(weights)
     if [group["params"] for group in groups] != [list(range(len(names)))]:
         raise ReloomError(
             f"{files[0]} numbers {sum(len(group['params']) for group in groups):,} parameters in {len(groups)} "
             f"groups, so they cannot be matched with the model's {len(names):,}. reloom reads the one group of "
-            "verl's FSDP2, and not the flat parameters of FSDP1."
+            "verl's FSDP2, and that of its FSDP1 where each layer is wrapped."
         )
     held = [
         {name: states[number] for number, name in enumerate(names) if isinstance(states.get(number), dict)}
@@ -83,14 +88,19 @@ def _state(folder: Location, names: list[str], ledger: Ledger) -> Training:
         for state in states.values():
             adam.require_adam(state, file)
     steps = [state.get("step") for states in held for state in list(states.values())[:1]]
+    steps += [state.get("step") for state in held[0].values()]
     if any(step is not None for step in steps):
         adam.one_step(steps, folder)
-    moments = {
-        kind: _join([{name: state[kind] for name, state in states.items()} for states in held], files, ledger)
-        for kind in MOMENTS
-    }
-    whole = {name: state | {kind: moments[kind][name] for kind in MOMENTS} for name, state in held[0].items()}
-    training = adam.training_from(whole, [(groups[0], names)], files[0])
+    whole: dict[str, dict[str, Any]] = {}
+    for kind in MOMENTS:
+        parts = [{name: state[kind] for name, state in states.items()} for states in held]
+        moments = {} if is_flat else _join(parts, files, ledger)
+        for unit in units if is_flat else ():
+            flat = [of_rank.get(unit[0]) for of_rank in parts]
+            moments |= unflattened(flat, like, {name: weights[name] for name in unit}, ledger.thorough_checks)
+        for name, moment in moments.items():
+            whole.setdefault(name, dict(held[0][names[0] if is_flat else name]))[kind] = moment
+    training = adam.training_from(whole, [(groups[0], list(weights))], files[0])
     extra = [read_torch_file(file).content for file in rank_files(folder, "extra_state")[:1]]
     scheduler = extra[0].get("lr_scheduler") if extra and isinstance(extra[0], dict) else None
     return replace(training, iteration=adam.position_in(scheduler, training.step))
