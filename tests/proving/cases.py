@@ -13,7 +13,6 @@ from tests.files import GOLDEN
 
 CASES = {file.parent.name: json.loads(file.read_text()) for file in sorted(GOLDEN.glob("*/case.json"))}
 MODELS = [name for name, case in CASES.items() if case["layout"] in LAYOUTS]
-_NOT_THE_MODEL = {"attention_dropout", "initializer_range", "transformers_version"}
 WRITTEN = [name for name, layout in LAYOUTS.items() if layout.write and not layout.adapter]
 
 
@@ -22,14 +21,13 @@ def checkpoint(name):
 
 
 def unrecorded(name):
-    """The settings that this golden checkpoint has no field for."""
+    """The keywords that give what this golden checkpoint has no field for."""
     case = CASES[name]
     if case["layout"] == "tf-bert" and not any(checkpoint(name).glob("*.meta")):
-        return {"hidden_act": case["hf_config"]["hidden_act"]}
-    if case["layout"] == "deepspeed-universal":
-        config = json.loads((GOLDEN / name / "config.json").read_text())
-        return {key: config[key] for key in config.keys() - _NOT_THE_MODEL}
-    return {"vocab_size": case["vocab_size"]} if "precore" in name else {}
+        return {"set": {"hidden_act": case["hf_config"]["hidden_act"]}}
+    if case.get("needs_config"):
+        return {"config": GOLDEN / name / "config.json"}
+    return {"set": {"vocab_size": case["vocab_size"]}} if "precore" in name else {}
 
 
 def copy_of(name, folder):
@@ -38,7 +36,7 @@ def copy_of(name, folder):
 
 def source_for(layout):
     """A golden checkpoint whose model `layout` can hold, and which opens as it is."""
-    whole = (name for name in MODELS if CASES[name]["layout"] == layout and layout != "deepspeed-universal")
+    whole = (name for name in MODELS if CASES[name]["layout"] == layout and "config" not in unrecorded(name))
     return checkpoint(next(whole, "megatron-llama-legacy-tp2"))
 
 

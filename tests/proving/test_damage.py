@@ -51,9 +51,9 @@ def as_torch_file(folder):
 @pytest.mark.parametrize("name", [*SAMPLES.values(), *(name for name in MODELS if "zero3" in name)])
 def test_a_flipped_bit_is_found_by_its_checksum(name, tmp_path):
     folder = copy_of(name, tmp_path)
-    file = flip_a_weight(folder, reloom.open(folder, set=unrecorded(name)))
-    assert_found(folder, file.name, tmp_path, set=unrecorded(name))
-    result = reloom.diff(checkpoint(name), folder, set=unrecorded(name))
+    file = flip_a_weight(folder, reloom.open(folder, **unrecorded(name)))
+    assert_found(folder, file.name, tmp_path, **unrecorded(name))
+    result = reloom.diff(checkpoint(name), folder, **unrecorded(name))
     assert [tensor.count for tensor in result.tensors] == [1]
     assert [line[0] for line in result.damage if "checksum" in line] == ["B"]
 

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def error_of(name, **settings):
-    model = reloom.load(
-        checkpoint(name), set=unrecorded(name) | settings, dtype="fp32", experts_implementation="eager"
-    )
+    given = unrecorded(name)
+    given["set"] = given.get("set", {}) | settings
+    model = reloom.load(checkpoint(name), **given, dtype="fp32", experts_implementation="eager")
     assert type(model).__name__ == CASES[name]["hf_class"]
     stored = stored_outputs(GOLDEN / name)
     stored.pop("output.mtp_logits", None)  # transformers does not build that layer
@@ -47,8 +47,8 @@ def test_a_model_loaded_with_a_wrong_setting_does_not():
 @pytest.mark.parametrize("name", MODELS)
 def test_a_golden_case_passes_the_check_and_equals_its_conversion(name, tmp_path):
     layout = CASES[name]["layout"] if CASES[name]["layout"] in WRITTEN else "hf"
-    reloom.convert(checkpoint(name), tmp_path / "out", layout, set=unrecorded(name), check=True)
-    result = reloom.diff(checkpoint(name), tmp_path / "out", for_a={"set": unrecorded(name)})
+    reloom.convert(checkpoint(name), tmp_path / "out", layout, **unrecorded(name), check=True)
+    result = reloom.diff(checkpoint(name), tmp_path / "out", for_a=unrecorded(name))
     assert result.equal, result.as_dict()
     assert result.compared == len(reloom.open(tmp_path / "out").tensors) > 10
     assert result.largest_error == 0
@@ -65,10 +65,8 @@ def test_a_cast_passes_the_check_and_is_named_by_diff(layout, tmp_path):
 @pytest.mark.parametrize("layout", sorted({CASES[name]["layout"] for name in MODELS} - {"hf"}))
 def test_verify_agrees_with_a_conversion_to_hf(layout, tmp_path):
     name = next(name for name in MODELS if CASES[name]["layout"] == layout)
-    reloom.convert(checkpoint(name), tmp_path / "out", set=unrecorded(name), check=True)
-    result = reloom.verify(
-        checkpoint(name), tmp_path / "out", for_a={"set": unrecorded(name)}, atol=0, tokens=8
-    )
+    reloom.convert(checkpoint(name), tmp_path / "out", **unrecorded(name), check=True)
+    result = reloom.verify(checkpoint(name), tmp_path / "out", for_a=unrecorded(name), atol=0, tokens=8)
     assert result.equal, result.as_dict()
     assert (result.a.layout, result.b.layout) == (layout, "hf")
     assert len(result.stages) >= 4

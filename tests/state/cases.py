@@ -11,6 +11,14 @@ from reloom.pipeline.resuming import open_with_state
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(path.name for kind in ("fsdp", "state", "universal") for path in GOLDEN.glob(f"{kind}-*"))
+# Each way of reading the state, to one of the layouts that take it.
+RELAYS = [
+    ("fsdp-qwen3moe-w3", "megatron"),
+    ("state-megatron-llama-dp-reshardable", "torchtitan"),
+    ("state-megatron-llama-legacy-tp2", "deepspeed-universal"),
+    ("state-zero3-qwen3-tied-w3", "hf"),
+    ("state-trainer-llama", "dcp"),
+]
 
 
 def described(name):

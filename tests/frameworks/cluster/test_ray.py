@@ -14,6 +14,7 @@ from reloom.storage.remote import RemoteFiles
 from tests.files import command, editing_tensors
 from tests.frameworks.cluster.objects import objects, same
 from tests.resilience.helpers import Stop, contents
+from tests.state.cases import RELAYS, assert_has_the_state_of, checkpoint, unrecorded
 
 LEGACY = {"to": "megatron-legacy", "tp": 2, "pp": 2}
 
@@ -80,6 +81,14 @@ def test_threads_finish_what_ray_began(cluster, large, wanted, tmp_path):
         reloom.convert(large, tmp_path / "out", **LEGACY, ray=cluster.address, progress=Stop())
     reloom.convert(large, tmp_path / "out", **LEGACY, resume=True)
     assert same(contents(tmp_path / "out"), wanted)
+
+
+@pytest.mark.parametrize(("name", "layout"), RELAYS)
+def test_the_optimizers_state_from_bucket_to_bucket(name, layout, cluster, s3, prefix):
+    s3.put(f"{checkpoint(name)}/", f"{prefix}/in", recursive=True)
+    options = {"optimizer": True, "check": True, **unrecorded(name)}
+    reloom.convert(f"{prefix}/in", f"{prefix}/out", layout, **options, ray=cluster.address)
+    assert_has_the_state_of(name, f"{prefix}/out")
 
 
 def test_a_workers_refusal_is_plain(cluster, hf_folder, tmp_path):

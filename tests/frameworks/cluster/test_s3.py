@@ -16,6 +16,7 @@ from reloom.storage.remote import RemoteFiles
 from tests.files import command
 from tests.frameworks.cluster.objects import objects, same, uploads
 from tests.resilience.helpers import Stop, contents, die, was_killed, weights
+from tests.state.cases import RELAYS, checkpoint, unrecorded
 
 BEAT = lease.Lease._beat
 CHANGES = ("put_", "delete_", "create_", "upload_", "complete_", "copy_", "abort_")
@@ -55,6 +56,16 @@ def test_to_the_bucket_and_within_it(options, s3, prefix, large, tmp_path, monke
     assert same(back, weights(tmp_path / "back"))
     assert sum(sizes) < 1.2 * sum(report.files.values()) and len(sizes) < 250
     assert not uploads(s3, prefix) and not [key for key in s3.find(prefix) if "partial" in key]
+
+
+@pytest.mark.parametrize(("name", "layout"), RELAYS)
+def test_the_optimizers_state_is_interrupted_and_resumed(name, layout, s3, prefix, tmp_path):
+    options = {"optimizer": True, "check": True, **unrecorded(name)}
+    reloom.convert(checkpoint(name), tmp_path / "wanted", layout, **options)
+    with pytest.raises(KeyboardInterrupt):
+        reloom.convert(checkpoint(name), prefix, layout, **options, progress=Stop())
+    reloom.convert(checkpoint(name), prefix, layout, **options, resume=True)
+    assert same(objects(s3, prefix), contents(tmp_path / "wanted"))
 
 
 @pytest.mark.parametrize("check", [False, True])
