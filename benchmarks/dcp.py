@@ -1,73 +1,100 @@
-"""Converts a 4 GB FSDP checkpoint, with and without its optimizer: `python -m benchmarks.dcp [REPEATS]`.
+"""Converts 4 GB of FSDP's, verl's and ZeRO's files beside their own tools: `python -m benchmarks.dcp [TABLE]...`.
 
-It takes 12 GB of tmpfs.
+It takes 14 GB of tmpfs, and the peers from the environments that `scripts/test-frameworks resuming` makes.
 """
 
-import json
-import shutil
+import argparse
+import os
 import sys
 from pathlib import Path
 
-import numpy as np
+from benchmarks.dcp_files import write_fsdp, write_sparse_fsdp, write_verl, write_zero3
+from benchmarks.measure import RELOOM, convert, copy, gigabytes, heading, measure, row, scratch
 
-from benchmarks.measure import convert, copy, gigabytes, heading, measure, row, scratch
-from benchmarks.synthetic import hf_shapes
-from reloom.containers.dcp_writing import Chunked, dcp_files
-from reloom.layouts.optimizers.adam import group_record
-from reloom.model.training import MOMENTS, Group
-from reloom.tensor.dtypes import FLOAT32
-from reloom.tensor.stored import from_array
-from tests.files import write_files
-
-RANKS = 8
-LLAMA = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 32000,
-    "hidden_size": 1536,
-    "intermediate_size": 4096,
-    "num_attention_heads": 12,
-}
+ENVIRONMENTS = Path(__file__).parents[1] / ".venvs"
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 32000}
+LLAMA |= {"hidden_size": 1536, "intermediate_size": 4096, "num_attention_heads": 12}
+LLAMA_70B = LLAMA | {"vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672}
+LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8}
 
 
-def write_fsdp(folder: Path, layers: int, with_state: bool) -> None:
-    """Each tensor is cut into a chunk of rows for each rank, as FSDP2 saves it."""
-    config = LLAMA | {"num_hidden_layers": layers}
-    shapes = hf_shapes(config, FLOAT32)
-    noise = from_array(np.random.default_rng(0).random(max(t.size for t in shapes.values()), np.float32))
-    tensors, objects = {}, {}
-    for name, blank in shapes.items():
-        parts = noise.narrow(0, 0, blank.size).reshape(blank.shape).chunk(RANKS)
-        rest = (0,) * (len(blank.shape) - 1)
-        chunked = Chunked(blank.shape, [((n * part.shape[0], *rest), part) for n, part in enumerate(parts)])
-        tensors[f"model.{name}"] = chunked
-        if with_state:
-            tensors |= {f"optim.state.{name}.{kind}": chunked for kind in MOMENTS}
-            tensors[f"optim.state.{name}.step"] = Chunked((), [((), from_array(np.array(9, np.float32)))])
-    if with_state:
-        group = Group(members=(), lr=1e-4, peak_lr=1e-4, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.0)
-        record = group_record(group) | {"params": list(shapes)}
-        objects = {f"optim.param_groups.0.{key}": value for key, value in record.items()}
-    folder.mkdir()
-    write_files(folder, dcp_files("", tensors, objects, 500_000_000), 64 << 20)
-    (folder / "config.json").write_text(json.dumps(config))
+def compare(title, source, conversions, peer=None, command=(), repeats=3):
+    """`cp -r` copies the output of the first conversion."""
+    output, copying = source.with_name("out"), None
+    heading(f"{title}, {gigabytes(source):.1f} GB")
+    for flags in conversions:
+        cost = convert(source, output, *flags.split(), repeats=repeats)
+        if not copying:
+            row("`cp -r`", copying := copy(output), copying)
+        row(f"`{flags}`", cost, copying)
+    if peer:
+        row(peer, measure(command, output, repeats=1), copying)
+
+
+def weights(source, layers, repeats):
+    write_fsdp(source, LLAMA | {"num_hidden_layers": layers or 32}, with_state=False)
+    peer = [sys.executable, "-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch"]
+    peer += [source, source.with_name("one.pt")]
+    compare("FSDP2", source, ["--to hf"], "`dcp_to_torch_save`", peer, repeats)
+
+
+def state(source, layers, repeats):
+    write_fsdp(source, LLAMA | {"num_hidden_layers": layers or 8}, with_state=True)
+    compare("FSDP2", source, ["--to hf --optimizer", "--to megatron --optimizer"], repeats=repeats)
+
+
+def verl(source, layers, repeats):
+    write_verl(source, LLAMA | {"num_hidden_layers": layers or 32})
+    path = f"PYTHONPATH={ENVIRONMENTS}/resuming/apart/verl:{ENVIRONMENTS}/resuming"
+    peer = [
+        "env",
+        path,
+        sys.executable,
+        "-m",
+        "verl.model_merger",
+        "merge",
+        "--backend",
+        "fsdp",
+        "--local_dir",
+        source,
+    ]
+    peer += ["--target_dir", source.with_name("out")]
+    compare("verl", source, ["--to hf --dtype bf16"], "verl's merger", peer, repeats)
+
+
+def universal(source, layers, repeats):
+    write_zero3(source, LLAMA | {"num_hidden_layers": layers or 8})
+    peer = [ENVIRONMENTS / "deepspeed/bin/python", "-m", "deepspeed.checkpoint.ds_to_universal"]
+    peer += ["--input_folder", source / "global_step9", "--output_folder", source.with_name("out")]
+    peer = ["env", "DS_ACCELERATOR=cpu", *peer]
+    compare("ZeRO 3", source, ["--to deepspeed-universal --optimizer"], "`ds_to_universal`", peer, repeats)
+
+
+def plan(source, layers, repeats):
+    write_sparse_fsdp(source, LLAMA_70B | {"num_hidden_layers": layers or 80}, ranks=512)
+    print(
+        f"\nLlama-3-70B from 512 ranks, {gigabytes(source):.0f} GB\n\n| Plan | Seconds | Peak MB |\n|---|---|---|"
+    )
+    for flags in ("--to hf --optimizer", "--to megatron --optimizer --tp 8 --pp 4"):
+        cost = measure(
+            [RELOOM, "convert", source, source.with_name("out"), "--dry-run", *flags.split()], repeats=1
+        )
+        print(f"| `{flags}` | {cost.seconds:.1f} | {cost.megabytes:.0f} |", flush=True)
+
+
+TABLES = {table.__name__: table for table in (weights, state, verl, universal, plan)}
 
 
 def main() -> None:
-    repeats = int(sys.argv[1]) if sys.argv[1:] else 3
-    for layers, flags in ((32, []), (8, ["--optimizer"])):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)} [all]")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of reloom; each peer runs once")
+    parser.add_argument("--layers", type=int, help="a smaller model, for a trial")
+    given = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each peer would compile torch anew
+    for name in given.tables or TABLES:
         with scratch() as folder:
-            source, output = folder / "fsdp", folder / "out"
-            write_fsdp(source, layers, bool(flags))
-            heading(f"{RANKS} ranks, {gigabytes(source):.1f} GB")
-            row("`cp -r`", copying := copy(source), copying)
-            for layout in ("hf", "megatron") if flags else ("hf",):
-                cost = convert(source, output, "--to", layout, *flags, repeats=repeats)
-                row(f"`{' '.join(['--to', layout, *flags])}`", cost, copying)
-            shutil.rmtree(output)
-            if not flags:
-                peer = [sys.executable, "-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch"]
-                row("`dcp_to_torch_save`", measure([*peer, source, folder / "one.pt"], repeats=1), copying)
+            TABLES[name](folder / "source", given.layers, given.repeats)
 
 
 if __name__ == "__main__":

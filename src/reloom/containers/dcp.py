@@ -3,14 +3,16 @@
 import pickle
 import pickletools
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import pairwise
 from math import prod
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeAlias
 
+from reloom.containers.dcp_metadata import Place, Places, unpickle_records
 from reloom.containers.inert import Object
 from reloom.containers.torch_file import (
     MAX_PICKLE_BYTES,
@@ -21,19 +23,20 @@ from reloom.containers.torch_file import (
 from reloom.containers.unpickle import unpickle
 from reloom.errors import ReloomError, some
 from reloom.storage.location import Location
-from reloom.tensor.boxes import Shape, tile_exactly
+from reloom.tensor.boxes import Box, Shape, tile_exactly
 from reloom.tensor.checks import Checksum, Region
 from reloom.tensor.dtypes import DType
-from reloom.tensor.lazy import Tensor, Tile, mosaic
+from reloom.tensor.lazy import Tensor, mosaic
 from reloom.tensor.stored import Deferred, checked_shape, is_count
 
 METADATA = ".metadata"
 MAX_METADATA_OPCODES = 150_000_000  # Megatron takes about 125 a chunk, and optimizer state has chunks too
 _QUICKLY_READ_BYTES = 4 << 20
+_MANY_CHUNKS = 128
 _SAMPLE_BYTES = 256 << 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Item:
     """One torch zip inside a data file."""
 
@@ -43,6 +46,9 @@ class Item:
 
     def open(self) -> TorchFile:
         return read_torch_zip(self.file, self.offset, self.length)
+
+
+_Items: TypeAlias = dict[str, dict[Shape | None, Item]]  # by key, and by where a chunk starts
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,25 @@ class Chunk:
 
 
 @dataclass(frozen=True)
+class _Chunks:
+    """Calling it gives the tensor that they make up."""
+
+    shape: Shape
+    dtype: DType
+    starts: tuple[Shape, ...]
+    chunks: tuple[Chunk, ...]
+
+    @cached_property
+    def _whole(self) -> Tensor:
+        origin = (0,) * len(self.shape)
+        tiles = (Deferred(chunk.shape, self.dtype, chunk, origin) for chunk in self.chunks)
+        return mosaic(self.shape, self.dtype, zip(self.starts, tiles, strict=True))
+
+    def __call__(self) -> Tensor:
+        return self._whole
+
+
+@dataclass(frozen=True)
 class Dcp:
     tensors: dict[str, Tensor]
     objects: dict[str, Item]
@@ -93,25 +118,24 @@ def read_dcp(folder: Location, skip: Callable[[str], bool]) -> Dcp:
         raise ReloomError(
             f"{where} has a pickle of {size:,} bytes; the limit is {MAX_PICKLE_BYTES:,}.", code="limit"
         )
-    if size > _QUICKLY_READ_BYTES:
-        _refuse_early(where, size)
-    match unpickle(where.open(), where, max_opcodes=MAX_METADATA_OPCODES):
+    match _unpickled(where, size):
         case Object(fields={"state_dict_metadata": dict(entries), "storage_data": dict(places)}):
             items = _items(folder, places, skip)
         case _:
             raise ReloomError(f"{where} is not the metadata of a torch distributed checkpoint.")
-    _require_apart(items.values())
+    _require_apart(item for of_key in items.values() for item in of_key.values())
+    box_of, fit = cache(lambda chunk: _box(chunk, where)), cache(tile_exactly)  # tensors are cut alike
     result = Dcp({}, {}, [], [])
     for key, entry in entries.items():
         if not isinstance(key, str) or not isinstance(entry, Object):
             raise ReloomError(f"{where} is damaged: an entry is malformed.", code="damaged")
         if skip(key):
             result.skipped.append(key)
-        elif entry.kind.endswith(".BytesStorageMetadata") and (key, None) in items:
-            result.objects[key] = items[key, None]
+        elif entry.kind.endswith(".BytesStorageMetadata") and None in items.get(key, ()):
+            result.objects[key] = items[key][None]
         else:
-            result.tensors[key] = _assemble(where, key, entry, items, result.chunks)
-    if unlisted := [key for key, starts in items if starts is not None and key not in result.tensors]:
+            result.tensors[key] = _assemble(where, key, entry, items.pop(key, {}), result.chunks, box_of, fit)
+    if unlisted := [key for key, of_key in items.items() if of_key.keys() - {None}]:
         raise ReloomError(
             f"{where} is damaged: it places chunks of {some(unlisted, 1)}, but has no such tensor.",
             code="damaged",
@@ -137,35 +161,53 @@ def _refuse_early(where: Location, size: int) -> None:
         raise ReloomError(f"{where} is not the metadata of a torch distributed checkpoint.")
 
 
+def _unpickled(where: Location, size: int) -> Any:
+    if size > _QUICKLY_READ_BYTES:
+        _refuse_early(where, size)
+        # Whatever stops this reading, the plain one either gets past it or says what is wrong.
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            return unpickle_records(where.read(0, size), where, MAX_METADATA_OPCODES)
+    return unpickle(where.open(), where, max_opcodes=MAX_METADATA_OPCODES)
+
+
 def _require_apart(items: Iterable[Item]) -> None:
-    ranges = sorted((item.file.path, item.offset, item.length, item.file) for item in items)
-    for (path, start, length, file), (next_path, next_start, *_) in pairwise(ranges):
-        if path == next_path and next_start < start + length:
-            raise ReloomError(f"{file}: two chunks share the bytes at {next_start:,}.")
+    by_file: dict[str, list[Item]] = {}
+    for item in items:
+        by_file.setdefault(item.file.path, []).append(item)
+    for held in by_file.values():
+        for item, following in pairwise(sorted(held, key=attrgetter("offset", "length"))):
+            if following.offset < item.offset + item.length:
+                raise ReloomError(f"{item.file}: two chunks share the bytes at {following.offset:,}.")
 
 
-def _items(
-    folder: Location, places: dict[Any, Any], skip: Callable[[str], bool]
-) -> dict[tuple[str, Shape | None], Item]:
+def _places(stated: dict[Any, Any]) -> Iterator[Place]:
+    """Each is let go as it is given."""
+    for index in list(stated):
+        if isinstance(place := stated.pop(index), Places):
+            yield from place
+        else:
+            of, at = (part.fields if isinstance(part, Object) else {} for part in (index, place))
+            lying = (at.get("relative_path"), at.get("offset"), at.get("length"))
+            yield Place(of.get("fqn"), of.get("offset"), *lying, bool(at.get("transform_descriptors")))
+
+
+def _items(folder: Location, places: dict[Any, Any], skip: Callable[[str], bool]) -> _Items:
     @cache
     def data_file(name: str) -> tuple[Location, int]:
         file = folder / posixpath.normpath(name)  # so that no file has two names
         return file, file.size()
 
-    items = {}
-    for index, place in places.items():
-        match index, place:
-            case Object(fields={"fqn": str(key)}), _ if skip(key):
-                continue
-            case Object(fields={"fqn": str(key)}), Object(
-                fields={"relative_path": str(name), "offset": offset, "length": length}
-            ) if is_count(offset) and is_count(length):
-                file, size = data_file(name)
-            case _:
-                raise ReloomError(
-                    f"{folder / METADATA} is damaged: a chunk's place is malformed.", code="damaged"
-                )
-        if place.fields.get("transform_descriptors"):
+    items: _Items = {}
+    skips, start_of = cache(skip), cache(lambda starts: _size(starts, folder / METADATA))
+    for key, starts, name, offset, length, is_transformed in _places(places):
+        if type(key) is str and skips(key):
+            continue
+        if not (type(key) is type(name) is str and is_count(offset) and is_count(length)):
+            raise ReloomError(
+                f"{folder / METADATA} is damaged: a chunk's place is malformed.", code="damaged"
+            )
+        file, size = data_file(name)
+        if is_transformed:
             raise ReloomError(
                 f"{file}: {key} is compressed or otherwise transformed, which reloom does not read."
             )
@@ -174,16 +216,23 @@ def _items(
                 f"{file} is cut short: {key} needs {offset + length:,} bytes, and it has {size:,}.",
                 code="damaged",
             )
-        starts = index.fields.get("offset")
-        identity = (key, None if starts is None else _size(starts, file))
-        if identity in items:
+        start = (
+            start_of(starts) if type(starts) is Object else None if starts is None else _size(starts, file)
+        )
+        if start in (of_key := items.setdefault(key, {})):
             raise ReloomError(f"{folder / METADATA} lists a chunk of {key} twice.")
-        items[identity] = Item(file, offset, length)
+        of_key[start] = Item(file, offset, length)
     return items
 
 
 def _assemble(
-    where: Location, key: str, entry: Object, items: dict[tuple[str, Shape | None], Item], found: list[Chunk]
+    where: Location,
+    key: str,
+    entry: Object,
+    items: dict[Shape | None, Item],
+    found: list[Chunk],
+    box_of: Callable[[Object | None], Box],
+    fit: Callable[[Shape, tuple[Box, ...]], bool],
 ) -> Tensor:
     match entry.fields:
         case {
@@ -198,28 +247,32 @@ def _assemble(
             )
     if dtype is None:
         raise ReloomError(f"{where}: {key} has a dtype that reloom does not read.")
-    tiles: list[Tile] = []
-    empty: list[Shape] = []
+    boxes, own = [], []
     for chunk in chunks:
-        fields = chunk.fields if isinstance(chunk, Object) else {}
-        starts, sizes = _size(fields.get("offsets"), where), _size(fields.get("sizes"), where)
+        starts, sizes = box = box_of(chunk if isinstance(chunk, Object) else None)
         if not all(sizes) and all(shape):  # a rank that got no rows; several may name the same place
-            empty.append(starts)
             continue
-        item = items.pop((key, starts), None)
+        item = items.pop(starts, None)
         if item is None or not len(starts) == len(sizes) == len(shape):
             raise ReloomError(f"{where}: the chunk of {key} at {list(starts)} is missing or listed twice.")
-        found.append(Chunk(key, item, sizes, dtype))
-        tiles.append((starts, Deferred(sizes, dtype, found[-1], (0,) * len(sizes))))
-        if tiles[-1][1].nbytes > item.length:
+        boxes.append(box)
+        own.append(Chunk(key, item, sizes, dtype))
+        if prod(sizes) * dtype.itemsize > item.length:
             raise ReloomError(
                 f"{where}: the chunk of {key} at {list(starts)} is larger than its stored bytes."
             )
-    for starts in empty:
-        items.pop((key, starts), None)
-    if not tile_exactly(shape, [(starts, tile.shape) for starts, tile in tiles]):
+    if not fit(shape, tuple(boxes)):
         raise ReloomError(f"{where}: the chunks of {key} overlap or leave a gap in its shape {list(shape)}.")
-    return mosaic(shape, dtype, tiles)
+    found += own
+    whole = _Chunks(shape, dtype, tuple([starts for starts, _ in boxes]), tuple(own))
+    # Otherwise each cut or cast of a plan would make a new object for each of hundreds of ranks.
+    is_fine = len(own) >= _MANY_CHUNKS and len(shape) <= 2
+    return Deferred(shape, dtype, whole, (0,) * len(shape)) if is_fine else whole()
+
+
+def _box(chunk: Object | None, where: object) -> Box:
+    fields = chunk.fields if chunk else {}
+    return _size(fields.get("offsets"), where), _size(fields.get("sizes"), where)
 
 
 def _size(value: Any, where: object) -> Shape:

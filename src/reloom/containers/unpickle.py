@@ -31,14 +31,14 @@ def unpickle(
 ) -> Any:
     """The next pickle in `stream`. `recognise` may put a value of its own in the place of each call."""
     try:
-        return _Machine(stream, where, recognise).run(max_opcodes)
+        return Machine(stream, where, recognise).run(max_opcodes)
     except (IndexError, KeyError, TypeError, ValueError, AttributeError):
         raise ReloomError(
             f"{where} is damaged: its pickle is malformed near byte {stream.tell():,}.", code="damaged"
         ) from None
 
 
-class _Machine:
+class Machine:
     def __init__(self, stream: BinaryIO, where: object, recognise: Callable[[Object], Any]) -> None:
         self.stream, self.where, self.recognise = stream, where, recognise
         start = stream.tell()
@@ -49,7 +49,7 @@ class _Machine:
         self.memo: dict[int, Any] = {}
 
     def run(self, max_opcodes: int) -> Any:
-        read, actions = self.stream.read, {_CODES[name]: action for name, action in self._actions().items()}
+        read, actions = self.stream.read, {_CODES[name]: action for name, action in self.actions().items()}
         stop = _CODES["STOP"]
         for _ in range(max_opcodes):
             code = read(1)
@@ -61,7 +61,7 @@ class _Machine:
                 self.refuse(f"has the unsupported pickle opcode {code!r}" if code else "is cut short")
         raise ReloomError(f"{self.where} is past the limit of {max_opcodes:,} pickle opcodes.", code="limit")
 
-    def _actions(self) -> dict[str, Callable[[], object]]:
+    def actions(self) -> dict[str, Callable[[], object]]:
         stack, memo, number, marked = self.stack, self.memo, self.number, self.marked
         push, pop = stack.append, stack.pop
         return {
