@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from compressed_tensors import ModelCompressor
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
-from compressed_tensors.quantization import QuantizationArgs
-from compressed_tensors.quantization.lifecycle.forward import dequantize
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.lifecycle.forward import dequantize, fake_quantize
 from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import reloom
-from reloom.layouts.hf.quantising import _fp8, _mxfp4
+from reloom.layouts.hf.quantising import _fp8, _in_form, _mxfp4
 from reloom.layouts.hf.reading import stored_tensors
+from reloom.layouts.hf.recipes import Form
 from reloom.storage.location import Location
 from reloom.tensor.quantising import Fp8Scheme
 from tests.files import assert_same_tensors, config_of, editing_json, editing_tensors, run_main, tensors_in
@@ -119,9 +121,14 @@ def test_every_bfloat16_and_its_neighbours_round_as_in_torch(tmp_path):
 def test_any_window_of_codes_and_scales(tmp_path):
     tensors = stored_tensors(Location.of(saved(tmp_path / "in", "gpt_oss", **GPT_OSS)))
     results = _mxfp4(DOWN, tensors[DOWN]), _fp8("head", tensors["lm_head.weight"], Fp8Scheme((7, 5)))
+    forms = [(True, (1, 32)), (False, (1, 0)), (False, (0, 0))]
+    results += tuple(
+        _in_form("head", tensors["lm_head.weight"], Form(*form, np.dtype("f2"), "_scale", 2, None))
+        for form in forms
+    )
     for tensor in (t for result in results for t in (result.values, *result.stored.values())):
         starts = tuple(size // 3 for size in tensor.shape)
-        sizes = tuple(size // 2 for size in tensor.shape)
+        sizes = tuple(size // 2 or 1 for size in tensor.shape)
         part = pickle.loads(pickle.dumps(tensor.window(starts, sizes))).read()
         assert np.array_equal(
             part, tensor.read()[tuple(slice(a, a + b) for a, b in zip(starts, sizes, strict=True))]
@@ -169,7 +176,7 @@ def test_what_cannot_be_quantised_is_refused(hf_folder, tmp_path):
         refused(f"{UP} holds NaN or infinity", quantize="fp8")
 
 
-@pytest.mark.parametrize(
+each_form = pytest.mark.parametrize(
     "weights",
     [
         {"type": "float", "num_bits": 8, "strategy": "tensor"},
@@ -180,6 +187,9 @@ def test_what_cannot_be_quantised_is_refused(hf_folder, tmp_path):
     ],
     ids=lambda weights: f"{weights['type']} {weights['strategy']}",
 )
+
+
+@each_form
 def test_compressed_tensors_is_read_as_it_reads_itself(weights, tmp_path):
     source = saved(tmp_path / "in", "qwen3", intermediate_size=40 if weights["type"] == "float" else 44)
     generator, is_int = torch.Generator().manual_seed(4), weights["type"] == "int"
@@ -219,3 +229,54 @@ def test_compressed_tensors_is_read_as_it_reads_itself(weights, tmp_path):
         }
     with pytest.raises(reloom.ReloomError, match="asymmetric"):
         reloom.open(source)
+
+
+@each_form
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_like_a_model_that_compressed_tensors_saved(weights, tmp_path):
+    is_int = weights["type"] == "int"
+    source = saved(tmp_path / "in", "qwen3", intermediate_size=44 if is_int else 40, num_hidden_layers=2)
+    model, like, out = loaded(source), tmp_path / "like", tmp_path / "out"
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    apply_quantization_config(
+        model, QuantizationConfig(config_groups=groups, ignore=["lm_head", "re:.*k_proj"])
+    )
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight_scale"):
+            parameter.data.fill_(0.5)
+    compressor = ModelCompressor.from_pretrained_model(
+        model, quantization_format="pack-quantized" if is_int else "float-quantized"
+    )
+    compressor.compress_model(model)
+    model.save_pretrained(like)
+    compressor.update_config(like)
+
+    report = reloom.convert(source, out, like=like, dtype="fp32", check=True)
+    output, theirs = tensors_in(out), tensors_in(like)
+    assert {n: (t.shape, t.dtype) for n, t in output.items()} == {
+        n: (t.shape, t.dtype) for n, t in theirs.items()
+    }
+    plain = transformers.CompressedTensorsConfig(run_compressed=False)
+    got = transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=plain).state_dict()
+    args, errors = QuantizationArgs(**weights), []
+    for name, exact in loaded(source).state_dict().items():
+        if (scales := output.get(f"{name}_scale")) is not None:
+            assert torch.equal(got[name], fake_quantize(exact, scales, None, args))
+            assert got[name].abs().max() == pytest.approx(exact.abs().max())
+            errors.append(((got[name] - exact).norm() / exact.norm(), name))
+    assert report.changes[-1].endswith("worst relative error of {:.1%}, in {}".format(*max(errors)))
+    reloom.convert(like, tmp_path / "kept", like=like)
+    assert_same_tensors(tensors_in(tmp_path / "kept"), theirs)
+    reloom.convert(out, tmp_path / "run", "megatron", dtype="fp32")
+    reloom.convert(tmp_path / "run", tmp_path / "again", like=like)
+    torch.testing.assert_close(*(reloom_values(tmp_path / n) for n in ("again", "out")), rtol=2e-7, atol=0)
+
+    with editing_tensors(like) as tensors:
+        tensors[UP.replace("weight", "input_scale")] = torch.ones(1)
+    with pytest.raises(reloom.ReloomError, match="need calibration data"):
+        reloom.convert(source, tmp_path / "static", like=like)
+
+
+def reloom_values(folder):
+    reloom.convert(folder, plain := folder.with_name(f"{folder.name}-plain"), dtype="fp32")
+    return tensors_in(plain)

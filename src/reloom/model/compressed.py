@@ -35,7 +35,7 @@ def is_compressed(quantisation: object) -> bool:
 
 
 def decompress(ledger: Ledger, quantisation: dict[str, Any]) -> None:
-    blocks = _blocks(quantisation) if quantisation["quant_method"] == "compressed-tensors" else set()
+    blocks = stated_blocks(quantisation)
     count = 0
     for name, codes in list(ledger.tensors.items()):
         is_packed = name.endswith(".weight_packed")
@@ -63,7 +63,7 @@ def decompress(ledger: Ledger, quantisation: dict[str, Any]) -> None:
         )
 
 
-def _blocks(quantisation: dict[str, Any]) -> set[Shape]:
+def stated_blocks(quantisation: dict[str, Any]) -> set[Shape]:
     """The blocks and groups of a compressed-tensors config. Refuses whatever else it does to the weights."""
 
     def refusal(what: str) -> ReloomError:
@@ -72,6 +72,8 @@ def _blocks(quantisation: dict[str, Any]) -> set[Shape]:
             "symmetric packed INT4 only; convert the unquantised model."
         )
 
+    if quantisation["quant_method"] != "compressed-tensors":
+        return set()
     if quantisation.get("format") not in _FORMATS:
         raise refusal(f"format {quantisation.get('format')}")
     if quantisation.get("transform_config"):

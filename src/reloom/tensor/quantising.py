@@ -14,7 +14,7 @@ from reloom.tensor.dtypes import BFLOAT16, FLOAT32, FLOAT64, Array, DType, bits
 from reloom.tensor.fp4 import GROUP, LARGEST_SAFE_SCALE, MAGNITUDES
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 
-_LARGEST_FP8 = 448
+LARGEST_FP8 = 448
 _STEP = 1 << 17  # elements; with fewer, threads queue for the GIL, and with more, temporaries leave the cache
 _BAND = 1 << 22  # elements that are read at once
 
@@ -33,25 +33,35 @@ class Fp8Scheme:
         """Of a row of blocks, as they will be stored."""
         # The greatest as signed integers is the greatest positive value, and as unsigned ones the most negative.
         both = (values.view(f"{kind}{values.itemsize}").max(axis=0) for kind in "iu")
-        columns = np.maximum(*map(_magnitudes, both))
+        columns = np.maximum(*map(magnitudes, both))
         edges = np.arange(0, len(columns), self.block[1])
-        peaks = _finite(np.maximum.reduceat(columns, edges).view(values.dtype), name)
-        least = float(np.finfo(np.float16 if self.scale_dtype == np.float16 else np.float32).tiny)
-        scales = np.where(peaks > 0, np.maximum(peaks / _LARGEST_FP8, least), 1)
-        if self.powers_of_two:
-            scales = np.exp2(np.ceil(np.log2(scales.astype(FLOAT64))))
-        stored: Array = scales.astype(self.scale_dtype)
-        return stored
+        peaks = np.maximum.reduceat(columns, edges).view(values.dtype)
+        return scales_for(peaks, LARGEST_FP8, self.scale_dtype, name, self.powers_of_two)
+
+
+def scales_for(peaks: Array, largest: int, dtype: DType, name: str, powers_of_two: bool = False) -> Array:
+    """That bring each peak to the `largest` code."""
+    peaks, least = (
+        _finite(peaks, name),
+        float(np.finfo(np.float16 if dtype == np.float16 else np.float32).tiny),
+    )
+    scales = np.where(peaks > 0, np.maximum(peaks / largest, least), 1)
+    if powers_of_two:
+        scales = np.exp2(np.ceil(np.log2(scales.astype(FLOAT64))))
+    with np.errstate(over="ignore"):
+        stored: Array = scales.astype(dtype)
+    if dtype == np.float16 and not np.isfinite(stored).all():
+        raise ReloomError(f"{name} needs scales that are beyond the range of float16.")
+    return stored
 
 
 @dataclass(frozen=True, slots=True)
-class _Quantised(Tensor):
+class FromWeights(Tensor):
     source: Tensor
     name: str
     starts: Shape
-    errors: Errors | None = field(
-        default=None, compare=False, repr=False, kw_only=True
-    )  # shared by all windows
+    # Shared by all windows.
+    errors: Errors | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return replace(self, shape=sizes, starts=tuple(map(int.__add__, self.starts, starts)))
@@ -77,7 +87,7 @@ class _Quantised(Tensor):
 
 
 @dataclass(frozen=True, slots=True)
-class Fp8Scales(_Quantised):
+class Fp8Scales(FromWeights):
     scheme: Fp8Scheme
 
     def _needed(self) -> Tensor:
@@ -91,7 +101,7 @@ class Fp8Scales(_Quantised):
 
 
 @dataclass(frozen=True, slots=True)
-class Fp8Codes(_Quantised):
+class Fp8Codes(FromWeights):
     scheme: Fp8Scheme
 
     @property
@@ -111,7 +121,7 @@ class Fp8Codes(_Quantised):
         above, before, step = self.starts[0] % height, self.starts[1] % width, max(1, _STEP // columns)
         blocks, rounder = (
             np.arange(before, before + columns) // width,
-            _Fp8Rounder((min(step, rows), columns)),
+            Fp8Rounder((min(step, rows), columns)),
         )
         for top in range(0, needed.shape[0], height):
             values = needed.narrow(0, top, min(top + height, needed.shape[0])).read()
@@ -123,7 +133,7 @@ class Fp8Codes(_Quantised):
         self._note(rounder.error, rounder.length)
 
 
-class _Fp8Rounder:
+class Fp8Rounder:
     """Rounds by adding a power of two that is so large that the sum keeps only FP8's bits. That is faster than a
     table, and leaves the rounded value at hand, so that the error costs little."""
 
@@ -156,7 +166,7 @@ class _Fp8Rounder:
 
 
 @dataclass(frozen=True, slots=True)
-class Fp4Scales(_Quantised):
+class Fp4Scales(FromWeights):
     def _needed(self) -> Tensor:
         return self._blocks((1, GROUP), self.starts, tuple(map(int.__add__, self.starts, self.shape)))
 
@@ -168,7 +178,7 @@ class Fp4Scales(_Quantised):
 
 
 @dataclass(frozen=True, slots=True)
-class Fp4Codes(_Quantised):
+class Fp4Codes(FromWeights):
     """Bytes [rows, groups, 16] as they are stored, or [rows, groups x 16]."""
 
     @property
@@ -202,7 +212,7 @@ class Fp4Codes(_Quantised):
 def measured_error(codes: Sequence[Tensor]) -> float | None:
     """The length of the error over that of the weights, if this process has computed each of the codes once."""
     noted = [
-        window for part in codes if isinstance(part, _Quantised) for window in (part.errors or {}).values()
+        window for part in codes if isinstance(part, FromWeights) for window in (part.errors or {}).values()
     ]
     size, error, length = (sum(window[index] for window in noted) for index in range(3))
     is_whole = size == sum(part.size for part in codes) and math.isfinite(length)
@@ -211,7 +221,7 @@ def measured_error(codes: Sequence[Tensor]) -> float | None:
 
 def _exponents(values: Array, name: str) -> Array:
     """Plus 127: for each group, of the least power of two that brings it within 6, so that nothing is clipped."""
-    peaks = _magnitudes(values).reshape(len(values), -1, GROUP).max(axis=2).view(values.dtype)
+    peaks = magnitudes(values).reshape(len(values), -1, GROUP).max(axis=2).view(values.dtype)
     rounded_up = (
         _finite(peaks, name).view(np.int32) + 0x3FFFFF
     ) >> 23  # carries if the mantissa is above 1.5
@@ -219,10 +229,10 @@ def _exponents(values: Array, name: str) -> Array:
     return exponents
 
 
-def _magnitudes(values: Array) -> Array:
+def magnitudes(values: Array) -> Array:
     """As integers, which are in the same order, with NaN above all."""
-    magnitudes: Array = bits(values) & ((1 << (8 * values.itemsize - 1)) - 1)
-    return magnitudes
+    unsigned: Array = bits(values) & ((1 << (8 * values.itemsize - 1)) - 1)
+    return unsigned
 
 
 def _finite(peaks: Array, name: str) -> Array:

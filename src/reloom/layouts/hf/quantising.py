@@ -7,15 +7,26 @@ import numpy as np
 
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
-from reloom.layouts.hf.recipes import SCALE, Recipe
+from reloom.layouts.hf.recipes import SCALE, Form, Recipe
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
 from reloom.tensor.computed import Dequantised, cast
 from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT8_E4M3, FLOAT32, FLOATS
 from reloom.tensor.fp4 import GROUP, Mxfp4
+from reloom.tensor.grouped import LARGEST_INT4, GroupCodes, GroupScales, WholeScale
 from reloom.tensor.lazy import Tensor, stack
-from reloom.tensor.quantising import Fp4Codes, Fp4Scales, Fp8Codes, Fp8Scales, Fp8Scheme, measured_error
+from reloom.tensor.quantising import (
+    LARGEST_FP8,
+    Fp4Codes,
+    Fp4Scales,
+    Fp8Codes,
+    Fp8Scales,
+    Fp8Scheme,
+    measured_error,
+)
+from reloom.tensor.scaled import PER_WORD, ScaledRows
+from reloom.tensor.stored import from_array
 
 _SAMPLED_TENSORS = 512
 _SAMPLE = (128, 256)
@@ -33,15 +44,24 @@ def quantised(tensors: Mapping[str, Tensor], recipe: Recipe, remarks: Remarks) -
         raise ReloomError("None of the model's tensors is one that this scheme quantises.")
     results = {}
     for name in recipe.names:
-        tensor = tensors[name]
-        if tensor.dtype not in FLOATS or not tensor.size or len(tensor.shape) != (2 if recipe.fp8 else 3):
+        tensor, form = tensors[name], recipe.forms.get(name)
+        if (
+            tensor.dtype not in FLOATS
+            or not tensor.size
+            or len(tensor.shape) != (2 if recipe.fp8 or form else 3)
+        ):
             raise ReloomError(
                 f"{name} is {tensor.dtype.name} {list(tensor.shape)}, which this scheme has no form for."
             )
-        results[name] = _fp8(name, tensor, recipe.fp8) if recipe.fp8 else _mxfp4(name, tensor)
+        if form:
+            results[name] = _in_form(name, tensor, form)
+        else:
+            results[name] = _fp8(name, tensor, recipe.fp8) if recipe.fp8 else _mxfp4(name, tensor)
     sampled = recipe.names[:: len(results) // (_SAMPLED_TENSORS + 1) + 1]
     error, worst = max((_error(tensors[name], results[name].values), name) for name in sampled)
-    done = f"{len(results):,} tensors quantised to {'FP8' if recipe.fp8 else 'MXFP4'}, with a worst"
+    kinds = {"INT4" if form.is_int4 else "FP8" for form in recipe.forms.values()}
+    method = " and ".join(sorted(kinds)) or ("FP8" if recipe.fp8 else "MXFP4")
+    done = f"{len(results):,} tensors quantised to {method}, with a worst"
     remarks.changes.append(line := f"{done} sampled relative error of {error:.1%}, in {worst}")
 
     def over_all_values() -> str:
@@ -94,6 +114,44 @@ def _is_in(scheme: Fp8Scheme, tensor: Dequantised) -> bool:
         FLOAT8_E4M3,
     )
     return is_same and not scheme.powers_of_two and scheme.scale_dtype in (tensor.scales.dtype, FLOAT32)
+
+
+def _in_form(name: str, tensor: Tensor, form: Form) -> Quantised:
+    (rows, columns), block = (
+        tensor.shape,
+        tuple(a or b for a, b in zip(form.block, tensor.shape, strict=True)),
+    )
+    if block[0] > 1 and all(form.block):
+        result = _fp8(name, tensor, Fp8Scheme(block, form.scale_dtype))
+        return replace(result, stored={"": result.stored[""], form.scale_ending: result.stored[SCALE]})
+    if columns % block[1]:
+        raise ReloomError(f"{name} has {columns:,} inputs, but its groups need a multiple of {block[1]}.")
+    grid = (rows // block[0], columns // block[1])
+    shape, dtype = (
+        ((rows, -(-columns // PER_WORD)), np.dtype(np.int32)) if form.is_int4 else (tensor.shape, FLOAT8_E4M3)
+    )
+    measured: list[Tensor] = []
+    if isinstance(tensor, Dequantised) and (
+        (tensor.block, tensor.codes.shape, tensor.codes.dtype, tensor.scales.shape, tensor.scales.dtype)
+        == (block, shape, dtype, grid, form.scale_dtype)
+    ):
+        codes, scales = tensor.codes, tensor.scales
+    else:
+        common, largest = (
+            (grid, form.scale_dtype, tensor, name, (0, 0)),
+            LARGEST_INT4 if form.is_int4 else LARGEST_FP8,
+        )
+        scales = GroupScales(*common, block[1], largest) if form.block[0] else WholeScale(*common)
+        codes = GroupCodes(shape, dtype, tensor, name, (0, 0), scales, block)
+        measured.append(replace(codes, errors={}))
+    stored = {
+        "_packed" if form.is_int4 else "": measured[0] if measured else codes,
+        form.scale_ending: scales.reshape(grid[: form.scale_axes]),
+    }
+    if form.shape_dtype is not None:
+        stored["_shape"] = from_array(np.array(tensor.shape, form.shape_dtype))
+    kind = ScaledRows if block[0] == 1 else Dequantised
+    return Quantised(stored, kind(tensor.shape, BFLOAT16, codes, scales, block, name), measured)
 
 
 def _mxfp4(name: str, experts: Tensor) -> Quantised:

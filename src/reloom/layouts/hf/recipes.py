@@ -1,16 +1,20 @@
 """Which tensors `--quantize` and `--like` quantise, in which scheme, and the config that says so."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
 from reloom.layouts.hf.reading import stored_tensors
+from reloom.model.compressed import decompress, is_compressed, stated_blocks
 from reloom.model.config import Config
+from reloom.model.ledger import Ledger
 from reloom.storage.location import Location
-from reloom.tensor.dtypes import FLOAT8_E4M3, FLOAT8_E8M0, FLOATS
+from reloom.tensor.boxes import Shape
+from reloom.tensor.computed import Dequantised
+from reloom.tensor.dtypes import FLOAT8_E4M3, FLOAT8_E5M2, FLOAT8_E8M0, FLOATS, DType
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.quantising import Fp8Scheme
 
@@ -32,10 +36,23 @@ _LARGEST_BLOCK = 1024
 
 
 @dataclass(frozen=True)
+class Form:
+    """How a model in compressed-tensors, or in FP8 without blocks, stores one weight."""
+
+    is_int4: bool
+    block: Shape  # 0 stands for a whole side
+    scale_dtype: DType
+    scale_ending: str
+    scale_axes: int
+    shape_dtype: DType | None  # of `weight_shape`, if it is stored
+
+
+@dataclass(frozen=True)
 class Recipe:
     names: list[str]
-    fp8: Fp8Scheme | None  # or else MXFP4
+    fp8: Fp8Scheme | None  # or else MXFP4, unless there are `forms`
     config: dict[str, Any]
+    forms: Mapping[str, Form] = field(default_factory=dict)
 
 
 def usual_recipe(method: str, tensors: Mapping[str, Tensor], config: Config) -> Recipe:
@@ -73,6 +90,8 @@ def recipe_like(model: Location, tensors: Mapping[str, Tensor]) -> Recipe:
             f"--like {model} is no Hugging Face folder: it has no config.json.", code="not_found"
         )
     config: Any = read_json(model / "config.json").get("quantization_config")
+    if is_compressed(config):
+        return _compressed_like(model, config, tensors)
     match config:
         case {"quant_method": "mxfp4"}:
             block, ending = None, "_blocks"
@@ -87,14 +106,12 @@ def recipe_like(model: Location, tensors: Mapping[str, Tensor]) -> Recipe:
         case _:
             method = config.get("quant_method") if isinstance(config, dict) else None
             found = f"is quantised with {method!s:.40}" if method else "is not quantised"
-            raise ReloomError(f"--like {model} {found}. reloom writes block FP8 and MXFP4 only.")
+            raise ReloomError(
+                f"--like {model} {found}. reloom writes FP8, MXFP4 and compressed-tensors' INT4 only."
+            )
     theirs = stored_tensors(model)
     names = [name for name in tensors if name + ending in theirs]
-    undecided = [
-        n for n, t in tensors.items() if len(t.shape) > 1 and n not in theirs and n + ending not in theirs
-    ]
-    if undecided := [name for name in undecided if name != "lm_head.weight"]:  # which may be tied there
-        raise ReloomError(f"--like {model} is another kind of model: it has no {some(undecided)}.")
+    _require_same_kind(model, tensors, {*theirs, *names})
     if block is None or not names:
         return Recipe(names, None, config)
     if odd := [name for name in names if name not in theirs or theirs[name].dtype != FLOAT8_E4M3]:
@@ -105,3 +122,54 @@ def recipe_like(model: Location, tensors: Mapping[str, Tensor]) -> Recipe:
     return Recipe(
         names, Fp8Scheme(block, dtype, dtype == FLOAT8_E8M0 or config.get("scale_fmt") == "ue8m0"), config
     )
+
+
+def _require_same_kind(model: Location, tensors: Mapping[str, Tensor], theirs: Collection[str]) -> None:
+    matrices = (name for name, tensor in tensors.items() if len(tensor.shape) > 1)
+    if undecided := [
+        n for n in matrices if n not in theirs and n != "lm_head.weight"
+    ]:  # which may be tied there
+        raise ReloomError(f"--like {model} is another kind of model: it has no {some(undecided)}.")
+
+
+def _compressed_like(model: Location, config: dict[str, Any], tensors: Mapping[str, Tensor]) -> Recipe:
+    stored, ledger = stored_tensors(model), Ledger()
+    ledger.add(stored)
+    try:
+        decompress(ledger, config)
+    except ReloomError as refusal:
+        raise ReloomError(
+            f"--like {model} is in a form that reloom does not write. {refusal}", code=refusal.code
+        ) from None
+    if ledger.dropped:
+        raise ReloomError(f"--like {model} has {some(ledger.dropped, 1)}, which need calibration data.")
+    if config.get("sparsity_config"):
+        raise ReloomError(f"--like {model} is sparse, which reloom does not make a model.")
+    _require_same_kind(model, tensors, ledger.tensors)
+    stated = stated_blocks(config)
+    forms = {}
+    for name in tensors:
+        if not isinstance(theirs := ledger.tensors.get(name), Dequantised):
+            continue
+        if theirs.codes.dtype == FLOAT8_E5M2:
+            raise ReloomError(f"--like {model} has {name} in float8_e5m2, which reloom does not write.")
+        # One group or block may happen to cover a side of their weight, and not of this one.
+        fitting = [
+            b
+            for b in sorted(stated)
+            if all(min(*pair) == own for *pair, own in zip(b, theirs.shape, theirs.block, strict=True))
+        ]
+        block = (
+            theirs.block
+            if theirs.block in stated
+            else fitting[0]
+            if fitting
+            else (int(theirs.block[0] == 1), 0)
+        )
+        ending = next(end for end in ("_scale", SCALE) if name + end in stored)
+        scales, shape = stored[name + ending], stored.get(f"{name}_shape")
+        is_int4 = theirs.codes.dtype != FLOAT8_E4M3
+        forms[name] = Form(
+            is_int4, block, scales.dtype, ending, len(scales.shape), shape.dtype if shape else None
+        )
+    return Recipe(list(forms), None, config, forms)

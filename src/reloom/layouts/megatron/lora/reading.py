@@ -81,6 +81,8 @@ class StoredAdapter:
                 f"The adapter changes {some(sorted(unplaced))}. Either its base has no such matrix, and --base "
                 "should name another, or it is one whose rows reloom cannot order, such as an in_proj."
             )
+        if not factors:
+            raise ReloomError("The adapter holds no LoRA factors.")
         remarks.warnings += self._surprises(modules)
         changed = {stored for role, (stored, t) in whole.items() if not same_bits(t, base.weights[role])}
         remarks.dropped |= {
@@ -126,7 +128,7 @@ class StoredAdapter:
         if part:
             slots = {role: slot for role, slot in slots.items() if role.endswith(f".{_PARTS[part]}.weight")}
         rows, rank = [slot.shape[0] for slot in slots.values()], own["down"].shape[0]
-        if binding.roles[0] in VOCABULARY_ROLES and own["up"].shape[0] > rows[0]:
+        if binding.roles[0] in VOCABULARY_ROLES and not part and own["up"].shape[0] > rows[0]:
             own = {kind: t if kind == "down" else t.narrow(0, 0, rows[0]) for kind, t in own.items()}
         shapes = {"down": (rank, binding.shape[1]), "up": (sum(rows), rank), "magnitudes": (sum(rows),)}
         for kind, tensor in own.items():

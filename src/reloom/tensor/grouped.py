@@ -1,0 +1,108 @@
+"""FP8 and packed INT4 with a scale for each group of a row, for each row, or for the whole matrix."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from reloom.tensor.boxes import Shape
+from reloom.tensor.dtypes import FLOAT32, Array, bits
+from reloom.tensor.lazy import BLOCK_BYTES, Tensor
+from reloom.tensor.quantising import LARGEST_FP8, Fp8Rounder, FromWeights, magnitudes, scales_for
+from reloom.tensor.scaled import PER_WORD
+
+LARGEST_INT4 = 7  # -8 is left unused, so that dequantised weights give the same scales again
+
+_STEP = 1 << 17
+
+
+@dataclass(frozen=True, slots=True)
+class GroupScales(FromWeights):
+    width: int  # which divides the row
+    largest: int  # of the codes
+
+    def _needed(self) -> Tensor:
+        return self._blocks((1, self.width), self.starts, tuple(map(int.__add__, self.starts, self.shape)))
+
+    def fill(self, out: Array) -> None:
+        needed = self._needed()
+        for top in range(0, len(out), step := max(1, 8 * _STEP // needed.shape[1])):
+            values = needed.narrow(0, top, min(top + step, len(out))).read()
+            peaks = magnitudes(values).reshape(len(values), -1, self.width).max(axis=2).view(values.dtype)
+            out[top : top + step] = scales_for(peaks, self.largest, self.dtype, self.name)
+
+
+@dataclass(frozen=True, slots=True)
+class WholeScale(FromWeights):
+    _known: list[Array] = field(default_factory=list, compare=False, repr=False)  # every window of codes asks
+
+    def _needed(self) -> Tensor:
+        return self._blocks(self.source.shape, (0, 0), (1, 1))
+
+    def fill(self, out: Array) -> None:
+        if not self._known:
+            needed = self._needed()
+            peak = max(magnitudes(block).max() for block in needed.blocks())
+            peaks = np.array([peak]).view(needed.dtype)
+            self._known.append(scales_for(peaks, LARGEST_FP8, self.dtype, self.name))
+        out[...] = self._known[0]
+
+
+@dataclass(frozen=True, slots=True)
+class GroupCodes(FromWeights):
+    """FP8, or int32 that each hold eight values of INT4 plus 8."""
+
+    scales: Tensor
+    block: Shape
+
+    @property
+    def block_bytes(self) -> int:
+        return 4 * BLOCK_BYTES
+
+    @property
+    def _each(self) -> int:
+        return PER_WORD if self.dtype == np.int32 else 1
+
+    def _needed(self) -> Tensor:
+        return self._blocks((1, self._each), self.starts, tuple(map(int.__add__, self.starts, self.shape)))
+
+    def _groups(self) -> tuple[Array, Array]:
+        """The scale's row and column for each of the window's."""
+        (top, left), (rows, columns) = (self.starts[0], self.starts[1] * self._each), self._needed().shape
+        return np.arange(top, top + rows) // self.block[0], np.arange(left, left + columns) // self.block[1]
+
+    def inputs(self) -> list[Tensor]:
+        rows, columns = self._groups()
+        scales = self.scales.narrow(0, int(rows[0]), int(rows[-1]) + 1)
+        return [self._needed(), scales.narrow(1, int(columns[0]), int(columns[-1]) + 1)]
+
+    def fill(self, out: Array) -> None:
+        values, scales = (tensor.read() for tensor in self.inputs())
+        rows, columns = (groups - groups[0] for groups in self._groups())
+        step = min(len(values), max(1, _STEP // values.shape[1]))
+        rounder = (_Int4Rounder if self._each > 1 else Fp8Rounder)((step, values.shape[1]))
+        for top in range(0, len(values), step):
+            part = values[top : top + step]
+            rounder.divisors[: len(part)] = (
+                scales[rows[top : top + step]].astype(FLOAT32).take(columns, axis=1)
+            )
+            rounder.round(part, bits(out)[top : top + step])
+        self._note(rounder.error, rounder.length)
+
+
+class _Int4Rounder:
+    def __init__(self, shape: Shape) -> None:
+        self.divisors = np.empty(shape, FLOAT32)
+        self.error = self.length = 0.0
+
+    def round(self, values: Array, out: Array) -> None:
+        exact, divisors = values.astype(FLOAT32), self.divisors[: len(values)]
+        with np.errstate(all="ignore"):
+            rounded = np.rint(exact / divisors)
+            lost = rounded * divisors - exact
+            self.error, self.length = (
+                self.error + float(np.vdot(lost, lost)),
+                self.length + float(np.vdot(exact, exact)),
+            )
+        codes = np.zeros((len(values), out.shape[1] * PER_WORD), np.uint8)
+        codes[:, : values.shape[1]] = rounded + 8
+        out[...] = (codes[:, ::2] | codes[:, 1::2] << 4).view("<u4")
