@@ -5,11 +5,12 @@ It takes 14 GB of tmpfs, and the peers from the environments that `scripts/test-
 
 import argparse
 import os
+import shutil
 import sys
 from pathlib import Path
 
 from benchmarks.dcp_files import write_fsdp, write_sparse_fsdp, write_verl, write_zero3
-from benchmarks.measure import RELOOM, convert, copy, gigabytes, heading, measure, row, scratch
+from benchmarks.measure import RELOOM, convert, gigabytes, heading, measure, row, scratch
 
 ENVIRONMENTS = Path(__file__).parents[1] / ".venvs"
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 32000}
@@ -25,7 +26,9 @@ def compare(title, source, conversions, peer=None, command=(), repeats=3):
     for flags in conversions:
         cost = convert(source, output, *flags.split(), repeats=repeats)
         if not copying:
-            row("`cp -r`", copying := copy(output), copying)
+            copy = source.with_name("copy")
+            row("`cp -r`", copying := measure(["cp", "-r", output, copy], copy, repeats), copying)
+            shutil.rmtree(copy)
         row(f"`{flags}`", cost, copying)
     if peer:
         row(peer, measure(command, output, repeats=1), copying)
@@ -88,7 +91,9 @@ TABLES = {table.__name__: table for table in (weights, state, verl, universal, p
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)} [all]")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of reloom; each peer runs once")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="runs of reloom and of cp; each peer runs once"
+    )
     parser.add_argument("--layers", type=int, help="a smaller model, for a trial")
     given = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each peer would compile torch anew

@@ -12,6 +12,7 @@ from math import prod
 from operator import attrgetter
 from typing import Any, TypeAlias
 
+from reloom.containers.dcp_chunks import open_chunk
 from reloom.containers.dcp_metadata import Place, Places, unpickle_records
 from reloom.containers.inert import Object
 from reloom.containers.torch_file import (
@@ -62,11 +63,10 @@ class Chunk:
 
     @cached_property
     def _opened(self) -> tuple[Tensor, list[Checksum]]:
-        saved = self.item.open()
-        found = saved.content
+        found, checksums = open_chunk(self.item.file, self.item.offset, self.item.length)
         if not isinstance(found, Tensor) or (found.dtype, found.size) != (self.dtype, prod(self.shape)):
             raise ReloomError(f"{self.item.file}: a chunk of {self.key} is not what {METADATA} says it is.")
-        return found.reshape(self.shape), saved.checksums(of=[found])
+        return found.reshape(self.shape), checksums
 
     def __call__(self) -> Tensor:
         return self._opened[0]

@@ -1,15 +1,17 @@
-"""The reader of large metadata finds what the plain one does, in files that torch's ranks wrote."""
+"""The shortcuts for checkpoints of many chunks find what plain reading does, in files that torch's ranks wrote."""
 
 import pickle
 
 import pytest
+import torch
 
 import reloom
 from benchmarks.dcp_files import write_sparse_fsdp
-from reloom.containers import dcp
+from reloom.containers import dcp, dcp_chunks
 from reloom.containers.dcp_metadata import Places, unpickle_records
 from reloom.storage.location import Location
 from tests.files import GOLDEN
+from tests.proving.cases import flip
 from tests.state.cases import assert_has_the_state_of, checkpoint, unrecorded
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -57,3 +59,20 @@ def test_offsets_past_four_gigabytes_and_a_part_that_is_used_again(tmp_path, mon
     entries["model.lm_head.weight"].chunks = entries["model.model.embed_tokens.weight"].chunks[:]
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
     read_both_ways(folder, monkeypatch)
+
+
+def test_chunks_that_begin_alike_are_parsed_once_and_each_is_checked(tmp_path, monkeypatch):
+    values = {name: torch.rand(5, 5) for name in "abc"}
+    torch.distributed.checkpoint.save(values, checkpoint_id=tmp_path, no_dist=True)
+    parsed, parse = [], dcp_chunks.read_torch_zip
+    monkeypatch.setattr(dcp_chunks, "_forms", {})
+    monkeypatch.setattr(dcp_chunks, "read_torch_zip", lambda *place: parsed.append(place) or parse(*place))
+    [file] = tmp_path.glob("*.distcp")
+    flip(file, file.read_bytes().index(values["c"].numpy().tobytes()))
+    found = dcp.read_dcp(Location.of(tmp_path), lambda key: False)
+    for chunk in found.chunks[:2]:
+        chunk.run()
+        assert (chunk().read() == values[chunk.key].numpy()).all()
+    with pytest.raises(reloom.ReloomError, match="its checksum is"):
+        found.chunks[2].run()
+    assert len(parsed) == 1
