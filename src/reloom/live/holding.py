@@ -33,7 +33,8 @@ class Held:
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         if (read := READER.get()) is None:
             raise ReloomError(
-                f"Only the values of {self.name} could tell what the live model is. Check `config=`."
+                f"Only the values of {self.name} could tell what the live model is, and they change from step to step. "
+                "Check config=. If the LM head is no longer the embedding, give set={'tie_word_embeddings': False}."
             )
         read(self, ranges)
 

@@ -12,11 +12,11 @@ from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
 from reloom.families.settings import Settings
 from reloom.live.holding import Live, Parameter, plain
+from reloom.live.peft_layers import Tuning, read_tuned, tuning_of
 from reloom.live.world import World
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.tensor.boxes import Shape, tile_exactly
-from reloom.tensor.checks import Duplicate
 from reloom.tensor.lazy import Tensor, Tile, mosaic
 
 
@@ -24,6 +24,7 @@ class Notes(NamedTuple):
     wholes: dict[
         str, tuple[str, Shape]
     ]  # for each name, the first that the same parameter has, and its shape
+    tuning: Tuning | None
 
 
 def transformers_model_in(module: nn.Module) -> Any:
@@ -53,7 +54,7 @@ class TransformersPart(Live):
                 if wholes[name][0] == name:
                     starts, local = _shard_of(name, value)
                     found[name, starts, tuple(local.shape)] = Parameter(name, local)
-        return found, Notes(wholes)
+        return found, Notes(wholes, tuning_of(self.module))
 
     def _require_readable(self) -> None:
         if any(hasattr(parameter, "ds_id") for parameter in self.module.parameters()):
@@ -75,22 +76,13 @@ class TransformersPart(Live):
         ledger.add({name: _joined(first, shape, tiles[first]) for name, (first, shape) in wholes.items()})
         inner = transformers_model_in(self.module)
         recorded = inner.config.to_dict() | {"architectures": [_class_name(inner)]}
-        model = read_hf_names(ledger, settings.resolve(recorded, ledger))
-        if any(isinstance(check, Duplicate) and check.copy != check.original for check in ledger.checks):
-            raise ReloomError(
-                "The config ties the embedding to the LM head, but in the live model they are two parameters. "
-                "Call its tie_weights(), or give set={'tie_word_embeddings': False}."
-            )
-        return model
+        config, tuning = settings.resolve(recorded, ledger), notes[0].tuning
+        return read_tuned(tuning, config, ledger) if tuning else read_hf_names(ledger, config)
 
 
 def _class_name(model: nn.Module) -> str:
-    """FSDP2 makes a subclass of its own."""
-    return next(
-        kind.__name__
-        for kind in type(model).__mro__
-        if not kind.__module__.startswith(("torch.", "abc")) and not kind.__name__.startswith("FSDP")
-    )
+    """FSDP2 puts a subclass of its own in the model's place."""
+    return type(model).__name__.removeprefix("FSDP")
 
 
 def _is_sharded(value: torch.Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 from tests.frameworks.environments import ENVIRONMENTS
 from tests.frameworks.megatron.workers import KERNELS, TRANSFORMER_ENGINE, MegatronError, Worker
 
-__all__ = ["MegatronError", "bridge_imports", "bridge_outputs"]
+__all__ = ["MegatronError", "bridge_calls", "bridge_imports", "bridge_outputs"]
 
 NEWEST = "0.8.0"
 OLDER = "0.6.2"  # the last that has Gemma, Gemma 2, DeepSeek-V2 and Nemotron-4
@@ -52,6 +52,11 @@ def bridge_outputs(
         lenient=lenient,
         overrides=sizes | overrides,
     )[-1]
+
+
+def bridge_calls(function: str, world_size: int, *, release=NEWEST, **arguments) -> list:
+    """What `module:name` returns on each rank. It is imported in Bridge's environment."""
+    return _worker(release).call(function, world_size, **arguments)
 
 
 def _worker(release):

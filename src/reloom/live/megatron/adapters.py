@@ -8,7 +8,7 @@ from torch import nn
 from reloom.errors import ReloomError
 from reloom.layouts.megatron.gathering import Rank, States
 from reloom.model.ledger import Ledger
-from reloom.tensor.lazy import Tensor, concat
+from reloom.tensor.lazy import Tensor, Zeros, concat
 from reloom.tensor.low_rank import Merged
 
 Scales: TypeAlias = dict[tuple[Rank, str], float]  # by the adapted module; zero if its adapter is turned off
@@ -31,7 +31,10 @@ def adapters_in(chunk: nn.Module) -> Iterator[tuple[str, float]]:
                     f"{name} is a {type(module).__name__} with a {type(adapter).__name__}. "
                     "In a live Megatron model, reloom merges Megatron-Bridge's plain LoRA only."
                 )
-            yield name, adapter.alpha / adapter.dim if getattr(module, "_adapter_enabled", True) else 0.0
+            scale = adapter.alpha / adapter.dim if getattr(module, "_adapter_enabled", True) else 0.0
+            if name.endswith("shared_experts.linear_fc2") and adapter.config.moe_shared_expert_overlap:
+                scale *= adapter.config.tensor_model_parallel_size  # each rank adds the whole update
+            yield name, scale
 
 
 def merged(states: States, scales: Scales, ledger: Ledger) -> States:
@@ -41,8 +44,7 @@ def merged(states: States, scales: Scales, ledger: Ledger) -> States:
         del result[rank][down], result[rank][up]
         for name, expert in _weights_of(module, states[rank]) if scale else ():
             base, downs, ups = states[rank][name], *(_shards(states, rank, f, expert) for f in (down, up))
-            # Whichever factor is cut where the weight is not, is gathered.
-            left = ups[rank.tp] if ups[rank.tp].shape[0] == base.shape[0] else concat(list(ups.values()))
+            left, times = _left(name, base, ups, rank.tp)
             right = (
                 downs[rank.tp] if downs[rank.tp].shape[0] == left.shape[1] else concat(list(downs.values()))
             )
@@ -51,10 +53,20 @@ def merged(states: States, scales: Scales, ledger: Ledger) -> States:
                     f"The adapter of {name}, {list(left.shape)} by {list(right.shape)}, "
                     f"does not fit its shard, {list(base.shape)}."
                 )
-            result[rank][name] = Merged(base.shape, base.dtype, base, left, right, scale, name)
+            result[rank][name] = Merged(base.shape, base.dtype, base, left, right, scale * times, name)
     if any(scales.values()):
         ledger.changes.append("the live model's LoRA merged")
     return result
+
+
+def _left(name: str, base: Tensor, ups: Mapping[int, Tensor], tp: int) -> tuple[Tensor, int]:
+    """The second factor for this shard, and how many times the update is added."""
+    if ups[tp].shape[0] == base.shape[0]:
+        return ups[tp], 1
+    if ".experts." not in name:
+        return concat(list(ups.values())), 1
+    # An expert's ranks do not sum between the factors. Each gives its own rows, which all of them then add.
+    return concat([up if other == tp else Zeros(up.shape, up.dtype) for other, up in ups.items()]), len(ups)
 
 
 def _weights_of(module: str, state: Mapping[str, Tensor]) -> Iterator[tuple[str, int]]:

@@ -22,14 +22,14 @@ _ATTRIBUTES = {
 
 def live_args(model: Any, text: Any) -> dict[str, Any]:
     """`text` is the language model, if `model` has a tower too."""
-    config = model.config
+    config = getattr(model, "model_config", None) or model.config
     own = {
         name: getattr(text, attribute) for name, attribute in _ATTRIBUTES.items() if hasattr(text, attribute)
     }
-    if hasattr(config, "provide"):  # one of Bridge's providers, which have all that the model is built with
-        saved = _as_saved(config)
-        saved.pop("vocab_size", None)  # with or without padding
-        return model_args(saved, "The live model")
+    # Bridge's providers and model configs have all that the model is built with.
+    if hasattr(config, "provide") or hasattr(config, "transformer"):
+        # Their vocabulary may or may not have padding.
+        return model_args(_as_saved(config), "The live model") | {"vocab_size": None}
     return args_from_config(own | _stretching(text) | vars(config), config.activation_func.__name__)
 
 

@@ -16,6 +16,7 @@ from reloom.layouts.megatron.sharding import Ranks
 from reloom.live.holding import Live, Parameter, plain
 from reloom.live.megatron.adapters import Scales, adapters_in, merged
 from reloom.live.megatron.arguments import live_args
+from reloom.live.megatron.wide_norms import with_whole_norms
 from reloom.live.world import World
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
@@ -128,5 +129,6 @@ class MegatronPart(Live):
             args["max_position_embeddings"] = (
                 settings.stated("max_position_embeddings") or args["max_position_embeddings"]
             )
-        ledger.add(gather(merged(states, scales, ledger), self.ranks, args.get("num_experts") or 0).tensors)
+        whole = with_whole_norms(merged(states, scales, ledger), args, self.ranks.tp)
+        ledger.add(gather(whole, self.ranks, args.get("num_experts") or 0).tensors)
         return model_from(args, settings, ledger, self.ranks)

@@ -1,6 +1,6 @@
 """Fills a live Megatron model from a checkpoint of any layout. Each rank reads its own part."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,13 +9,16 @@ from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.gathering import Rank
 from reloom.layouts.megatron.names import INNER_LAYER, NEWER_INNER_LAYER
 from reloom.layouts.megatron.placement import Placement
+from reloom.layouts.megatron.plain_form import in_plain_form
 from reloom.layouts.megatron.settings import has_centred_norms, structure_of
 from reloom.layouts.megatron.sharding import Sharding
 from reloom.live.copying import Filling, copy_into, fitted
 from reloom.live.holding import taken_stock
 from reloom.live.megatron.adapters import ADAPTER
 from reloom.live.megatron.chunks import MegatronPart
+from reloom.live.megatron.wide_norms import with_cut_norms
 from reloom.model.differences import describe_losses, differences
+from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales, recentred
 from reloom.model.roles import VOCABULARY_ROLES
@@ -35,11 +38,11 @@ def fill(part: MegatronPart, open_it: Callable[[], Source]) -> tuple[Filling, li
         source = open_it()
         structure = _as_built(source.model, part)
         model = recentred(source.model, norm_scales(source.model) if has_centred_norms(part.args()) else ())
+        is_grouped = any(".experts.linear_fc" in name for _, name in live)
+        placement = _placement(part, structure, layers, is_local, is_grouped)
         copies = {
             key: fitted(key[1], tensor, live[key])
-            for key, tensor in _cut(
-                model, structure, _sharding(part, layers, structure), is_local, live
-            ).items()
+            for key, tensor in _cut(model, placement, part, live).items()
         }
         if part.world.rank == 0:
             Integrity(source).before()
@@ -61,32 +64,30 @@ def _layers(part: MegatronPart) -> tuple[int, ...]:
     return tuple(layers[stage] for stage in sorted(layers))
 
 
-def _sharding(part: MegatronPart, layers: tuple[int, ...], structure: Structure) -> Sharding:
-    ranks, each = (
-        part.ranks,
-        sum(layers) // structure["layers"],
-    )  # a hybrid may have two for each of the model's
+def _placement(
+    part: MegatronPart, structure: Structure, layers: tuple[int, ...], is_local: bool, is_grouped: bool
+) -> Placement:
+    each = sum(layers) // structure["layers"]  # a hybrid may have two for each of the model's
     if any(count % each for count in layers):
         raise ReloomError(
             "A pipeline stage of the live model ends between a layer's mixer and its feed-forward block."
         )
-    return Sharding(
-        ranks.tp, ranks.pp, ranks.ep, ranks.etp, len(part.chunks), tuple(count // each for count in layers)
-    )
+    counts = tuple(count // each for count in layers)
+    sharding = Sharding(**vars(part.ranks), vpp=len(part.chunks), stage_layers=counts)
+    return Placement(structure, sharding, is_local, is_grouped=is_grouped, has_split_layers=each > 1)
 
 
 def _as_built(model: Model, part: MegatronPart) -> Structure:
     """The source's structure, with the live model's padding, and without prediction layers that it leaves out."""
     stored, rows = model.described("a live Megatron model"), part.texts[0].vocab_size
-    live = structure_of(part.args(), part.kind, min(rows, stored["vocab_size"])).changed(
+    args = in_plain_form(part.args(), Ledger())
+    live = structure_of(args, part.kind, min(rows, stored["vocab_size"])).changed(
         parts=frozenset(["lm_head"])
     )
     if part.kind == "encoder":  # its pooler and its second head are a choice of the run's
         parts = stored.parts if part.texts[0].add_binary_head else stored.parts & live.parts
-        stored, live = (
-            stored.changed(parts=parts),
-            live.changed(parts=parts, token_types=stored["token_types"]),
-        )
+        stored = stored.changed(parts=parts)
+        live = live.changed(parts=parts, token_types=stored["token_types"])
     stored = stored.changed(prediction_layers=min(stored["prediction_layers"], live["prediction_layers"]))
     if losses := differences(stored, live):
         raise ReloomError(
@@ -97,20 +98,12 @@ def _as_built(model: Model, part: MegatronPart) -> Structure:
 
 
 def _cut(
-    model: Model,
-    structure: Structure,
-    sharding: Sharding,
-    is_local: bool,
-    live: dict[tuple[Rank, str], torch.Tensor],
+    model: Model, placement: Placement, part: MegatronPart, live: Collection[tuple[Rank, str]]
 ) -> dict[tuple[Rank, str], Tensor]:
-    is_grouped = any(".experts.linear_fc" in name for _, name in live)
-    placement = Placement(structure, sharding, is_local, is_grouped=is_grouped)
-    padded = {
-        role: t.pad_rows(structure["vocab_size"])
-        for role in VOCABULARY_ROLES
-        if (t := model.weights.get(role))
-    }
-    states = placement.cut({**model.weights, **padded}, {rank for rank, _ in live})
+    rows = placement.structure["vocab_size"]
+    padded = {role: t.pad_rows(rows) for role in VOCABULARY_ROLES if (t := model.weights.get(role))}
+    cut = placement.cut({**model.weights, **padded}, {rank for rank, _ in live})
+    states = with_cut_norms(cut, part.args(), part.ranks.tp)
     found = {
         (rank, name): states[rank].get(name.replace(NEWER_INNER_LAYER, INNER_LAYER)) for rank, name in live
     }
