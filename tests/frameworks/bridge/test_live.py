@@ -52,7 +52,7 @@ ADAPTED = {
     "dense": ("qwen3", TP2, {}),
     "overlapped": (
         "qwen2_moe",
-        TP2 | {"moe_shared_expert_overlap": True, "moe_token_dispatcher_type": "alltoall"},
+        TP2 | EP2 | {"moe_shared_expert_overlap": True, "moe_token_dispatcher_type": "alltoall"},
         {},
     ),
     "experts share it": ("qwen3_moe", TP2 | EP2, {}),
