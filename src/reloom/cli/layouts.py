@@ -8,6 +8,7 @@ from reloom.cli.output import say, say_json
 
 def layouts(json: Json = False) -> None:
     """List the layouts, and the model families that each reads and writes."""
+    from reloom.families.plugins import plugins
     from reloom.layouts.registry import LAYOUTS
 
     listed = [LAYOUTS[name] for name in sorted(LAYOUTS)]
@@ -33,3 +34,5 @@ def layouts(json: Json = False) -> None:
                 families, 100, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False
             )
         )
+    for name, plugin in plugins().items():
+        say(f"The package {plugin.package} adds the family {name}.")

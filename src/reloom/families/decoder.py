@@ -49,6 +49,7 @@ def decoder_family(
     copies: Mapping[str, str] = {},
     centred: Sequence[str] = (),
     rope_types: Sequence[str] | None = None,
+    parameter_order: str = "",
     **fixed: Any,
 ) -> Family:
     """Llama, but for what is given.
@@ -93,6 +94,7 @@ def decoder_family(
         stale=["*rotary_emb.inv_freq"],
         copies=copies,
         centred=centred,
+        parameter_order=parameter_order,
     )
 
 

@@ -30,6 +30,9 @@ class Family:
     fixed: Mapping[str, Any]  # settings that no key can change
     settings: Sequence[Setting]
     schema: Schema
+    parameter_order: str = (
+        ""  # the words of its names in memory, with siblings in the order of `named_parameters`
+    )
     bare_rules: Sequence[Rule] = ()  # override `schema` where the model has no head
     live_rules: Sequence[Rule] = ()  # override `schema` in a model in memory
     centred: Sequence[str] = ()  # globs of the roles of the norms that are stored less one

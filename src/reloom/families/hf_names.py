@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reloom.errors import ReloomError, StorageError
-from reloom.families import ALWAYS_BY_ROLE, FAMILIES
+from reloom.families import ALWAYS_BY_ROLE
 from reloom.families.family import Family, declared_classes
 from reloom.families.holders import unwrap, value_head_as_classifier
 from reloom.families.live_names import unfuse_experts, unwrapped
 from reloom.families.placing import Packed, pack, take_tensors, with_stored_parts
+from reloom.families.plugins import family_named
 from reloom.families.scrutiny import doubts, refuse_adapters, remove_attribute, require_values
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger, Remarks
@@ -30,7 +31,7 @@ def read_hf_names(ledger: Ledger, config: Config) -> Model:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise ReloomError("The config has no model_type. Give it with --set model_type=NAME or --config.")
-    family = FAMILIES.get(model_type)
+    family = family_named(model_type)
     if not ledger.by_name:
         require_values(ledger)
         refuse_adapters(ledger, has_table=family is not None)

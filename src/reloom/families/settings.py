@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.families import ALWAYS_BY_ROLE, FAMILIES
+from reloom.families import ALWAYS_BY_ROLE
 from reloom.families.family import TEXT_CONFIG, Family, declared_classes
 from reloom.families.overrides import mended, require_loadable
+from reloom.families.plugins import family_named
 from reloom.model.config import Config, Key, Setting
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
@@ -52,7 +53,7 @@ class Settings:
         """One config from, in rising order: guesses, reloom.json, what the checkpoint records, --config, --set."""
         layers = [self.saved, recorded, self.given, self.overrides]
         model_type = next((layer["model_type"] for layer in reversed(layers) if "model_type" in layer), None)
-        family = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+        family = family_named(model_type)
         if self.saved.get("model_type") != model_type:
             layers[0] = {k: v for k, v in self.saved.items() if k in _GENERAL_KEYS - {"architectures"}}
         if family:
@@ -93,10 +94,10 @@ def _with_loadable_classes(
 ) -> dict[str, Any]:
     """Without the prefix that FSDP2 gives a class, in its family's spelling, and following a change of family."""
     own = {name.lower(): name for name in family.classes} if family else {}
-    if family and isinstance(former_type, str) and FAMILIES.get(former_type, family) is not family:
+    if family and (former := family_named(former_type)) and former is not family:
         same_parts = (
             (old, new)
-            for old, parts in FAMILIES[former_type].classes.items()
+            for old, parts in former.classes.items()
             for new in family.classes
             if family.classes[new] == parts
         )

@@ -9,9 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from reloom.errors import ReloomError
-from reloom.families import FAMILIES
 from reloom.families.live_names import unwrapped
 from reloom.families.placing import Packed
+from reloom.families.plugins import family_named
 from reloom.layouts.bert_config import GELUS
 from reloom.layouts.deepspeed import names as deepspeed
 from reloom.layouts.deepspeed.arithmetic import as_deepspeed_bert
@@ -74,7 +74,7 @@ def _for_deepspeed(
 def _for_transformers(
     live: PreTrainedModel, top: str, shapes: Mapping[str, Shape], model: Model, remarks: Remarks
 ) -> tuple[Packed, str]:
-    prefix, family = f"{live.base_model_prefix}.", FAMILIES.get(live.config.model_type)
+    prefix, family = f"{live.base_model_prefix}.", family_named(live.config.model_type)
     base = top if live.base_model is live else top + prefix
     if model.structure is None or family is None:
         if live.config.model_type != model.config.get("model_type"):

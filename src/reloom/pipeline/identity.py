@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reloom.errors import ReloomError, some
+from reloom.families.plugins import code_of_plugin
 from reloom.publish.jobs import Job
 from reloom.storage.location import Location
 
@@ -18,8 +19,10 @@ def fingerprint(source: Mapping[str, str], options: Mapping[str, object]) -> str
     return hashlib.sha256(json.dumps([source, deciding], default=str, sort_keys=True).encode()).hexdigest()
 
 
-def identify(source: Mapping[str, str], options: Mapping[str, object], jobs: Sequence[Job]) -> dict[str, Any]:
-    plan = hashlib.sha256(_code())
+def identify(
+    source: Mapping[str, str], options: Mapping[str, object], jobs: Sequence[Job], model_type: object = None
+) -> dict[str, Any]:
+    plan = hashlib.sha256(_code() + code_of_plugin(model_type))
     for job in jobs:
         plan.update(repr((job.file, job.offset, job.size)).encode())
         for piece in job.pieces:

@@ -70,7 +70,8 @@ class Publication:
         ):  # a live run's folder gains logs and saves
             self.plan = self.plan.reporting(left_behind=draft.journal.identity["left_behind"])
         jobs = draft.cut(self.plan.files)
-        identity = identify(self.stamps, self.options, jobs) | {"left_behind": self.plan.report.left_behind}
+        identity = identify(self.stamps, self.options, jobs, self.plan.model.config.get("model_type"))
+        identity["left_behind"] = self.plan.report.left_behind
         self._admit(identity)
         with self._keeping_work():
             if not draft.is_published():

@@ -9,6 +9,7 @@ from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.family import TEXT_CONFIG, Family
 from reloom.families.placing import take_tensors, with_stored_parts
+from reloom.families.plugins import all_families, family_named
 from reloom.families.settings import Settings
 from reloom.families.tokens import held_to_tokens
 from reloom.layouts.megatron.caveats import caveats
@@ -155,7 +156,7 @@ def _drops_tokens(args: Config) -> bool:
 
 def given_model(settings: Settings, ledger: Ledger) -> tuple[Structure, Family, Config]:
     """What the user's settings describe, for a run that has no `args`."""
-    family = FAMILIES.get(str(settings.stated("model_type")))
+    family = family_named(settings.stated("model_type"))
     if family is None:
         raise ReloomError(
             "Neither args nor a run_config.yaml describe the model. Name its Hugging Face config with --config."
@@ -193,9 +194,9 @@ def _described(args: Config, settings: Settings, ledger: Ledger) -> tuple[Struct
 
 def _nearest_family(structure: Structure, settings: Settings) -> Family:
     if asked := replace(settings, saved={}).stated("model_type"):
-        if str(asked) not in FAMILIES:
+        if not (family := family_named(asked)):
             raise ReloomError(f"reloom has no table for the model type {asked}.")
-        return FAMILIES[asked]
+        return family
 
     def distance(family: Family) -> tuple[bool, int, bool]:
         losses = family.losses(structure)
@@ -205,7 +206,9 @@ def _nearest_family(structure: Structure, settings: Settings) -> Family:
             family.model_type != settings.saved.get("model_type"),
         )
 
-    return min(FAMILIES.values(), key=distance)
+    nearest = min(FAMILIES.values(), key=distance)
+    is_settled = not nearest.losses(structure) and str(settings.saved.get("model_type", "llama")) in FAMILIES
+    return nearest if is_settled else min(all_families(), key=distance)
 
 
 def _with_stored_prediction_layers(structure: Structure, args: Config, ledger: Ledger) -> Structure:

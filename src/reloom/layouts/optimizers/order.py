@@ -1,11 +1,12 @@
 """The order of a transformers model's `named_parameters`. Trainer's optimizer.pt has numbers in place of names.
 
-Shapes cannot tell a query from a key or one norm from another, so a family that is not listed here is refused.
+Shapes cannot tell a query from a key or one norm from another, so a family that gives no order is refused.
 """
 
 from collections.abc import Iterable
 
 from reloom.errors import ReloomError, some
+from reloom.families.plugins import family_named
 
 _ENDS = "transformer model embed_tokens wte wpe layers h"
 _ATTENTION = (
@@ -36,7 +37,8 @@ MODEL_TYPES = tuple(_WORDS)
 
 
 def in_order(names: Iterable[str], model_type: object) -> list[str]:
-    words = _WORDS.get(str(model_type), "").split()
+    family = family_named(model_type)
+    words = _WORDS.get(str(model_type), family.parameter_order if family else "").split()
     rank = {word: number for number, word in enumerate(words)}
     split = {name: name.split(".") for name in names}
     if unknown := [

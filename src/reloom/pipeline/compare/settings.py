@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families import FAMILIES
 from reloom.families.family import Family
+from reloom.families.plugins import family_named
 from reloom.model.architecture import Architecture, flat_view
 from reloom.model.config import Config
 from reloom.model.model import Model
@@ -52,7 +52,7 @@ def setting_differences(a: Model, b: Model) -> list[SettingDifference]:
 
 
 def _shared_family(a: Config, b: Config) -> Family | None:
-    return FAMILIES.get(a.get("model_type", "")) if a.get("model_type") == b.get("model_type") else None
+    return family_named(a.get("model_type")) if a.get("model_type") == b.get("model_type") else None
 
 
 def _between(a: Architecture, b: Architecture) -> list[SettingDifference]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from reloom.errors import ReloomError, some
-from reloom.families import FAMILIES
+from reloom.families.plugins import family_named
 from reloom.pipeline.resuming import open_with_state
 from reloom.pipeline.source import PathLike, Source, open_source
 
@@ -87,7 +87,7 @@ def _by_name(path: PathLike, options: dict[str, Any]) -> Source | None:
     """The checkpoint under its own names, if nothing but the fit of its tensors is wrong."""
     try:
         source = open_source(path, by_name=True, **options)
-        if family := FAMILIES.get(source.model.config.get("model_type", "")):
+        if family := family_named(source.model.config.get("model_type")):
             family.structure(source.model.config)
     except ReloomError:
         return None

@@ -1,0 +1,1 @@
+"""A lab's private model, and its table for reloom."""
