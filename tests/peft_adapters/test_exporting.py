@@ -106,6 +106,7 @@ THROUGH_MEGATRON = {
     "gpt2": {"target_modules": ["c_attn", "c_proj"]},
     "mixtral": {"target_modules": ["k_proj"], "target_parameters": [*EXPERTS, "mlp.gate.weight"]},
     "gpt_oss": {"target_parameters": EXPERTS},
+    "qwen3_5_moe": {"target_modules": ["q_proj"], "target_parameters": EXPERTS},
 }  # fmt: skip
 
 

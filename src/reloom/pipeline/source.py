@@ -1,6 +1,7 @@
 """Opens a checkpoint of any layout."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -92,12 +93,10 @@ def open_source(
         opening = Opening(
             layout, location, root, account, config, set or {}, base, download, unmerged, open_source
         )
-        try:
+        model = None
+        with suppress(*() if is_base else (AdapterFound,)):
             model = opening.model()
-        except AdapterFound:
-            if is_base:
-                raise
-            model = opening.adapter()
+        model = model or opening.adapter()
     if ledger is None:
         account.close()
     for name in filter(lambda name: is_lfs_pointer(model.companions[name]), model.companions):

@@ -79,6 +79,8 @@ RUNS = {
     "latent": ("deepseek_v3", method(target_modules=LATENT, share_expert_adapters=False), {}),
     "interleaved experts": ("gpt_oss", method(share_expert_adapters=False), {}),
     "gated attention": ("qwen3_next", method(target_modules=[*LINEARS, "out_proj"]), {}),
+    "before a norm": ("gemma3_text", method(target_modules=["linear_qkv", "linear_fc1"]), {}),
+    "hybrid": ("nemotron_h", method(target_modules=[*LINEARS, "out_proj"]), {}),
     "vision": ("qwen3_vl", method(), {}),
 }
 
@@ -97,10 +99,17 @@ def test_what_bridge_saved_exports_and_merges(case, imported, tmp_path):
         assert error(family, wanted, source, tmp_path / "peft") > 100 * TOLERANCE
 
 
-def test_bridges_dora_on_two_ranks_is_refused(imported, tmp_path):
-    source, base = imported("llama")
-    computed("by_bridge", "llama", base, tmp_path / "run", peft=method("dora.DoRA"))
-    with pytest.raises(reloom.ReloomError, match=r"DoRA is not peft's.*TP 2"):
+@pytest.mark.parametrize(
+    ("family", "name", "cause"),
+    [
+        ("llama", "dora.DoRA", "DoRA is not peft's.*TP 2"),
+        ("gemma3_text", "lora.LoRA", "linear_proj.* after the norm"),
+    ],
+)
+def test_what_no_weight_can_stand_for_is_refused(family, name, cause, imported, tmp_path):
+    source, base = imported(family)
+    computed("by_bridge", family, base, tmp_path / "run", peft=method(name))
+    with pytest.raises(reloom.ReloomError, match=cause):
         reloom.open(tmp_path / "run", base=source)
 
 

@@ -8,7 +8,7 @@ from reloom.errors import ReloomError
 from reloom.families.family import Family
 from reloom.layouts.peft.config import AdapterConfig
 from reloom.layouts.peft.factors import Factors, alpha_for, fused
-from reloom.layouts.peft.merging import PARAMETERS, factors_by_name
+from reloom.layouts.peft.merging import PARAMETERS, factors_by_name, schema_for
 from reloom.layouts.peft.reading import Adapter, Update
 from reloom.model.model import Model
 from reloom.model.packing import Binding
@@ -28,7 +28,7 @@ def tabled(base: Model) -> tuple[Structure, Family]:
 
 def factors_by_role(adapter: Adapter, base: Model) -> dict[str, Factors]:
     structure, family = tabled(base)
-    schema = family.live_schema if adapter.config.keys.get("target_parameters") else family.schema
+    schema = schema_for(adapter, family)
     bindings = {binding.name: binding for binding in schema.bind(structure, "hf")}
     found: dict[str, Factors] = {}
     for name, matrices in factors_by_name(adapter, base).items():

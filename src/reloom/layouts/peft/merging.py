@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError, some
+from reloom.families.family import Family
 from reloom.families.hf_names import hf_centred, read_hf_names
 from reloom.families.placing import pack
 from reloom.layouts.peft.factors import Factors
@@ -15,6 +16,7 @@ from reloom.layouts.peft.updates import Merger
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
+from reloom.model.schema import Schema
 from reloom.tensor.checks import same_bits
 from reloom.tensor.dtypes import FLOATS
 from reloom.tensor.lazy import Tensor, Zeros
@@ -39,6 +41,11 @@ def merge(adapter: Adapter, base: Model, ledger: Ledger) -> Model:
         merging.add(update)
     merging.settle_the_tie()
     return merging.model()
+
+
+def schema_for(adapter: Adapter, family: Family) -> Schema:
+    """The stored names, or those that transformers 5 has in memory if the adapter is for its fused experts."""
+    return family.live_schema if adapter.config.keys.get("target_parameters") else family.schema
 
 
 def factors_by_name(adapter: Adapter, base: Model) -> dict[str, list[Factors]]:
@@ -80,7 +87,6 @@ class _Merging:
             self.tensors[self.head] = self.tensors[self.words]
 
     def _named(self) -> dict[str, Tensor]:
-        """As they are stored, or as transformers 5 holds them in memory if that is what the adapter names."""
         family = self.base.family
         if self.base.structure is None:
             return dict(self.base.weights)
@@ -88,7 +94,7 @@ class _Merging:
             raise ReloomError(
                 f"The base has no Hugging Face names for an adapter to refer to: {self.base.obstacle}"
             )
-        schema = family.live_schema if self.adapter.config.keys.get("target_parameters") else family.schema
+        schema = schema_for(self.adapter, family)
         packed = pack(self.base, schema, "hf", hf_centred(self.base))
         names = {roles: name for name, (_, roles) in packed.items()}
         self.other_spellings = {
@@ -104,8 +110,9 @@ class _Merging:
         """The names of the embedding and of the LM head, stored or tied; empty where there is none to be told."""
         structure, family = self.base.structure, self.base.family
         if structure and family:
-            heads = family.schema.spellings(OUTPUT) if "lm_head" in structure.parts else []
-            return family.schema.spellings(WORDS)[0], next(iter(heads), "")
+            schema = schema_for(self.adapter, family)
+            heads = schema.spellings(OUTPUT) if "lm_head" in structure.parts else []
+            return schema.spellings(WORDS)[0], next(iter(heads), "")
         words = list(filter(_EMBEDDING.fullmatch, self.tensors))
         if len(words) != 1:
             return "", ""

@@ -11,7 +11,8 @@ from reloom.layouts.megatron.folders import iteration_folder
 from reloom.layouts.megatron.gathering import gathered_name
 from reloom.layouts.megatron.lora.runs import Run, bridge_run, swift_run
 from reloom.layouts.megatron.names import schema
-from reloom.layouts.megatron.plain_form import in_plain_form, joined_name
+from reloom.layouts.megatron.plain_form import in_plain_form, joined_name, may_split_layers
+from reloom.layouts.megatron.providers import BY_TOWER
 from reloom.layouts.megatron.reading import args_in, describes_model
 from reloom.layouts.megatron.settings import has_centred_norms, structure_of
 from reloom.layouts.megatron.tables.base import Cut
@@ -60,7 +61,7 @@ class StoredAdapter:
     def on(self, base: Model, remarks: Remarks) -> Adapter:
         structure, _ = tabled(base)
         _compare(self.run.args, structure, remarks)
-        modules, others = self._by_module()
+        modules, others = self._by_module(structure)
         factors: dict[str, Factors] = {}
         whole: Whole = {}
         unplaced = {*modules, *others}
@@ -104,10 +105,16 @@ class StoredAdapter:
                 f"linear_fc2 {run.tp} times. It is read as the run computed it."
             )
 
-    def _by_module(self) -> tuple[dict[str, dict[str | None, dict[str, Stored]]], dict[str, Stored]]:
+    def _by_module(
+        self, structure: Structure
+    ) -> tuple[dict[str, dict[str | None, dict[str, Stored]]], dict[str, Stored]]:
         modules: dict[str, dict[str | None, dict[str, Stored]]] = defaultdict(lambda: defaultdict(dict))
         others = {}
-        for name, stored in self.tensors.items():
+        layers = filter(None, map(_IN_A_LAYER.match, self.tensors))
+        may_be_split = may_split_layers(self.run.args) or BY_TOWER[structure["vision"]].is_split
+        is_split = may_be_split and all(int(layer[1]) % 2 == bool(layer[2]) for layer in layers)
+        for own, stored in self.tensors.items():
+            name = joined_name(own) if is_split else own
             if found := _FACTOR.fullmatch(name):
                 modules[found["module"]][found["part"]][_KINDS[found["bridge"] or found["swift"]]] = stored
             else:
@@ -153,6 +160,11 @@ class StoredAdapter:
         return dict(zip(slots, factors.split(rows, turns), strict=True))
 
     def _require_plain_sum(self, binding: Binding, is_dora: bool, structure: Structure) -> None:
+        if ends_in_a_norm(binding, structure):
+            raise ReloomError(
+                f"The run added its update of {binding.name} after the norm that is part of that layer, so no weight "
+                "and no peft adapter computes the same."
+            )
         has_bias = binding.roles[0].removesuffix("weight") + "bias" in structure.slots
         if is_dora and (self.run.tp > 1 or has_bias):
             how = (
@@ -205,10 +217,14 @@ def stored_adapter(run: Run, stored: Mapping[str, Tensor]) -> StoredAdapter:
             tensors |= {f"{stacked[1]}{n}.{stacked[2]}": (key, t) for n, t in enumerate(tensor.unstack())}
         else:
             raise ReloomError(f"{key} is not a stack of at most {MAX_LAYERS:,} layers.")
-    layers = filter(None, map(_IN_A_LAYER.match, tensors))
-    if run.may_split_layers and all(int(layer[1]) % 2 == bool(layer[2]) for layer in layers):
-        tensors = {joined_name(name): pair for name, pair in tensors.items()}
     return StoredAdapter(run, tensors)
+
+
+def ends_in_a_norm(binding: Binding, structure: Structure) -> bool:
+    """Bridge builds Gemma's norm after a block into the block's last linear layer, which an adapter wraps whole."""
+    block = binding.roles[0].rsplit(".", 2)[0]
+    is_last = binding.name.endswith(("linear_proj.weight", "linear_fc2.weight"))
+    return is_last and f"{block}.output_norm.weight" in structure.slots
 
 
 def turns_of_up(binding: Binding, is_swift: bool, tp: int) -> int:

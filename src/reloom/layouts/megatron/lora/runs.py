@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from reloom.containers.text import read_yaml
 from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.bridge import RUN_CONFIG, bridge_args
-from reloom.layouts.megatron.plain_form import may_split_layers
 from reloom.model.config import Config, setting
 from reloom.model.ledger import Remarks
 from reloom.storage.location import Location
@@ -26,7 +25,6 @@ class Run:
     base: str | None = None  # what it started from
     hub_base: str | None = None  # the same in Hugging Face's layout, as far as the run knows
     args: Config = field(default_factory=dict)  # Megatron-LM's
-    may_split_layers: bool = False  # into one for the mixer and one for the feed-forward block
 
     def scale(self, rank: int) -> float:
         return self.alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
@@ -90,7 +88,6 @@ def bridge_run(folder: Location, overrides: Config, remarks: Remarks) -> Run:
         base=_first(checkpoint, "pretrained_checkpoint") or _first(model, "hf_model_id"),
         hub_base=_first(model, "hf_model_id"),
         args=args,
-        may_split_layers=may_split_layers(args),
     )
     if peft.get("experts_shared_outer_loras") and run.etp > 1:
         raise ReloomError(

@@ -16,10 +16,9 @@ from reloom.layouts.megatron.bridge import RUN_CONFIG
 from reloom.layouts.megatron.consumers import CONSUMERS
 from reloom.layouts.megatron.dist_writing import BACKENDS, NO_STATE, extra_state
 from reloom.layouts.megatron.folders import tracker_file
-from reloom.layouts.megatron.lora.reading import stored_adapter, turns_of_up
+from reloom.layouts.megatron.lora.reading import ends_in_a_norm, stored_adapter, turns_of_up
 from reloom.layouts.megatron.lora.runs import Run
 from reloom.layouts.megatron.names import schema
-from reloom.layouts.megatron.providers import BY_TOWER
 from reloom.layouts.megatron.settings import args_for
 from reloom.layouts.megatron.stacking import stacked_key, stacks_layers
 from reloom.layouts.peft.by_role import factors_by_role, tabled
@@ -57,7 +56,9 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     bindings = [
         binding
         for binding in schema(structure, is_local=False, is_dist=True).bind(structure, "megatron")
-        if _ADAPTABLE.fullmatch(binding.name) and not binding.roles[0].startswith(VISION)
+        if _ADAPTABLE.fullmatch(binding.name)
+        and not binding.roles[0].startswith(VISION)
+        and not ends_in_a_norm(binding, structure)
     ]
     if homeless := by_role.keys() - {role for binding in bindings for role in binding.roles}:
         raise ReloomError(
@@ -94,7 +95,6 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         alpha,
         base=model.config.get("base_model_name_or_path"),
         args={"tensor_model_parallel_size": tp},
-        may_split_layers=BY_TOWER[structure["vision"]].is_split,
     )
     files, flags = _files(run, rank, sorted(targets), tensors, objects)
     if not is_swift and any("experts." in target and target.endswith("fc2") for target in targets):
