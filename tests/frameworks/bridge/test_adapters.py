@@ -80,7 +80,7 @@ RUNS = {
     "interleaved experts": ("gpt_oss", method(share_expert_adapters=False), {}),
     "gated attention": ("qwen3_next", method(target_modules=[*LINEARS, "out_proj"]), {}),
     "before a norm": ("gemma3_text", method(target_modules=["linear_qkv", "linear_fc1"]), {}),
-    "hybrid": ("nemotron_h", method(target_modules=[*LINEARS, "out_proj"]), {}),
+    "hybrid": ("nemotron_h", method(), {}),
     "vision": ("qwen3_vl", method(), {}),
 }
 

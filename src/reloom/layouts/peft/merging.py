@@ -44,8 +44,10 @@ def merge(adapter: Adapter, base: Model, ledger: Ledger) -> Model:
 
 
 def schema_for(adapter: Adapter, family: Family) -> Schema:
-    """The stored names, or those that transformers 5 has in memory if the adapter is for its fused experts."""
-    return family.live_schema if adapter.config.keys.get("target_parameters") else family.schema
+    """The stored names, with the experts fused as transformers 5 holds them if the adapter is for those."""
+    if not adapter.config.keys.get("target_parameters"):
+        return family.schema
+    return Schema(*family.schema.rules, *(rule for rule in family.live_rules if rule.stacked))
 
 
 def factors_by_name(adapter: Adapter, base: Model) -> dict[str, list[Factors]]:

@@ -4,8 +4,10 @@ from collections import Counter
 
 from reloom.containers.safetensors import safetensors_parts
 from reloom.containers.text import json_bytes
+from reloom.errors import ReloomError
 from reloom.layouts.base import Options, Written
 from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, PREFIX, Adapter
+from reloom.model.blocks.mamba2 import Mamba2
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.tensor.output import OutputFile
@@ -35,6 +37,9 @@ def unmerged(adapter: Adapter, base: Model | None) -> Model:
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
+    structure = model.base.structure if model.base else None
+    if structure and structure.has(Mamba2) and any(".out_proj.lora_" in name for name in model.weights):
+        raise ReloomError("peft loads no adapter on a Mamba layer's out_proj. Merge this one, with --to hf.")
     if model.config.get("target_parameters"):
         remarks.warnings.append(
             "Experts and routers are adapted as `target_parameters`, which needs transformers 5 and peft 0.19."
