@@ -161,6 +161,54 @@ _MIMO["rope_parameters"] = {
     kind: {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": 0.5}
     for kind, theta in (("full_attention", 5000.0), ("sliding_attention", 300.0))
 }
+# Megatron's Mamba has an epsilon of 1e-5.
+_FALCON = _HEADS | {"rms_norm_eps": 1e-5, "mamba_d_ssm": 36, "mamba_n_heads": 12, "mamba_n_groups": 2}
+_FALCON |= {"mamba_d_state": 5, "mamba_chunk_size": 4, "mlp_multipliers": [0.7, 1.2]}
+_FALCON |= {
+    "ssm_multipliers": [0.5, 0.6, 1.3, 1.4, 0.8],
+    "embedding_multiplier": 1.7,
+    "lm_head_multiplier": 0.9,
+}
+_FALCON |= {"key_multiplier": 0.4, "attention_in_multiplier": 1.1, "attention_out_multiplier": 0.75}
+_FALCON |= {"ssm_in_multiplier": 0.85, "ssm_out_multiplier": 0.65}
+_T5_1_1 = _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 2}
+_T5_1_1 |= {"relative_attention_num_buckets": 32, "dropout_rate": 0.0}
+_GEMMA4 = {key: _HEADS[key] for key in _HEADS if key != "rope_theta"} | {
+    "num_hidden_layers": 6,
+    "sliding_window": 5,
+}
+_GEMMA4 |= {
+    "num_key_value_heads": 4,
+    "global_head_dim": 12,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+}
+_GEMMA4 |= {
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "final_logit_softcapping": 3.0,
+}
+_GEMMA4["rope_parameters"] = {
+    "full_attention": {"rope_type": "proportional", "rope_theta": 5000.0, "partial_rotary_factor": 0.5},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+}
+_V4 = {key: DECODER[key] for key in DECODER if key not in ("intermediate_size", "num_key_value_heads")}
+_V4 |= {
+    "head_dim": 16,
+    "qk_rope_head_dim": 4,
+    "q_lora_rank": 18,
+    "o_groups": 2,
+    "o_lora_rank": 7,
+    "sliding_window": 5,
+}
+_V4 |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "num_hash_layers": 1}
+_V4 |= {"index_n_heads": 20, "index_head_dim": 8, "index_topk": 2, "hc_mult": 3, "hc_sinkhorn_iters": 5}
+_V4 |= {
+    "compress_ratios": [0, 4, 128, 4],
+    "compress_rope_theta": 300.0,
+    "rope_scaling": YARN,
+    "swiglu_limit": 0.9,
+}
+_V4 |= {"num_nextn_predict_layers": 0, "rms_norm_eps": 1e-6}
 _DEEPSTACK = _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
 _WIDE = {"head_dim": 24}
 
@@ -179,6 +227,23 @@ BRIDGE_RECIPES = {
         | {"moe_layer_start_index": 2, "rope_theta": 5e5},  # Bridge's import fixes the latter
     ),
     "mimo_v2_flash": ("MiMoV2FlashForCausalLM", _MIMO),
+    "falcon_h1": ("FalconH1ForCausalLM", _FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False}),
+    "falcon_h1-unnormed": ("FalconH1ForCausalLM", _FALCON | {"tie_word_embeddings": True, "mamba_d_conv": 3}),
+    "t5-untied": ("T5ForConditionalGeneration", _T5_1_1),
+    "mt5-deeper": ("MT5ForConditionalGeneration", _T5_1_1 | {"num_decoder_layers": 4}),
+    "gemma4_text": (
+        "Gemma4ForCausalLM",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 102, "rms_norm_eps": 1e-6}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4_text-experts": (
+        "Gemma4ForCausalLM",
+        _GEMMA4
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 20}
+        | {"hidden_size_per_layer_input": 0, "rms_norm_eps": 1e-5},
+    ),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", _V4),
     "gemma": ("GemmaForCausalLM", _HEADS),
     "gemma2": ("Gemma2ForCausalLM", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3_text": ("Gemma3ForCausalLM", _GEMMA3),
@@ -287,6 +352,8 @@ def build(recipe, class_name=None, **settings):
     """The model of a recipe, as another class or with other settings if they are given."""
     default_class, defaults = (RECIPES | MORE_RECIPES)[recipe]
     model = randomised(class_name or default_class, **(defaults | settings))
+    if recipe == "t5-untied":  # transformers 5 unties a T5 only as it loads one
+        model.lm_head.weight = torch.nn.Parameter(model.shared.weight.flip(0, 1))
     for module in model.modules() if recipe in MORE_RECIPES else ():
         if _CENTRED_NORM.fullmatch(
             type(module).__name__
@@ -305,8 +372,13 @@ def randomised(class_name, model_type=None, **settings):
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
-            is_scale = tensor.ndim == 1 and name.endswith("weight")
+            is_scale = tensor.ndim == 1 and name.endswith(
+                ("weight", "layer_scalar", "router.scale", "expert_scale")
+            )
             tensor.copy_(torch.randn(tensor.shape, generator=generator) * 0.2 + is_scale)
+        elif name.endswith("tid2eid"):  # different experts for each token
+            order = torch.rand(len(tensor), config.n_routed_experts, generator=generator).argsort()
+            tensor.copy_(order[:, : tensor.shape[1]])
     return model
 
 

@@ -19,6 +19,7 @@ _FORMS = {
         *(("token_layernorm", "hidden_layernorm", "final_layernorm"), "input_proj", _COUNT),
     ),
     "mimo_v2_flash": ("model.mtp.layers.0.", 1, 0, "model.mtp.layers.0.", *_DEEPSEEK, {}),
+    "deepseek_v4": ("mtp.0.", 0, 1, "mtp.0.", ("enorm", "hnorm", "norm"), "h_proj", _COUNT),
     "bailing_moe_v2": ("model.layers.4.", 3, 3, "model.layers.4.", *_DEEPSEEK, _COUNT),
 }
 
@@ -30,7 +31,7 @@ def with_prediction_layer(folder):
         shapes = {
             re.sub(r".*layers\.\d\.", prefix, name): t.shape
             for name, t in tensors.items()
-            if f".layers.{feed if '.mlp.' in name else attention}." in name
+            if f".layers.{feed if '.mlp.' in name or '.ffn.' in name else attention}." in name
         }
         if model_type == "mimo_v2_flash":
             shapes[f"{prefix}pre_mlp_layernorm.weight"] = shapes.pop(
@@ -39,6 +40,12 @@ def with_prediction_layer(folder):
         shapes |= {f"{outer}{name}.weight": (24,) for name in norms} | {
             f"{outer}{projection}.weight": (24, 48)
         }
+        if model_type == "deepseek_v4":
+            shapes |= {f"{outer}{name}_proj.weight": (24, 24) for name in "eh"}
+            shapes |= {
+                f"{outer}hc_head_{name}": tensors[f"model.hc_head.hc_{name}"].shape
+                for name in ("fn", "base", "scale")
+            }
         for name, shape in sorted(shapes.items()):
             tensors[name] = torch.randn(shape, generator=generator) * 0.2
     with editing_json(folder / "config.json") as config:

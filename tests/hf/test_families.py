@@ -36,6 +36,11 @@ _UNREAD |= {"moe_shared_expert_overlap", "num_nextn_predict_layers", "mtp_layers
 IGNORED_BY_ITS_CODE = {
     "gpt_oss": {"hidden_act"},
     "ernie4_5_moe": {"num_mtp_layers"},  # whose tensors do not fit the table
+    "falcon_h1": {
+        "mamba_chunk_size",
+        "num_logits_to_keep",
+        "mamba_expand",
+    },  # the last is read, and mamba_d_ssm written
     "gpt_neox": {"is_decoder"},
     "hy_v3": {"enable_moe_fp32_combine"},  # a precision
     # The last two add or remove tensors, which then do not fit the table.
@@ -61,17 +66,24 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
     assert reloom.open(source).architecture is not None
     assert (report.changes, report.warnings) == ([], [])
     wanted = tensors_in(source)
-    if (
-        recipe == "mt5"
-    ):  # its tied head is stored too, since transformers 4 would scale the logits of a tied one
+    # Its tied head is stored too, since transformers 4 would scale the logits of a tied one.
+    if recipe.startswith("mt5"):
         wanted["lm_head.weight"] = wanted["shared.weight"]
-    # These two are written as they were published, which both transformers 4 and 5 read.
+    # These are written as they were published, which every release of transformers that has them reads.
     if recipe == "gemma3":
         wanted = {
             name.replace("vision_tower.", "vision_tower.vision_model."): t for name, t in wanted.items()
         }
     if recipe == "qwen3_vl_moe":
         wanted = {name: t.mT.contiguous() if ".experts." in name else t for name, t in wanted.items()}
+    if recipe == "deepseek_v4":
+        for saved_as, published in {
+            "model.": "",
+            "_tokens": "",
+            "head.hc": "head",
+            "attn.norm": "attn.kv_norm",
+        }.items():
+            wanted = {name.replace(saved_as, published): t for name, t in wanted.items()}
     assert_same_tensors(tensors_in(tmp_path / "out"), wanted)
     assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(loaded(source)))
 
@@ -91,6 +103,7 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
         "exaone_moe",
         "mimo_v2_flash",
         "sarvam_moe",
+        "deepseek_v4",
     ],
 )
 def test_a_model_whose_names_in_memory_differ_is_filled(recipe, hf_folder):

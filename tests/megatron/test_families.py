@@ -20,13 +20,23 @@ from tests.released.fingerprints import recorded
 # Megatron's args do not tell these from an earlier family, which computes the same.
 READ_AS_ANOTHER = {"hy_v3", "qwen3_5_moe_text", "sarvam_moe", "sarvam_mla"}
 # One for each block or tower that is cut between ranks in a way of its own.
-CUT_ANEW = ["glm_moe_dsa", "nemotron_h-latent", "minimax_m2", "gemma3", "qwen3_vl_moe", "qwen3_5", "mistral3"]
+CUT_ANEW = ["falcon_h1", "t5-untied", "gemma4_text", "gemma4_text-experts"]
+CUT_ANEW += [
+    "glm_moe_dsa",
+    "nemotron_h-latent",
+    "minimax_m2",
+    "gemma3",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "mistral3",
+]
+IN_ONE_STAGE = ("t5", "mt5", "gemma4", "deepseek_v4")
 _GROWING = YARN | {"rope_theta": 5000.0, "llama_4_scaling_beta": 0.1}
 
 
 def as_written(source):
-    """Two families are written under their published names, which transformers 5 reads and no longer saves."""
-    if source.name not in ("gemma3", "qwen3_vl_moe"):
+    """Some are written as they were published, which transformers 5 reads and no longer saves."""
+    if source.name not in ("gemma3", "qwen3_vl_moe", "mt5-deeper", "deepseek_v4"):
         return source
     reloom.convert(source, source.with_name("written"))
     return source.with_name("written")
@@ -43,7 +53,12 @@ def test_the_checkpoint_alone_gives_the_model_back(recipe, to, hf_folder):
     source = hf_folder(recipe)
     named = {"set": {"model_type": recipe}} if recipe in READ_AS_ANOTHER else {}
     assert_holds(
-        written(source, to, tp=1 if recipe in ("olmoe", "minimax_m2") else 2, pp=2),
+        written(
+            source,
+            to,
+            tp=1 if recipe in ("olmoe", "minimax_m2", "deepseek_v4") else 2,
+            pp=1 if recipe.startswith(IN_ONE_STAGE) else 2,
+        ),
         as_written(source),
         **named,
     )
@@ -62,6 +77,15 @@ def test_the_checkpoint_alone_gives_the_model_back(recipe, to, hf_folder):
         ("mimo_v2_flash", {"swa_rope_theta": 7.0}, "transformers ignores swa_rope_theta"),
         ("ernie4_5_moe", {"moe_norm_min": 0.5}, "moe_norm_min"),
         ("bailing_moe_v2", {"score_function": "softmax"}, "score_function"),
+        ("falcon_h1", {"mamba_norm_before_gate": True}, "mamba_norm_before_gate"),
+        ("t5-untied", {"scale_decoder_outputs": True}, "scaled_logits is True"),
+        (
+            "t5-untied",
+            {"relative_attention_max_distance": 64},
+            "relative_distance is 64, but would become 128",
+        ),
+        ("gemma4_text", {"rms_norm_eps": 1e-5}, "value_norm_eps is 1e-05, but would become 1e-06"),
+        ("deepseek_v4", {"hc_eps": 1e-4}, "stream_eps is 0.0001, but would become 1e-06"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("gpt_neox", {"use_parallel_residual": True}, "use_parallel_residual"),
         ("nemotron_h", {"layer_norm_epsilon": 1e-6}, "mamba_norm_eps is 1e-06, but would become 1e-05"),
@@ -241,10 +265,14 @@ def test_interleaved_experts_are_read_only_as_weights_that_0_21_saved():
     assert [in_plain_form(*case)["moe_mlp_glu_interleave_size"] for case in cases] == [None, 4, 4]
 
 
-@pytest.mark.parametrize("recipe", ["exaone_moe", "mimo", "mimo_v2_flash", "bailing_moe_v2"])
+@pytest.mark.parametrize("recipe", ["exaone_moe", "mimo", "mimo_v2_flash", "bailing_moe_v2", "deepseek_v4"])
 def test_a_prediction_layer_of_another_form_comes_back(recipe, hf_folder):
     source = with_prediction_layer(hf_folder(recipe))
-    assert_holds(written(source, tp=2), source, set={"model_type": recipe})
+    assert_holds(
+        written(source, tp=1 if recipe == "deepseek_v4" else 2),
+        as_written(source),
+        set={"model_type": recipe},
+    )
 
 
 def test_mimos_projection_takes_the_embedding_first_in_megatron(hf_folder):
@@ -276,3 +304,29 @@ def test_a_classifier_is_written_for_those_that_build_its_head(consumer, tmp_pat
     assert_holds(tmp_path / "run", source)
     with pytest.raises(reloom.ReloomError, match="--for bridge or --for ms-swift"):
         reloom.convert(source, tmp_path / "other", "megatron", for_="verl")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "option"), [("deepseek_v4", "tp"), ("gemma4_text", "pp"), ("falcon_h1", "vpp")]
+)
+def test_a_division_that_a_provider_lacks_is_refused(recipe, option, hf_folder):
+    with pytest.raises(reloom.ReloomError, match=f"cannot be divided by --{option}"):
+        written(hf_folder(recipe), "megatron", **{option: 2} | ({"pp": 2} if option == "vpp" else {}))
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_the_keys_and_values_that_gemma_4_never_reads_are_accounted_for(to, hf_folder, tmp_path):
+    idle = "model.layers.4.self_attn.k_proj.weight"
+    with editing_tensors(source := hf_folder("gemma4_text")) as tensors:
+        tensors[idle] = torch.ones(32, 24)
+    assert reloom.convert(source, tmp_path / "run", to, tp=2, check=True).dropped.keys() == {idle}
+    dropped = reloom.convert(tmp_path / "run", tmp_path / "back", check=True).dropped
+    assert {
+        name.replace("decoder.layers.", "") for name, why in dropped.items() if why.startswith("unused")
+    } == {
+        "24 rows of 2.self_attention.linear_qkv.weight",
+        "64 rows of 4.self_attention.linear_qkv.weight",
+        "48 rows of 5.self_attention.linear_qkv.weight",
+        "4.self_attention.k_layernorm.weight",
+        "5.self_attention.k_layernorm.weight",
+    }

@@ -5,14 +5,17 @@ from reloom.families import (
     bert,
     deepseek,
     deepseek_v2,
+    deepseek_v4,
     deepseek_v32,
     ernie,
     ernie4_5,
     ernie4_5_moe,
     exaone4,
     exaone_moe,
+    falcon_h1,
     gemma,
     gemma3,
+    gemma4,
     glm4_moe_lite,
     glm4v_moe,
     gpt2,
@@ -107,6 +110,9 @@ _OTHERS = (
     sarvam.SARVAM_MLA,
     bailing.BAILING_MOE_V2,
     bailing.BAILING_MOE,
+    falcon_h1.FALCON_H1,
+    gemma4.GEMMA4_TEXT,
+    deepseek_v4.DEEPSEEK_V4,
 )
 
 # Where several can express a model, the earliest is chosen. So a new family goes last.

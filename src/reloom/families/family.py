@@ -71,6 +71,7 @@ class Family:
         except ReloomError as refusal:
             return {"the architecture": (str(refusal), None)}
         told_by_tensors = ["parts", "labels", *["prediction_layers"] * bool(self.prediction_names(0, 0))]
+        told_by_tensors += ["tied"] * (structure.kind == "encoder-decoder")
         return differences(structure, nearest.changed(**{name: structure[name] for name in told_by_tensors}))
 
     def prediction_names(self, layers: int, depth: int) -> list[str]:

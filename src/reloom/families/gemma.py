@@ -21,7 +21,7 @@ _DEFAULTS = {
 _SHARED: list[Setting] = [ATTENTION_BIAS, Usually("use_bidirectional_attention", False)]
 
 
-def _activation(key: str, *tanh: str) -> Setting:
+def activation(key: str, *tanh: str) -> Setting:
     """Serving engines know the tanh form by one name only. `tanh` has more names that mean it in this family."""
     plain = Key(key, "activation", default=_TANH)
     return Derived(
@@ -48,7 +48,7 @@ def with_output_norms(
         stem,
         [
             *_SHARED,
-            _activation("hidden_activation"),
+            activation("hidden_activation"),
             Derived((_SCALAR,), _read_scalar, _write_scalar),
             *settings,
         ],
@@ -68,7 +68,7 @@ def with_output_norms(
 GEMMA = decoder_family(
     "gemma",
     "Gemma",
-    [*_SHARED, _activation("hidden_act", "gelu")],
+    [*_SHARED, activation("hidden_act", "gelu")],
     defaults=_DEFAULTS | {"num_key_value_heads": 16},
     centred=["*"],
     scaled_embedding=True,

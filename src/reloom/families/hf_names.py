@@ -9,7 +9,7 @@ from reloom.families import ALWAYS_BY_ROLE
 from reloom.families.family import Family, declared_classes
 from reloom.families.holders import unwrap, value_head_as_classifier
 from reloom.families.live_names import unfuse_experts, unwrapped
-from reloom.families.placing import Packed, pack, take_tensors, with_stored_parts
+from reloom.families.placing import UNUSED, Packed, pack, stored_name, take_tensors, with_stored_parts
 from reloom.families.plugins import family_named
 from reloom.families.scrutiny import doubts, refuse_adapters, remove_attribute, require_values
 from reloom.model.config import Config
@@ -92,6 +92,8 @@ def _by_role(ledger: Ledger, family: Family, config: Config) -> Model:
     unfuse_experts(ledger, named, structure)
     structure = with_stored_parts(structure, ledger, named.schema)
     _drop_idle_bias(ledger, named.schema, structure)
+    for name in filter(None, (stored_name(ledger, named.schema, role) for role in structure.unused_roles)):
+        ledger.drop(name, UNUSED)
     model = take_tensors(ledger, named.schema.bind(structure, "hf"), structure)
     for name, role in _copies(family, structure).items():
         if name in ledger:

@@ -55,3 +55,39 @@ NEMOTRON_KEYS: list[Setting] = [
     Usually("time_step_limit", *NO_LIMIT),
     Usually("mamba_dt_limit", *NO_LIMIT),
 ]
+
+
+def _read_falcon(config: Config, fields: Fields) -> Fields:
+    widened = setting(config, "mamba_expand", int, 2) * fields["hidden_size"]
+    inner = setting({"mamba_d_ssm": 1024, **config}, "mamba_d_ssm", int, widened)
+    size, rest = divmod(inner, fields["mamba_heads"] or 1)
+    if rest or config.get("mamba_d_head", "auto") not in ("auto", size):
+        raise ReloomError(f"The settings mamba_n_heads and mamba_d_head do not make {inner} channels.")
+    is_normed = setting(config, "mamba_rms_norm", bool, False)
+    found = {"mamba_head_size": size, "mamba_norm_eps": fields["norm_eps"] if is_normed else 0.0}
+    if is_normed and setting(config, _BEFORE_GATE, bool, True):
+        found["other"] = fields.get("other", {}) | {_BEFORE_GATE: True}
+    return found
+
+
+def _write_falcon(structure: Structure) -> dict[str, Any]:
+    return {
+        "mamba_d_ssm": structure["mamba_heads"] * structure["mamba_head_size"],
+        "mamba_d_head": structure["mamba_head_size"],
+        "mamba_rms_norm": structure["mamba_norm_eps"] > 0,
+        _BEFORE_GATE: _BEFORE_GATE in structure.other,
+    }
+
+
+_BEFORE_GATE = "mamba_norm_before_gate"
+FALCON_KEYS: list[Setting] = [
+    Key("mamba_n_heads", "mamba_heads", default=128),
+    Key("mamba_n_groups", "mamba_groups", default=1),
+    Key("mamba_d_state", "mamba_state_size", default=256),
+    Key("mamba_d_conv", "mamba_kernel", default=4),
+    Derived(("mamba_d_ssm", "mamba_d_head", "mamba_rms_norm", _BEFORE_GATE), _read_falcon, _write_falcon),
+    Usually("mamba_conv_bias", True),
+    Usually("mamba_proj_bias", False),
+    Usually("projectors_bias", False),
+    Usually("time_step_limit", *NO_LIMIT),
+]

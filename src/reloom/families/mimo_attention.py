@@ -7,7 +7,7 @@ written, and they must agree.
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.windows import FULL, SLIDING, layer_types
+from reloom.families.windows import FULL, SLIDING, layer_types, of_both_kinds
 from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.mlp import Mlp
 from reloom.model.config import Config, Derived, Fields, setting
@@ -37,12 +37,6 @@ def by_kind(slides: list[bool], full: Fields, sliding: Fields) -> Fields:
     full, sliding = full | {"window": 0, "attention_sinks": False}, sliding | {"attention_sinks": True}
     layers = {name: per_layer((sliding if slid else full)[name] for slid in slides) for name in full}
     return layers | {PREDICTED + name: value for name, value in (sliding | {"feed": Mlp}).items()}
-
-
-def of_both_kinds(structure: Structure, name: str) -> tuple[Any, Any]:
-    """A setting in the layers without a window, and in those with one."""
-    found = dict(zip(map(bool, structure.each("window")), structure.each(name), strict=True))
-    return found.get(False, structure[name]), found.get(True, structure.predicted(name))
 
 
 def _rope(config: Config, kind: str) -> Fields:

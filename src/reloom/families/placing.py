@@ -17,6 +17,7 @@ from reloom.model.structure import Structure
 from reloom.tensor.checks import same_bits
 from reloom.tensor.lazy import Tensor
 
+UNUSED = "unused: the layer takes its keys or values from elsewhere"
 Packed = dict[str, tuple[Tensor, tuple[str, ...]]]  # native name to its tensor and its roles
 
 
@@ -114,7 +115,10 @@ def take_tensors(
                 "If a setting is wrong, correct it with --set KEY=VALUE or --config."
             )
         tensors |= unpack(binding, tensor)
-        origins |= dict.fromkeys(binding.roles, ledger.origin(name))
+        origins |= dict.fromkeys(used := binding.used_roles, ledger.origin(name))
+        if used is not binding.roles:
+            rows = sum(slot.shape[0] for slot in binding.slots if slot.unused)
+            ledger.dropped[f"{rows:,} rows of {name}" if used else name] = UNUSED
     if missing:
         unplaced = f"\nNo rule places these: {some(ledger.tensors)}." if ledger.tensors else ""
         if len(tensors) == len(structure.slots) - 1 and OUTPUT not in tensors and OUTPUT in structure.slots:

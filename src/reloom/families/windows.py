@@ -49,3 +49,9 @@ def window_by_layer_types(default: int, usual: Callable[[int], str]) -> Setting:
         }
 
     return Derived(("sliding_window", "layer_types"), read, write)
+
+
+def of_both_kinds(structure: Structure, name: str) -> tuple[Any, Any]:
+    """A setting in the layers without a window, and in those with one."""
+    found = dict(zip(map(bool, structure.each("window")), structure.each(name), strict=True))
+    return found.get(False, structure[name]), found.get(True, structure.predicted(name))

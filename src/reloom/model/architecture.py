@@ -68,7 +68,7 @@ class Architecture:
     dense_layers: tuple[int, ...] = ()  # of a model that has experts
     shared_expert_size: int = 0
     shared_expert_gate: bool = False
-    router_score: Literal["softmax", "sigmoid"] = "softmax"
+    router_score: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     router_normalised: bool = False
     router_scale: float = 1.0
     router_selection_bias: bool = False
@@ -116,7 +116,7 @@ def flat_view(structure: Structure) -> Architecture:
         "dense_layers": tuple(
             layer
             for layer, feed in enumerate(structure.each("feed"))
-            if structure["experts"] and feed is not Experts
+            if structure["experts"] and not (feed and issubclass(feed, Experts))
         ),
     }
     flat = {entry.name: structure[entry.name] for entry in fields(Architecture) if entry.name not in lists}

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from reloom.errors import ReloomError, some
 from reloom.model.blocks.base import Slot
 from reloom.tensor.boxes import Shape
-from reloom.tensor.lazy import Tensor, concat, stack
+from reloom.tensor.lazy import Tensor, Zeros, concat, stack
 from reloom.tensor.weaving import unweave, weave
 
 
@@ -74,6 +74,12 @@ class Binding:
         return [name.format(*self.numbers) + self.suffix for name in (self.rule.name, *self.rule.also)]
 
     @property
+    def used_roles(self) -> Sequence[str]:
+        if not self.slots[-1].unused:  # those come last
+            return self.roles
+        return [role for role, slot in zip(self.roles, self.slots, strict=True) if not slot.unused]
+
+    @property
     def expert(self) -> int | None:
         return None if self.rule.stacked else self.slots[0].expert
 
@@ -87,27 +93,33 @@ class Binding:
         return (len(self.roles) // len(self.slots), *shape) if self.rule.stacked else shape
 
     def parts(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """The tensor of each role."""
-        parts = [tensors[role] for role in self.roles]
+        """The tensor of each role, and zeros for one that is unused."""
+        used = self.used_roles
+        parts = [tensors[role] for role in used]
         if any(part.dtype != parts[0].dtype for part in parts[1:]):
-            found = some(f"{role} is {tensors[role].dtype.name}" for role in self.roles)
+            found = some(f"{role} is {tensors[role].dtype.name}" for role in used)
             raise ReloomError(f"{self.name} holds one dtype, but {found}. Choose one with --dtype.")
-        return parts
+        if used is self.roles:
+            return parts
+        dtype = (parts[0] if parts else next(iter(tensors.values()))).dtype
+        pairs = zip(self.roles, self.slots, strict=True)
+        return [Zeros(slot.shape, dtype) if slot.unused else tensors[role] for role, slot in pairs]
 
     def pack(self, tensors: Mapping[str, Tensor]) -> Tensor:
         if len(self.roles) == 1 and not self.rule.stacked:
-            return self._oriented(tensors[self.roles[0]])
+            return self._oriented(self.parts(tensors)[0] if self.slots[0].unused else tensors[self.roles[0]])
         parts, each = self.parts(tensors), len(self.slots)
         packed = [self._oriented(weave(parts[n : n + each], self.turns)) for n in range(0, len(parts), each)]
         return stack(packed) if self.rule.stacked else packed[0]
 
     def unpack(self, native: Tensor) -> dict[str, Tensor]:
         if len(self.roles) == 1 and not self.rule.stacked:
-            return {self.roles[0]: self._oriented(native)}
+            return {} if self.slots[0].unused else {self.roles[0]: self._oriented(native)}
         rows = [slot.shape[0] for slot in self.slots]
         packed = native.unstack() if self.rule.stacked else [native]
         parts = [part for tensor in packed for part in unweave(self._oriented(tensor), rows, self.turns)]
-        return dict(zip(self.roles, parts, strict=True))
+        by_role = dict(zip(self.roles, parts, strict=True))
+        return {role: by_role[role] for role in self.used_roles}
 
     def _oriented(self, tensor: Tensor) -> Tensor:
         """From the role's form to the native one, or back."""

@@ -37,6 +37,8 @@ class _Group:
 
 
 class Schema:
+    keeps_unused = False  # it binds the slots that a model never reads too
+
     def __init__(self, *rules: Rule) -> None:
         self.rules = rules
         # With its place in the rule. A later rule overrides.
@@ -81,6 +83,8 @@ class Schema:
         members: dict[tuple[int, str, int | None], list[tuple[int, Slot]]] = {}
         groups, unplaced = {}, []
         for slot in block.slots():
+            if slot.unused and not self.keeps_unused:
+                continue
             own = self._find(prefix.replace(LAYERS, PREDICTIONS) + slot.role) if in_prediction else None
             if not (found := own or self._find(prefix + slot.role)):
                 unplaced.append(slot.role.format(slot.number))

@@ -8,7 +8,10 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.model.blocks.base import Block, Slot, declaration
 from reloom.model.blocks.ends import Embedding, FinalNorm, Heads, RelativePositions
+from reloom.model.blocks.layer_inputs import LayerInputs
 from reloom.model.blocks.opaque import Opaque
+from reloom.model.blocks.sharing_attention import SharingAttention
+from reloom.model.blocks.streams import StreamJoin
 from reloom.model.layering import PREDICTED, PerLayer, in_layer, layers_of, predictions_of, settings_of
 from reloom.model.roles import Kind, Part
 from reloom.model.tower import Site, Tower
@@ -37,13 +40,19 @@ class Structure:
         shared = in_layer(settings, 0)
         _require_within_limits(shared)
         start = (RelativePositions.of(shared),) if shared["positions"] == "relative" else ()
+        inputs = (
+            (LayerInputs.of(shared | {"input_layers": shared["layers"]}),)
+            if shared.get("layer_input_size")
+            else ()
+        )
         end = (FinalNorm.of(shared),) if shared.get("norm_place", "pre") == "pre" else ()
+        join = (StreamJoin.of(shared),) if shared.get("streams") else ()
         towers = {
             "text": Tower(
-                start=(Embedding.of(shared), *start),
+                start=(Embedding.of(shared), *inputs, *start),
                 layers=layers_of(settings, shared["layers"]),
                 predictions=predictions_of(settings, shared.get("prediction_layers", 0)),
-                end=end,
+                end=(*join, *end),
                 heads=(Heads.of(shared),),
             )
         }
@@ -105,6 +114,13 @@ class Structure:
         for tower in self.towers.values():
             yield from tower.outputs()
 
+    @property
+    def unused_roles(self) -> list[str]:
+        sites = self.sites() if self.has(SharingAttention) else ()  # no other block has any
+        return [
+            s.prefix.format(s.layer) + slot.role for s in sites for slot in s.block.slots() if slot.unused
+        ]
+
     @cached_property
     def slots(self) -> dict[str, Slot]:
         """By role."""
@@ -112,7 +128,9 @@ class Structure:
         slots: dict[str, Slot] = {}
         for block, prefix, layer, _ in self.sites():
             if id(block) not in declared:
-                declared[id(block)] = [(slot.role.format(slot.number), slot) for slot in block.slots()]
+                declared[id(block)] = [
+                    (slot.role.format(slot.number), slot) for slot in block.slots() if not slot.unused
+                ]
             numbered = prefix.format(layer)
             slots |= {numbered + role: slot for role, slot in declared[id(block)]}
         return slots

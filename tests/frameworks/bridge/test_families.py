@@ -6,12 +6,19 @@ import torch
 import transformers
 
 import reloom
-from tests.files import editing_json
+from tests.files import editing_json, editing_tensors
 from tests.frameworks.bridge import judge
-from tests.frameworks.bridge.judge import NEWEST, OLDER, bridge_imports, bridge_outputs
+from tests.frameworks.bridge.judge import NEWEST, OLDER, MegatronError, bridge_imports, bridge_outputs
 from tests.frameworks.bridge.test_judge import TOLERANCE
 from tests.models import AS_ANOTHER, BRIDGE_RECIPES, KIMI_YARN, first_output, inputs_for, loaded, saved
 from tests.predictions import with_prediction_layer
+
+# Bridge's import of DeepSeek-V4 chooses CUDA kernels for these.
+_WITHOUT_KERNELS = {
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_shared_expert_overlap": False,
+    "cross_entropy_loss_fusion": False,
+}
 
 
 def release_for(recipe):
@@ -32,7 +39,8 @@ def judged(recipe, checkpoint, model, tp=1, rank_files=None, **more):
         rank_files=rank_files,
         inputs=inputs_for(model.config),
         lenient=bool(rank_files),  # which are held to the model by its load_state_dict
-        overrides={"tensor_model_parallel_size": tp, "expert_tensor_parallel_size": 1},
+        overrides={"tensor_model_parallel_size": tp, "expert_tensor_parallel_size": 1}
+        | (_WITHOUT_KERNELS if recipe == "deepseek_v4" else {}),
         **more,
     )[-1]
 
@@ -46,15 +54,19 @@ def error(name, outputs, model):
 @pytest.mark.parametrize("recipe", [*BRIDGE_RECIPES, "nemotron_h-experts", "qwen3_5_text", "sarvam_mla"])
 def test_bridge_builds_and_loads_what_reloom_wrote(recipe, hf_folder, tmp_path):
     model = eager(source := hf_folder(recipe))
-    reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=2)
-    outputs = judged(recipe, tmp_path / "out", model, tp=2)
+    tp = 1 if recipe == "deepseek_v4" else 2  # which Megatron builds at no other
+    reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=tp)
+    outputs = judged(recipe, tmp_path / "out", model, tp=1 if recipe.startswith("falcon_h1") else tp)
     assert error(recipe, outputs, model) < TOLERANCE
 
 
-@pytest.mark.parametrize("recipe", [recipe for recipe in BRIDGE_RECIPES if "-" not in recipe])
+@pytest.mark.parametrize(
+    "recipe",
+    [recipe for recipe in BRIDGE_RECIPES if "-" not in recipe] + ["t5-untied", "gemma4_text-experts"],
+)
 def test_its_model_takes_the_per_rank_files(recipe, hf_folder, tmp_path):
     model = eager(source := hf_folder(recipe))
-    tp = 1 if recipe in ("olmoe", "minimax_m2") else 2
+    tp = 1 if recipe in ("olmoe", "minimax_m2", "deepseek_v4") else 2
     experts = {"grouped_gemm": True, "etp": 1} if reloom.open(source).architecture.experts else {}
     reloom.convert(source, tmp_path / "described", "megatron", tp=tp, **experts)
     reloom.convert(source, tmp_path / "ranks", "megatron-legacy", tp=tp, **experts)
@@ -93,7 +105,7 @@ def imported(source, recipe):
             "qwen3_vl_moe",
             "qwen3_5",
         ),
-        *("exaone4", "ernie4_5_moe"),
+        *("exaone4", "ernie4_5_moe", "falcon_h1"),
     ],
 )
 def test_what_bridge_saved_is_the_same_model(recipe, hf_folder, tmp_path):
@@ -133,14 +145,15 @@ def as_published(source):
     return published
 
 
-@pytest.mark.parametrize("recipe", ["exaone_moe", "mimo", "mimo_v2_flash", "bailing_moe_v2"])
+@pytest.mark.parametrize("recipe", ["exaone_moe", "mimo", "mimo_v2_flash", "bailing_moe_v2", "deepseek_v4"])
 def test_a_prediction_layer_computes_what_it_does_in_bridges_own_import(recipe, tmp_path):
     settings = {"n_shared_experts": 1} if recipe == "bailing_moe_v2" else {}
     model = eager(saved(tmp_path / "plain", AS_ANOTHER.get(recipe, [recipe])[0], **settings))
     source = with_prediction_layer(saved(tmp_path / recipe, recipe, **settings))
-    reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=2)
+    tp = 1 if recipe == "deepseek_v4" else 2
+    reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=tp)
     run = imported(as_published(source), recipe)
-    ours, theirs = judged(recipe, tmp_path / "out", model, tp=2), judged(recipe, run, model)
+    ours, theirs = judged(recipe, tmp_path / "out", model, tp=tp), judged(recipe, run, model)
     assert error(recipe, ours, model) < TOLERANCE
     assert (ours["mtp_logits"][..., :101] - theirs["mtp_logits"][..., :101]).abs().max() < TOLERANCE
     report = reloom.convert(run, tmp_path / "back", set={"model_type": recipe})
@@ -153,3 +166,30 @@ def test_bridges_value_head_takes_a_classifier(tmp_path):
     reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=2)
     values = judged("llama", tmp_path / "out", model := loaded(source), tp=2, labels=3)["logits"]
     assert (values[:, -1] - first_output(model)).abs().max() < TOLERANCE
+
+
+def test_control_bridge_cannot_load_its_own_falcon_on_two_ranks(tmp_path):
+    """Which is why only its per-rank files are judged there."""
+    model = eager(source := saved(tmp_path / "hf", "falcon_h1", vocab_size=102))
+    with pytest.raises(MegatronError, match="Duplicate ShardedObject keys"):
+        judged("falcon_h1", imported(source, "falcon_h1"), model, tp=2)
+
+
+@pytest.mark.parametrize("recipe", ["gemma4_text", "gemma4_text-experts"])
+def test_what_bridge_saved_of_gemma_4_is_the_model_in_bfloat16(recipe, tmp_path):
+    source = saved(tmp_path / "hf", recipe, vocab_size=128)  # which Bridge does not pad
+    reloom.convert(source, tmp_path / "rounded", dtype="bf16")
+    with editing_tensors(source) as tensors:  # Bridge wants the norms that transformers ignores
+        for layer in (4, 5) if recipe == "gemma4_text" else ():
+            tensors[f"model.layers.{layer}.self_attn.k_norm.weight"] = torch.ones(8 if layer == 4 else 12)
+    report = reloom.convert(imported(source, recipe), tmp_path / "back")
+    assert [warning for warning in report.warnings if "Megatron lacks" in warning] == []
+    assert reloom.diff(tmp_path / "back", tmp_path / "rounded").equal
+
+
+def test_deepseek_v4_with_enough_tokens_for_its_longest_summaries(hf_folder, tmp_path):
+    model = eager(source := hf_folder("deepseek_v4"))
+    reloom.convert(source, tmp_path / "out", "megatron", ep=2)
+    tokens = torch.randint(3, 101, (1, 140), generator=torch.Generator().manual_seed(4))
+    got = bridge_outputs(tmp_path / "out", {"input_ids": tokens}, ep=2)["logits"]
+    assert (got[..., :101] - model(tokens).logits).abs().max() < TOLERANCE

@@ -29,6 +29,7 @@ _PLAIN_SPECS = {
     "transformer_engine_hybrid_stack_spec",
     "qwen35_hybrid_stack_spec",
 }
+_SPEC_KEYS = ("transformer_layer_spec", "hybrid_stack_spec", "falconh1_stack_spec")
 
 
 def bridge_args(file: Location) -> dict[str, Any]:
@@ -54,9 +55,7 @@ def model_args(model: dict[str, Any], where: object) -> dict[str, Any]:
 def _provider(where: object, model: dict[str, Any]) -> str:
     """Its name in PROVIDERS, by its class or, if that is a plain one, by its layer spec."""
     own = _target(model) or "GPTModelProvider"
-    specs = {
-        key: _target(model[key]) for key in ("transformer_layer_spec", "hybrid_stack_spec") if model.get(key)
-    }
+    specs = {key: _target(model[key]) for key in _SPEC_KEYS if model.get(key)}
     is_plain = _PLAIN_PROVIDER.fullmatch(own) and not _NOT_PLAIN.search(own)
     known = [
         name for name, each in PROVIDERS.items() if own in map(_target, (*each.classes, each.with_experts))

@@ -2,6 +2,7 @@
 
 from reloom.families.latent import NORM_EPS
 from reloom.model.blocks.latent_attention import LatentAttention
+from reloom.model.blocks.layer_inputs import ClosingExperts, ClosingMlp
 from reloom.model.structure import Structure
 
 
@@ -23,9 +24,10 @@ def caveats(structure: Structure) -> list[str]:
             f"Megatron norms the attention's latents with the model's epsilon, {structure['norm_eps']:g}. "
             f"transformers uses {NORM_EPS:g} there whatever the config says, so the two differ slightly."
         )
-    if structure["output_norms"] and structure["norm_eps"] != 1e-5:
+    if structure["output_norms"] and structure["norm_eps"] != 1e-5 and not structure.has(ClosingMlp):
+        blocks = "attention" if structure.has(ClosingExperts) else "attention and MLP"
         warnings.append(
-            "Megatron-Bridge norms the output of attention and MLP with an epsilon of 1e-05 whatever the config says. "
+            f"Megatron-Bridge norms the output of {blocks} with an epsilon of 1e-05 whatever the config says. "
             f"transformers uses the model's, {structure['norm_eps']:g}, so the two differ slightly."
         )
     if (

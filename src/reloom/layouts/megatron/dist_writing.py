@@ -45,16 +45,16 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     placement = Placement(structure, target.sharding, target.is_local, is_dist=True)
     tensors: dict[str, Chunked] = {}
     roles: dict[str, list[str]] = {}
-    objects = {"output_layer._extra_state/shard_0_1": NO_STATE} if structure.kind == "encoder" else {}
+    objects = {"output_layer._extra_state/shard_0_1": NO_STATE} if structure.kind != "decoder" else {}
     for binding, is_local in _bindings(placement):
         key, place, counts = stacked_key(binding, structure, with_layers)
         for start, values in {"": target.tensors, **(state.tensors if state else {})}.items():
-            if binding.roles[0] in values:
+            if binding.roles[0] in values or binding.slots[0].unused:
                 if start + key not in tensors:
                     tensors[start + key] = Chunked((*counts, *binding.shape), [])
                 tiles = placement.tiles(binding, values)
                 tensors[start + key].chunks += [(place + at, t) for shard in tiles for at, t in shard]
-        roles.setdefault(key, []).extend(binding.roles)
+        roles.setdefault(key, []).extend(binding.used_roles)
         if owner := extra_state_owner(key, binding, is_local):
             objects[extra_state(owner, place, counts)] = NO_STATE
         if key.endswith(

@@ -159,7 +159,8 @@ class Placement:
 
     @cached_property
     def _is_split(self) -> bool:
-        return (self.has_split_layers or BY_TOWER[self.structure["vision"]].is_split) and not self.is_plain
+        is_wanted = self.has_split_layers or BY_TOWER[self.structure["vision"]].is_split
+        return (is_wanted and not self.is_plain) or self.structure["streams"] > 0
 
     def _copies(self, places: list[Place]) -> Iterator[Place]:
         if self.ranks.pp > 1:

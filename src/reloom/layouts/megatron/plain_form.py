@@ -6,8 +6,15 @@ the attention and one for the feed-forward block.
 
 import re
 
-from reloom.layouts.megatron.names import INNER_LAYER, LANGUAGE_MODEL, NEWER_INNER_LAYER
-from reloom.layouts.megatron.providers import provider_of
+from reloom.layouts.megatron.names import (
+    INNER_HEAD,
+    INNER_LAYER,
+    LANGUAGE_MODEL,
+    NEWER_INNER_LAYER,
+    OUTPUT_LAYER,
+)
+from reloom.layouts.megatron.providers import PROVIDER, provider_of
+from reloom.layouts.megatron.settings import structure_of
 from reloom.layouts.megatron.stacking import unstack
 from reloom.layouts.megatron.tables.experts import EXPERTS
 from reloom.layouts.megatron.tables.mamba2 import OLDER_PATTERN, PATTERN, pattern_in
@@ -21,6 +28,7 @@ _STACKED_IN_TOWER = re.compile(
 _EXPERTS_BY_LAYER = re.compile(rf"decoder\.layers\.{re.escape(EXPERTS)}([0-9]+)\.(.*)", re.DOTALL)
 _PAIRS = re.compile(r"((?:[G*][-E])+)(?:/\*[-E])*")
 _LAYER = re.compile(r"^decoder\.layers\.([0-9]{1,9})\.")
+_BY_WINDOW = re.compile(r"decoder\.layers\.([0-9]{1,9})\.self_attention_(sliding|global)\.(.*)", re.DOTALL)
 _IN_PREDICTION = re.compile(rf"(?:{re.escape(INNER_LAYER)}|{re.escape(NEWER_INNER_LAYER)})layers\.[01]\.")
 # Megatron-LM 0.21 saves the weights in their usual order whatever these say. Its optimizer's rows, and the weights
 # that 0.20 saves, stay interleaved, and are refused.
@@ -38,6 +46,9 @@ def in_plain_form(args: Config, ledger: Ledger) -> Config:
         _unstack_by(ledger, _EXPERTS_BY_LAYER, "decoder.layers.{0}." + EXPERTS + "{number}.{1}")
         unstack(ledger)
         _unstack_by(ledger, _STACKED_IN_TOWER, "{0}{number}.{1}")
+    if (second := f"{INNER_HEAD}.weight") in ledger and OUTPUT_LAYER in ledger:
+        ledger.drop_duplicate(second, OUTPUT_LAYER, ledger.tensors[OUTPUT_LAYER])
+    _join_attention_names(args, ledger)
     if _NEW_IN_0_21 in args and not ledger.optimizer:
         args = {**args, **dict.fromkeys(_INTERLEAVING)}
     pattern = pattern_in(args)
@@ -59,6 +70,18 @@ def in_plain_form(args: Config, ledger: Ledger) -> Config:
         "linear_attention_freq": [int(mixer == "G") for mixer in mixers],
         "moe_layer_freq": [int(feed == "E") for feed in feeds],
     }
+
+
+def _join_attention_names(args: Config, ledger: Ledger) -> None:
+    """Where Gemma 4's two kinds of attention were stacked, each kind was counted by itself."""
+    found = list(filter(None, map(_BY_WINDOW.fullmatch, ledger.tensors)))
+    windows = structure_of(args, "decoder", 1).each("window") if found and args.get(PROVIDER) else []
+    for match in found:
+        layers = [layer for layer, window in enumerate(windows) if bool(window) == (match[2] == "sliding")]
+        number, was_stacked = int(match[1]), not _LAYER.match(ledger.origin(match[0])[0])
+        if not was_stacked or number < len(layers):  # else no rule places it
+            name = f"decoder.layers.{layers[number] if was_stacked else number}.self_attention.{match[3]}"
+            ledger.replace([match[0]], {name: ledger.tensors[match[0]]})
 
 
 def _unstack_by(ledger: Ledger, pattern: re.Pattern[str], name: str) -> None:

@@ -49,7 +49,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
                     name, torch_file_parts(target.header(**global_rank(sharding, tp, pp, ep)) | models)
                 )
             )
-    roles = {binding.name: binding.roles for binding in placement.bindings}
+    roles = {binding.name: binding.used_roles for binding in placement.bindings}
     return Written(target.model, [*files, tracker_file(target.consumer.tracked)], roles, target.flags)
 
 

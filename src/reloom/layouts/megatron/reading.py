@@ -17,7 +17,7 @@ from reloom.layouts.megatron.forks import hugging_face_keys, unknown_settings
 from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
 from reloom.layouts.megatron.placement import Placement
 from reloom.layouts.megatron.plain_form import in_plain_form
-from reloom.layouts.megatron.providers import plain_args
+from reloom.layouts.megatron.providers import plain_args, provider_of
 from reloom.layouts.megatron.settings import has_centred_norms, structure_of
 from reloom.layouts.megatron.sharding import Ranks
 from reloom.layouts.megatron.spellings import in_usual_spelling
@@ -166,7 +166,9 @@ def given_model(settings: Settings, ledger: Ledger) -> tuple[Structure, Family, 
 
 
 def _described(args: Config, settings: Settings, ledger: Ledger) -> tuple[Structure, Family, Config]:
-    is_bert = any(name.startswith("encoder.") for name in ledger.tensors)
+    is_bert = "kind" not in provider_of(args).fixed and any(
+        name.startswith("encoder.") for name in ledger.tensors
+    )
     size = recorded_size(args, ledger.tensors[WORD_EMBEDDINGS].shape[0], settings, ledger)
     ledger.warnings += unknown_settings(plain_args(args))
     structure = structure_of(args, "encoder" if is_bert else "decoder", size)
@@ -215,7 +217,7 @@ def _with_stored_prediction_layers(structure: Structure, args: Config, ledger: L
     """Fewer than the run's own `args` say only where `--drop` took them. A published config may say any number."""
 
     def mark(depth: int) -> str:
-        return f"mtp.layers.{depth}.eh_proj.weight"
+        return f"mtp.layers.{depth}.enorm.weight"
 
     stored = next(depth for depth in count() if mark(depth) not in ledger)
     kept = sum(mark(depth) not in ledger.dropped for depth in range(setting(args, "mtp_num_layers", int, 0)))

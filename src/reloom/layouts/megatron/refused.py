@@ -46,7 +46,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "transformations": (),
 }
 NEUTRAL_WITH_EXPERTS: dict[str, tuple[object, ...]] = {
-    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
+    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none", "noaux_tc"),
     "moe_router_force_load_balancing": (False,),
     "moe_router_force_biased": (),
     "moe_router_topk_limited_devices": (),

@@ -1,5 +1,6 @@
 """Between a run's `args` and a structure, by the tables."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -49,11 +50,12 @@ def args_for(structure: Structure) -> dict[str, Any]:
             structure, structure_of(args, structure.kind, structure["vocab_size"]).changed(**decided)
         )
 
-    lost = losses(plain)
-    nearest, fewest = plain, len(lost)
-    for name, provider in PROVIDERS.items() if structure.kind == "decoder" else ():
-        is_called_for = not provider.only_for or lost.keys() & provider.only_for
-        if fewest and name and is_called_for and provider.fixed.get("vision", "") == structure["vision"]:
+    # Megatron-LM's own flags describe no encoder-decoder that a family has.
+    lost = losses(plain) if structure.kind != "encoder-decoder" else None
+    nearest, fewest = plain, math.inf if lost is None else len(lost)
+    for name, provider in PROVIDERS.items():
+        is_called_for = not provider.only_for or any(name in (lost or ()) for name in provider.only_for)
+        if fewest and name and is_called_for and provider.has_towers_of(structure):
             with suppress(ReloomError):  # its fields cannot even hold this model's settings
                 args = plain | write_settings(provider.settings, structure) | {PROVIDER: name}
                 if (count := len(losses(args))) < fewest:

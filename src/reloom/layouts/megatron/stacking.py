@@ -3,6 +3,7 @@
 import re
 
 from reloom.errors import ReloomError, some
+from reloom.layouts.megatron.providers import provider_of
 from reloom.layouts.megatron.tables.experts import EXPERTS
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
@@ -16,7 +17,8 @@ _STACKED_EXPERTS = re.compile(r"(.*\.)mlp\.experts\.experts\.(\D.*)", re.DOTALL)
 
 def stacks_layers(args: Config) -> bool:
     """Megatron stacks the layers only if no setting lets them differ."""
-    return all(args.get(pattern) in (None, 1) for pattern in ("moe_layer_freq", "linear_attention_freq"))
+    are_alike = all(args.get(pattern) in (None, 1) for pattern in ("moe_layer_freq", "linear_attention_freq"))
+    return are_alike and not provider_of(args).numbers_layers
 
 
 def stacked_key(binding: Binding, structure: Structure, with_layers: bool) -> tuple[str, Shape, Shape]:

@@ -9,6 +9,7 @@ from reloom.model.ledger import Remarks
 _DROPOUTS = {
     "gpt2": ("attn_pdrop", "resid_pdrop", 0.1),
     "megatron-bert": ("attention_probs_dropout_prob", "hidden_dropout_prob", 0.1),
+    **dict.fromkeys(("t5", "mt5"), ("dropout_rate", "dropout_rate", 0.1)),
     "phi3": ("attention_dropout", "resid_pdrop", 0.0),
 }
 _USUAL_DROPOUTS = ("attention_dropout", "hidden_dropout", 0.0)

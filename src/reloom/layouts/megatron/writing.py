@@ -24,7 +24,7 @@ from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales
 from reloom.model.packing import Binding
-from reloom.model.roles import TOKEN_TYPES, VOCABULARY_ROLES, part_of
+from reloom.model.roles import OUTPUT, TOKEN_TYPES, VOCABULARY_ROLES, WORDS, part_of
 from reloom.model.structure import Structure
 from reloom.model.vision_settings import section
 from reloom.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
@@ -102,7 +102,7 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
         else "megatron-lm"
     )
     consumer = CONSUMERS[options.for_ or default]
-    if not consumer.reads_rank_files and (ckpt_format != "torch_dist" or structure.kind != "decoder"):
+    if not consumer.reads_rank_files and (ckpt_format != "torch_dist" or structure.kind == "encoder"):
         raise ReloomError(f"--for {options.for_} needs a decoder, written with --to megatron.", code="usage")
     if "sequence_head" in structure.parts:
         _require_value_head(model, consumer, remarks)
@@ -198,11 +198,12 @@ def _require_value_head(model: Model, consumer: Consumer, remarks: Remarks) -> N
 
 
 def _require_buildable(structure: Structure, provider: Provider, sharding: Sharding) -> None:
-    for axis in provider.lacks:
-        if getattr(sharding, axis) > 1:
-            raise ReloomError(f"Megatron-Bridge does not build this model with --{axis} above 1.")
-    for groups in structure.each("kv_heads") if provider.keeps_groups_whole else ():
-        if groups % sharding.tp:
+    asked = {f"--{axis}": getattr(sharding, axis) > 1 for axis in ("tp", "pp", "vpp", "etp")}
+    asked["--stage-layers"] = len(set(sharding.stage_layers)) > 1
+    if flags := [flag for flag in provider.lacks if asked[flag]]:
+        raise ReloomError(f"This model cannot be divided by {flags[0]} for Megatron-Bridge.")
+    for groups in structure.each("kv_heads"):
+        if groups % sharding.tp and (provider.keeps_groups_whole or sharding.tp % groups):
             raise ReloomError(f"--tp {sharding.tp} does not divide a layer's {groups} key/value heads.")
 
 
@@ -222,6 +223,15 @@ def _with_megatron_heads(model: Model, remarks: Remarks) -> Model:
     if structure.kind == "decoder" and structure.tied and not structure.parts:
         remarks.warnings.append("The source has no LM head. Megatron's GPT has one, tied to the embedding.")
         return replace(model, structure=structure.changed(parts=frozenset(["lm_head"])))
+    if structure.kind == "encoder-decoder" and structure.tied and structure.parts and not model.training:
+        weights, origins = (
+            {**model.weights, OUTPUT: model.weights[WORDS]},
+            {**model.origins, OUTPUT: model.origins[WORDS]},
+        )
+        remarks.warnings.append(
+            "The tied LM head is written as a copy, since Megatron's T5 gives a tied one a bias."
+        )
+        return replace(model, structure=structure.changed(tied=False), weights=weights, origins=origins)
     if structure.kind == "decoder" and structure.parts == {"sequence_head"}:  # a tied one would not be loaded
         return replace(model, structure=structure.changed(tied=False))
     return model

@@ -19,6 +19,7 @@ class Slot:
     expert: int | None = None
     trained: bool = True
     is_norm_scale: bool = False
+    unused: bool = False  # the model never reads it and so lacks it, but a layout may keep room for it
     depth: int | None = None  # its layer, in a block that is a whole tower
 
     @property

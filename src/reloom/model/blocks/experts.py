@@ -11,7 +11,7 @@ from reloom.model.blocks.mlp import FeedForward
 
 @dataclass(frozen=True, kw_only=True)
 class Router(Value):
-    score: Literal["softmax", "sigmoid"] = "softmax"
+    score: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalised: bool = False  # the chosen experts' weights add up to one
     scale: float = 1.0
     selection_bias: bool = False

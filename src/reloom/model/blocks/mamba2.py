@@ -9,28 +9,24 @@ from reloom.model.blocks.values import Norm
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mamba2(Block):
+class StateSpace(Block):
     """The heads of a group share what writes to the state and what reads from it, which the paper calls B and C."""
 
-    name = "mamba"
-
-    norm: Norm
     mamba_heads: int
     mamba_head_size: int
     mamba_groups: int
     mamba_state_size: int
     mamba_kernel: int
-    mamba_norm_eps: float  # of the gated norm before the output
+    mamba_norm_eps: float  # of the gated norm before the output; 0 if there is none
 
     def __post_init__(self) -> None:
         if not self.mamba_groups or self.mamba_heads % self.mamba_groups:
             raise ReloomError(f"{self.mamba_heads} Mamba heads cannot form {self.mamba_groups} groups.")
 
-    def slots(self) -> Iterator[Slot]:
+    def state_space(self) -> Iterator[Slot]:
         groups, heads = self.mamba_groups, self.mamba_heads
         values, states = heads * self.mamba_head_size, groups * self.mamba_state_size
         convolved = {"value": values, "write": states, "read": states}
-        yield from self.norm.slots("norm", self.hidden_size)
         for name, rows in ({"gate": values} | convolved | {"step": heads}).items():
             yield from linear(name, rows, self.hidden_size, group=groups)
         for name, rows in convolved.items():
@@ -38,5 +34,17 @@ class Mamba2(Block):
             yield Slot(f"{name}_conv.bias", (rows,), {"group": groups})
         for role in ("step.bias", "log_decay.weight", "skip.weight"):
             yield Slot(role, (heads,), {"group": groups})
-        yield Slot("output_norm.weight", (values,), {"group": groups})  # no framework stores it less one
+        if self.mamba_norm_eps:  # no framework stores this one less one
+            yield Slot("output_norm.weight", (values,), {"group": groups})
         yield from linear("output", self.hidden_size, values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2(StateSpace):
+    name = "mamba"
+
+    norm: Norm
+
+    def slots(self) -> Iterator[Slot]:
+        yield from self.norm.slots("norm", self.hidden_size)
+        yield from self.state_space()

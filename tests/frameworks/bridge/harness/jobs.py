@@ -5,6 +5,8 @@ import transformers
 from megatron.bridge import AutoBridge
 from megatron.bridge.training import checkpointing, model_load_save
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.T5 import T5Model
+from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.utils import unwrap_model
 
 from tests.frameworks.megatron.harness.checkpoints import Audit, iteration_folder
@@ -18,6 +20,9 @@ UNFUSED = dict.fromkeys(["apply_rope_fusion", "moe_permute_fusion", "gradient_ac
 
 def import_model(source, out):
     _create_groups()
+    token_dispatcher.hybrid_ep_dispatch = (
+        NotImplemented  # DeepSeek-V4's bridge wants this kernel, and never calls it
+    )
     AutoBridge.import_ckpt(source, out, trust_remote_code=True)  # of the tests' own folders
 
 
@@ -35,6 +40,9 @@ def outputs(checkpoint, hf_config, inputs, lenient, overrides):
     if not lenient:
         audit.check(folder)
     [model] = unwrap_model(chunks)
+    if isinstance(model, T5Model):  # with no padding, its layers need no masks
+        tokens = inputs["input_ids"]
+        return {"logits": whole_vocabulary(model.eval()(tokens, tokens[:, :7], None, None, None))}
     if not hasattr(model, "language_model"):
         return run_pipeline([model], inputs)
     # transformers wants to be told where the images are; Bridge finds them by their tokens.

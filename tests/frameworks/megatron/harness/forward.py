@@ -30,6 +30,8 @@ def _run_gpt(chunk, inputs):
     length = tokens.shape[1]
     positions = torch.arange(length).expand_as(tokens).contiguous()
     forbidden = torch.ones(length, length).triu(1).bool() | (_padding_mask(inputs) == 0)[:, None, None, :]
+    if getattr(chunk.config, "csa_compress_ratios", None):  # DeepSeek-V4's attention takes no mask
+        forbidden = None
     if not chunk.post_process:
         return chunk(tokens, positions, forbidden)
 

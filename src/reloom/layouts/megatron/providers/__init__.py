@@ -1,7 +1,17 @@
 """The models that only Megatron-Bridge builds. `args` name theirs under PROVIDER, and have its fields too."""
 
 from reloom.errors import ReloomError
-from reloom.layouts.megatron.providers import exaone, gemma, mimo, text, vision
+from reloom.layouts.megatron.providers import (
+    deepseek_v4,
+    exaone,
+    falcon,
+    gemma,
+    gemma4,
+    mimo,
+    t5,
+    text,
+    vision,
+)
 from reloom.layouts.megatron.providers.base import Provider
 from reloom.model.config import Config, setting
 
@@ -25,6 +35,11 @@ PROVIDERS = {
     "exaone_moe": exaone.EXAONE_MOE,
     "mimo_v2_flash": mimo.MIMO_V2_FLASH,
     "biased_softmax": text.BIASED_SOFTMAX,
+    "falcon_h1": falcon.FALCON_H1,
+    "t5": t5.T5,
+    "gemma4_dense": gemma4.DENSE,
+    "gemma4_experts": gemma4.SPARSE,
+    "deepseek_v4": deepseek_v4.DEEPSEEK_V4,
 }
 BY_TOWER = {"": PROVIDERS[""]} | {each.fixed["vision"]: each for each in PROVIDERS.values() if each.tower}
 

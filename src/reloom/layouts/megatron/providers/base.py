@@ -35,6 +35,12 @@ class Provider:
     keeps_groups_whole: bool = False  # so TP must divide the key/value heads
     numbers_layers: bool = False  # torch_dist is written with a key for each layer, in the tower too
 
+    def has_towers_of(self, structure: Structure) -> bool:
+        return (self.fixed.get("kind", "decoder"), self.fixed.get("vision", "")) == (
+            structure.kind,
+            structure["vision"],
+        )
+
 
 def require_unstretched(fields: Fields) -> None:
     if fields.get("rope_scaling"):

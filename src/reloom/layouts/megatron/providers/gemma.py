@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from reloom.errors import ReloomError
+from reloom.families.windows import of_both_kinds
 from reloom.layouts.megatron.providers.base import (
     UNSTRETCHED,
     Provider,
@@ -15,7 +16,7 @@ from reloom.model.config import Config, Derived, Fields, Key, setting
 from reloom.model.layering import per_layer
 from reloom.model.structure import Structure
 
-_PATTERN, _SLIDING, _FULL = "interleaved_attn_pattern", "sliding_attention", "full_attention"
+PATTERN, _SLIDING, _FULL = "interleaved_attn_pattern", "sliding_attention", "full_attention"
 
 
 def _write_activation(structure: Structure) -> dict[str, Any]:
@@ -44,19 +45,19 @@ def _write_gemma2(structure: Structure) -> dict[str, Any]:
     return {"query_pre_attn_scalar": _size_of(structure), "window_attn_skip_freq": None}
 
 
-def _sliding_layers(pattern: Any, layers: int) -> list[bool]:
+def sliding_layers(pattern: Any, layers: int) -> list[bool]:
     match pattern:
         case [int(local), int(full)] if local >= 0 and full > 0:
             return [layer % (local + full) < local for layer in range(layers)]
         case [str(), *_] if len(pattern) == layers:
             return [kind == _SLIDING for kind in pattern]
-    raise ReloomError(f"The run's {_PATTERN} is neither two counts nor a kind for each layer.")
+    raise ReloomError(f"The run's {PATTERN} is neither two counts nor a kind for each layer.")
 
 
 def _read_gemma3(args: Config, fields: Fields) -> Fields:
     require_unstretched(fields)
     local, full = two_rotary_bases(args)
-    slides, window = _sliding_layers(args.get(_PATTERN), fields["layers"]), setting(args, "window_size", int)
+    slides, window = sliding_layers(args.get(PATTERN), fields["layers"]), setting(args, "window_size", int)
     factor = setting(args, "rope_scaling_factor", float, 1.0)
     scaling = {"rope_type": "linear", "factor": factor} if factor != 1 else None
     return _scale_size(setting(args, "softmax_scale", float) ** -2, fields) | {
@@ -67,28 +68,35 @@ def _read_gemma3(args: Config, fields: Fields) -> Fields:
     }
 
 
-def _write_gemma3(structure: Structure) -> dict[str, Any]:
+def write_windows(structure: Structure) -> dict[str, Any]:
     windows, thetas = structure.each("window"), structure.each("rope_theta")
     local, full = windows.index(max(windows)), windows.index(min(windows))
     pattern: list[Any] = [[*windows, 0].index(0), 1]
-    if _sliding_layers(pattern, len(windows)) != list(map(bool, windows)):
+    if sliding_layers(pattern, len(windows)) != list(map(bool, windows)):
         pattern = [_SLIDING if window else _FULL for window in windows]
-    return UNSTRETCHED | {
-        _PATTERN: pattern,
+    return {
+        PATTERN: pattern,
         "window_size": max(windows) or 1,
         "window_attn_skip_freq": None,
         "rotary_base": [thetas[local], thetas[full]],
-        "rope_scaling_factor": float((structure.each("rope_scaling")[full] or {}).get("factor", 1)),
+    }
+
+
+def _write_gemma3(structure: Structure) -> dict[str, Any]:
+    return {
+        **UNSTRETCHED,
+        **write_windows(structure),
+        "rope_scaling_factor": float((of_both_kinds(structure, "rope_scaling")[0] or {}).get("factor", 1)),
         "softmax_scale": _size_of(structure) ** -0.5,
     }
 
 
-_ACTIVATION = Derived((), lambda args, fields: {}, _write_activation)
+ACTIVATION = Derived((), lambda args, fields: {}, _write_activation)
 
 GEMMA = Provider(
     classes=["gemma.gemma_provider.GemmaModelProvider"],
     fixed={"scaled_embedding": True},
-    settings=[_ACTIVATION],
+    settings=[ACTIVATION],
     last_release="0.6.2",
 )
 
@@ -97,7 +105,7 @@ GEMMA2 = Provider(
     specs=["gemma.gemma2_provider.gemma2_layer_spec"],
     fixed={"scaled_embedding": True, "output_norms": True, "qk_norm": False},
     settings=[
-        _ACTIVATION,
+        ACTIVATION,
         Derived(("query_pre_attn_scalar", "window_size"), _read_gemma2, _write_gemma2),
         Key("attn_logit_softcapping", "attention_cap", default=0.0, null=0.0),
         Key("final_logit_softcapping", "logit_cap", default=0.0, null=0.0),
@@ -110,10 +118,10 @@ GEMMA3 = Provider(
     specs=["gemma.gemma3_provider.gemma3_layer_spec"],
     fixed={"scaled_embedding": True, "output_norms": True},
     settings=[
-        _ACTIVATION,
+        ACTIVATION,
         Derived(
             (
-                _PATTERN,
+                PATTERN,
                 "window_size",
                 "rotary_base",
                 "rope_scaling_factor",

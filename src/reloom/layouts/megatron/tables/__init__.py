@@ -2,8 +2,12 @@
 
 from reloom.layouts.megatron.tables import (
     attention,
+    attention_and_mamba,
+    cross_attention,
+    deepseek_v4,
     delta_net,
     experts,
+    gemma4,
     latent_attention,
     mamba2,
     mlp,
@@ -11,7 +15,11 @@ from reloom.layouts.megatron.tables import (
 )
 
 # A later table's `layers` may take layers from an earlier one's.
-TABLES = tuple(
-    module.TABLE
-    for module in (attention, latent_attention, sparse_attention, delta_net, mlp, experts, mamba2)
+TABLES = (
+    *(
+        module.TABLE
+        for module in (attention, latent_attention, sparse_attention, delta_net, mlp, experts, mamba2)
+    ),
+    # No flag builds these. A provider says which layers have them.
+    *(attention_and_mamba.TABLE, cross_attention.TABLE, *gemma4.TABLES, *deepseek_v4.TABLES),
 )

@@ -11,19 +11,20 @@ from reloom.model.packing import Pack, Rule
 from reloom.model.schema import within
 from reloom.model.structure import Structure
 
+RULES = [
+    Rule("linear_qkv", Pack("query", "gate", "key", "value", per="group"), cut=Cut.ROWS),
+    Rule("q_layernorm", "query_norm"),
+    Rule("k_layernorm", "key_norm"),
+    Rule("core_attention.softmax_offset", "sinks.weight", cut=Cut.ROWS),
+    Rule("linear_proj", "output", cut=Cut.COLUMNS),
+    Rule("linear_proj.post_layernorm", "output_norm"),
+]
+
 
 def _rules(naming: Naming) -> list[Rule]:
-    own = [
-        Rule("linear_qkv", Pack("query", "gate", "key", "value", per="group"), cut=Cut.ROWS),
-        Rule("q_layernorm", "query_norm"),
-        Rule("k_layernorm", "key_norm"),
-        Rule("core_attention.softmax_offset", "sinks.weight", cut=Cut.ROWS),
-        Rule("linear_proj", "output", cut=Cut.COLUMNS),
-        Rule("linear_proj.post_layernorm", "output_norm"),
-    ]
     return [
         norm("input_layernorm", "self_attention.linear_qkv", "attention.norm", naming.fuses_norms),
-        *within("self_attention.", "attention.", own),
+        *within("self_attention.", "attention.", RULES),
     ]
 
 

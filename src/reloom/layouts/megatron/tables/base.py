@@ -28,6 +28,7 @@ class Naming:
     is_local: bool = True  # Megatron's own layers, and not Transformer Engine's
     is_dist: bool = False  # the keys of torch_dist, and not the names of parameters
     is_latent: bool = False
+    has_experts: bool = False
 
     @property
     def fuses_norms(self) -> bool:

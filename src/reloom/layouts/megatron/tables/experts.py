@@ -13,18 +13,21 @@ from reloom.model.schema import within
 from reloom.model.structure import Structure
 
 EXPERTS = "mlp.experts.local_experts."
+RULES = [
+    Rule("mlp.router", "moe.router"),
+    Rule("mlp.router.expert_bias", "moe.selection.bias"),
+    Rule("mlp.fc1_latent_proj", "moe.latent_down", cut=Cut.WHOLE),
+    Rule("mlp.fc2_latent_proj", "moe.latent_up", cut=Cut.WHOLE),
+    *within(EXPERTS + "{}.", "moe.experts.{}.", PROJECTIONS),
+    *within("mlp.shared_experts.", "moe.shared.", PROJECTIONS),
+    Rule("mlp.shared_experts.gate_weight", "moe.shared_gate.weight"),
+]
 
 
 def _rules(naming: Naming) -> list[Rule]:
     return [
         norm("pre_mlp_layernorm", "mlp.linear_fc1", "moe.norm", naming.is_local and naming.fuses_norms),
-        Rule("mlp.router", "moe.router"),
-        Rule("mlp.router.expert_bias", "moe.selection.bias"),
-        Rule("mlp.fc1_latent_proj", "moe.latent_down", cut=Cut.WHOLE),
-        Rule("mlp.fc2_latent_proj", "moe.latent_up", cut=Cut.WHOLE),
-        *within(EXPERTS + "{}.", "moe.experts.{}.", PROJECTIONS),
-        *within("mlp.shared_experts.", "moe.shared.", PROJECTIONS),
-        Rule("mlp.shared_experts.gate_weight", "moe.shared_gate.weight"),
+        *RULES,
     ]
 
 

@@ -6,7 +6,7 @@ from reloom.errors import ReloomError
 from reloom.layouts.megatron.tables.base import Cut, Naming, Table, is_on, norm
 from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.mamba2 import Mamba2
-from reloom.model.config import Config, Derived, Fields, Key, setting
+from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
 from reloom.model.layering import single_blocks, symbols_of
 from reloom.model.packing import Pack, Rule
 from reloom.model.schema import within
@@ -18,7 +18,7 @@ _PROJECTED = {"z": "gate", "x": "value", "B": "write", "C": "read", "dt": "step"
 _CONVOLVED = {"x": "value_conv", "B": "write_conv", "C": "read_conv"}
 
 
-def _rules(naming: Naming) -> list[Rule]:
+def mixer_rules(naming: Naming) -> list[Rule]:
     own = [
         Rule("A_log", "log_decay.weight", cut=Cut.ROWS),
         Rule("D", "skip.weight", cut=Cut.ROWS),
@@ -38,7 +38,14 @@ def _rules(naming: Naming) -> list[Rule]:
         else:  # in 0.21 the convolution is no longer a module
             newer = f"conv1d_{kind}" if module == "conv1d" else name
             own.append(Rule(newer, Pack(*roles.values()), also=(name,), cut=Cut.ROWS_OF_EACH_PART))
-    return [norm("norm", "mixer.in_proj", "mamba.norm", is_fused=True), *within("mixer.", "mamba.", own)]
+    return own
+
+
+def _rules(naming: Naming) -> list[Rule]:
+    return [
+        norm("norm", "mixer.in_proj", "mamba.norm", is_fused=True),
+        *within("mixer.", "mamba.", mixer_rules(naming)),
+    ]
 
 
 def pattern_in(args: Config) -> str:
@@ -68,18 +75,22 @@ def _write_layers(structure: Structure) -> dict[str, Any]:
     return {PATTERN: symbols_of(structure.each("mixer"), structure.each("feed")), "moe_layer_freq": marks}
 
 
+SIZES: list[Setting] = [
+    Key("mamba_head_dim", "mamba_head_size", default=64),
+    Key(
+        "mamba_num_heads",
+        "mamba_heads",
+        default=lambda fields: 2 * fields["hidden_size"] // (fields["mamba_head_size"] or 1),
+    ),
+    Key("mamba_num_groups", "mamba_groups", default=8),
+    Key("mamba_state_dim", "mamba_state_size", default=128),
+]
+
 TABLE = Table(
     block=Mamba2,
     rules=_rules,
     settings=[
-        Key("mamba_head_dim", "mamba_head_size", default=64),
-        Key(
-            "mamba_num_heads",
-            "mamba_heads",
-            default=lambda fields: 2 * fields["hidden_size"] // (fields["mamba_head_size"] or 1),
-        ),
-        Key("mamba_num_groups", "mamba_groups", default=8),
-        Key("mamba_state_dim", "mamba_state_size", default=128),
+        *SIZES,
         Derived((), lambda args, fields: {"mamba_kernel": 4, "mamba_norm_eps": 1e-5}),  # fixed in its code
     ],
     layers=Derived((PATTERN, OLDER_PATTERN, "is_hybrid_model"), _read_layers, _write_layers),
