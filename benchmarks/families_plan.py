@@ -50,10 +50,37 @@ _NEMOTRON_3_NANO |= {
     "moe_intermediate_size": 1856,
     "moe_shared_expert_intermediate_size": 3712,
 }
+_K_EXAONE = {
+    "hidden_size": 6144,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+_K_EXAONE |= {"num_experts": 128, "moe_intermediate_size": 2048, "head_dim": 128}
+_LING_1T = {"hidden_size": 8192, "num_hidden_layers": 80, "num_key_value_heads": 8, "head_dim": 128}
+_LING_1T |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+_LING_1T |= {"n_group": 8, "topk_group": 4, "first_k_dense_replace": 4}
+_T5_XXL = {"d_model": 4096, "d_ff": 10_240, "num_layers": 24, "num_heads": 64}
+# Of the families that transformers lacks, the one whose config has the same keys.
+_TWINS = {
+    "kimi_k2": "deepseek_v3",
+    "mimo": "qwen2",
+    "bailing_moe": "sarvam_moe",
+    "bailing_moe_v2": "sarvam_moe",
+}
 SIZES = {
     "kimi_k2": _KIMI_K2,
     "deepseek_v2": _V2_LITE,
     "nemotron_h": _NEMOTRON_3_NANO,
+    "ministral3": {
+        "rope_parameters": _YARN | {"factor": 64.0, "rope_theta": 1e6, "llama_4_scaling_beta": 0.0}
+    },
+    "exaone_moe": _K_EXAONE,
+    "falcon_h1": {"mamba_rms_norm": True, "mamba_norm_before_gate": False},
+    "t5": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} | _T5_XXL,
+    "mt5": _T5_XXL,
+    "bailing_moe_v2": _LING_1T,
+    "bailing_moe": _LING_1T,
     "gpt_neox": {"use_parallel_residual": False},
     "gemma3": {
         "vision_config": {"hidden_size": 1152, "image_size": 896, "patch_size": 14, "vision_use_head": False}
@@ -62,13 +89,15 @@ SIZES = {
 
 
 def config_of(name: str) -> dict[str, object]:
-    config = transformers.CONFIG_MAPPING["deepseek_v3" if name == "kimi_k2" else name](**SIZES.get(name, {}))
-    return config.to_dict() | {"model_type": name, "architectures": [next(iter(FAMILIES[name].classes))]}
+    config = transformers.CONFIG_MAPPING[_TWINS.get(name, name)](**SIZES.get(name, {})).to_dict()
+    if name.startswith("bailing"):
+        config["num_experts"] = config.pop("n_routed_experts")
+    return config | {"model_type": name, "architectures": [next(iter(FAMILIES[name].classes))]}
 
 
 print("| Family | Tensors | GB | Seconds | Peak MB |\n|---|---|---|---|---|")
 for name in sys.argv[1:] or [
-    name for name in LAYOUTS["megatron"].families if FAMILIES[name].fixed["kind"] == "decoder"
+    name for name in LAYOUTS["megatron"].families if FAMILIES[name].fixed["kind"] != "encoder"
 ]:
     with scratch() as folder:
         config = config_of(name)

@@ -24,7 +24,9 @@ RECORDED = {
 
 
 def judge(name):
-    files = RECORDED.get(f"{name} to megatron")
+    """By the family's own recipe, or else by the first variant of it that converts."""
+    variants = (key for key in sorted(RECORDED) if re.fullmatch(rf"{name}(-\w+)? to megatron", key))
+    files = RECORDED.get(next(variants, None))
     if files is None:
         return "not run"
     return "Megatron-Bridge" if any(file.endswith("run_config.yaml") for file in files) else "Megatron-LM"

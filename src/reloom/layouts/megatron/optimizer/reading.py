@@ -9,6 +9,7 @@ from reloom.containers.torch_file import read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.placing import take_tensors
 from reloom.layouts.megatron.gathering import Rank
+from reloom.layouts.megatron.names import INNER_HEAD
 from reloom.layouts.megatron.optimizer.buffers import Buffer, locate
 from reloom.layouts.megatron.optimizer.ranks import (
     States,
@@ -85,12 +86,12 @@ def _from_whole_tensors(
         raise ReloomError(f"{folder} is damaged: it has only one moment of {some(odd)}.", code="damaged")
     structure = model.described("megatron")
     placement = Placement(structure, Ranks(1, 1, 1, 1), is_local=True, is_dist=True)
+    # No role is read from a tensor that the model never uses, or from the second name of T5's head.
+    bindings = [each for each in placement.bindings if each.used_roles and each.rule.name != INNER_HEAD]
 
     def read(twin: Ledger) -> Model:
         unstack(twin)
-        return take_tensors(
-            twin, placement.bindings, structure, padded_vocabulary=True, unpack=placement.unpack
-        )
+        return take_tensors(twin, bindings, structure, padded_vocabulary=True, unpack=placement.unpack)
 
     return {kind: as_roles(model, stored, kinds[kind], read) for kind in KINDS}
 
