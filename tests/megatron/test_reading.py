@@ -162,7 +162,7 @@ def test_megatron_bridge_run_config(hf_folder, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"_target_": "megatron.bridge.models.gemma.Gemma4ModelProvider"}, "Gemma4ModelProvider"),
+        ({"_target_": "megatron.bridge.models.gemma.Step35ModelProvider"}, "Step35ModelProvider"),
         ({"activation_func": {"_target_": "torch._C._nn.gelu"}}, "gelu in a gated MLP"),
     ],
 )
