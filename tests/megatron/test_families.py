@@ -1,8 +1,11 @@
 """The families that have tests of their own, between Hugging Face and Megatron, with no Megatron installed."""
 
+import json
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import reloom
 from reloom.layouts.megatron.plain_form import in_plain_form
@@ -20,7 +23,7 @@ from tests.released.fingerprints import recorded
 # Megatron's args do not tell these from an earlier family, which computes the same.
 READ_AS_ANOTHER = {"hy_v3", "qwen3_5_moe_text", "sarvam_moe", "sarvam_mla"}
 # One for each block or tower that is cut between ranks in a way of its own.
-CUT_ANEW = ["falcon_h1", "t5-untied", "gemma4_text", "gemma4_text-experts"]
+CUT_ANEW = ["falcon_h1", "t5-untied", "gemma4_text-experts"]
 CUT_ANEW += [
     "glm_moe_dsa",
     "nemotron_h-latent",
@@ -330,3 +333,14 @@ def test_the_keys_and_values_that_gemma_4_never_reads_are_accounted_for(to, hf_f
         "4.self_attention.k_layernorm.weight",
         "5.self_attention.k_layernorm.weight",
     }
+
+
+def test_an_adapter_on_mimos_projection_is_not_moved_unswapped(hf_folder, tmp_path):
+    base, module = with_prediction_layer(hf_folder("mimo")), "base_model.model.model.mtp_layers.0.input_proj"
+    (adapter := tmp_path / "adapter").mkdir()
+    factors = {f"{module}.lora_A.weight": torch.ones(2, 48), f"{module}.lora_B.weight": torch.ones(24, 2)}
+    save_file(factors, adapter / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["input_proj"]}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(reloom.ReloomError, match="whose inputs Megatron takes in another order"):
+        reloom.convert(adapter, tmp_path / "out", "megatron-lora", base=base)

@@ -34,7 +34,7 @@ def factors_by_role(adapter: Adapter, base: Model) -> dict[str, Factors]:
     for name, matrices in factors_by_name(adapter, base).items():
         if name not in bindings:
             raise ReloomError(f"The adapter changes {name}, which is tied to the embedding.")
-        binding = bindings[name]
+        binding = _unswapped(bindings[name])
         parts = (part for factors in matrices for part in factors.split(_rows(binding), binding.turns))
         found |= zip(binding.roles, parts, strict=True)
     return found
@@ -62,7 +62,9 @@ def adapter_of(
             parameters[binding.name] = _stack(binding, [factors.get(role) for role in binding.roles])
         else:
             parts_of = [factors.get(role) for role in binding.roles]
-            modules[binding.name.removesuffix(".weight")] = fused(parts_of, _rows(binding), binding.turns)
+            modules[_unswapped(binding).name.removesuffix(".weight")] = fused(
+                parts_of, _rows(binding), binding.turns
+            )
             has_conv1d |= binding.rule.transposed
     sizes = {name: (own.rank, alpha_for(own.scale, own.rank)) for name, own in modules.items()}
     updates = [_update(name, 0, own) for name, own in modules.items()]
@@ -80,6 +82,15 @@ def adapter_of(
         "peft_version": _FORM,
     }
     return Adapter(AdapterConfig.stating(**keys, **stated, **_patterns(sizes)), updates, replaced)
+
+
+def _unswapped(binding: Binding) -> Binding:
+    if binding.rule.swapped:
+        raise ReloomError(
+            f"The adapter changes {binding.name}, whose inputs Megatron takes in another order. "
+            "reloom does not move such factors between the two."
+        )
+    return binding
 
 
 def _rows(binding: Binding) -> list[int]:
