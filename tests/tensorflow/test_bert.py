@@ -108,11 +108,16 @@ def test_narrow_weights_are_kept_with_a_warning(tmp_path):
     assert "--dtype fp32" in warning
 
 
-def test_a_token_classifier_is_left_out_by_name(tmp_path):
+def test_a_token_classifier_comes_back_as_one(tmp_path):
     report = reloom.convert(
         saved(tmp_path / "in", "bert", "BertForTokenClassification"), tmp_path / "tf", "tf-bert"
     )
-    assert "classifier.weight" in report.dropped and any("token classifier" in w for w in report.warnings)
+    assert not report.dropped and any("token classifier" in w for w in report.warnings)
+    (tmp_path / "tf/reloom.json").unlink()
+    assert reloom.convert(tmp_path / "tf", tmp_path / "back").config["architectures"] == [
+        "BertForTokenClassification"
+    ]
+    assert_same_tensors(tensors_in(tmp_path / "back"), tensors_in(tmp_path / "in"))
 
 
 @pytest.mark.parametrize("ending", ["", ".index", ".data-00000-of-00001"])

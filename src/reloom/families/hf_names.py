@@ -42,7 +42,7 @@ def read_hf_names(ledger: Ledger, config: Config) -> Model:
     if declared_classes(config) and not family.declared_class(config):
         return _as_named(ledger, config, f"reloom has no table for the class {declared_classes(config)[0]}.")
     if model_type in ALWAYS_BY_ROLE:
-        return _by_role(ledger, family, config)
+        return read_by_role(ledger, family, config)
     return _by_role_or_name(ledger, family, config)
 
 
@@ -69,7 +69,7 @@ def _by_role_or_name(ledger: Ledger, family: Family, config: Config) -> Model:
     own_names = dict(ledger.tensors)
     try:
         with ledger.undone_if_refused():
-            model = _by_role(ledger, family, config)
+            model = read_by_role(ledger, family, config)
             ledger.require_empty()
     except StorageError:
         raise
@@ -82,7 +82,7 @@ def _by_role_or_name(ledger: Ledger, family: Family, config: Config) -> Model:
     return replace(model, own_names=own_names, origins=ChainMap(dict(model.origins), origins))
 
 
-def _by_role(ledger: Ledger, family: Family, config: Config) -> Model:
+def read_by_role(ledger: Ledger, family: Family, config: Config) -> Model:
     unwrap(ledger, family)
     value_head_as_classifier(ledger, family)
     for glob in family.stale:

@@ -19,6 +19,8 @@ from reloom.storage.urls import without_credentials
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
 _PADDLE_FILES = ("model_state.pdparams", "model_state.pdparams.index.json")
+# Every download asks for these too, since the Hub's client complains when nothing matches.
+_CONFIGS = ("config.json", "model_config.json", ADAPTER_CONFIG)
 
 
 def is_hub_id(path: object) -> bool:
@@ -40,7 +42,7 @@ def locate(
     with _asking_the_hub(hub_id[0]):
         if not download and not constants.HF_HUB_OFFLINE:
             return _on_the_hub(hub_id)
-        folder = _download(hub_id, ["config.json", "model_config.json", ADAPTER_CONFIG, "*.py", *PATTERNS])
+        folder = _download(hub_id, ["*.py", *PATTERNS])
         inner = [glob for glob in PATTERNS if "/" in glob] + [f"{name}/*" for name in module_folders(folder)]
         _download(hub_id, inner)
         is_adapter = (folder / ADAPTER_CONFIG).is_file()
@@ -92,7 +94,7 @@ def _download(hub_id: re.Match[str], patterns: Sequence[str], shown: bool = Fals
         folder = snapshot_download(
             hub_id["repo"],
             revision=hub_id["revision"],
-            allow_patterns=list(patterns),
+            allow_patterns=[*patterns, *_CONFIGS],
             ignore_patterns=None if all("/" in pattern for pattern in patterns) else "*/*",
             tqdm_class=OneBar,
         )

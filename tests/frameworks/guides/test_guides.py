@@ -25,6 +25,7 @@ from tests.models import loaded
 ROOT = Path(__file__).parents[3]
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINING = "--optimizer sgd --lr 0.01 --train-iters 3 --rerun-mode disabled"
+_ELLIPSIS = re.compile(r"^\.\.\.\n|\.\.\.", re.MULTILINE)
 
 
 def blocks(page):
@@ -44,9 +45,9 @@ def follow(page, folder, stand_in=None, kinds=("sh", "console", "text", "python"
             command, shown = code.removeprefix("$ ").split("\n", 1)
             printed = subprocess.run(["bash", "-c", command], **options)
             assert printed.returncode in (0, 1)
-            assert re.fullmatch(".*".join(map(re.escape, shown.split("...\n"))), printed.stdout, re.DOTALL), (
-                printed.stdout
-            )
+            assert re.fullmatch(
+                ".*".join(map(re.escape, _ELLIPSIS.split(shown))), printed.stdout, re.DOTALL
+            ), printed.stdout
         elif kind == "text":
             stand_in()
         else:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from reloom.families import FAMILIES
+from reloom.families.bert_kin import BERT_KIN
 from reloom.families.hf_names import hf_centred
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
@@ -15,7 +16,7 @@ def _bert(layers: Layers, summary: str) -> Layout:
     return Layout(
         name=f"deepspeed-{layers}",
         summary=summary,
-        families=["bert", "roberta-prelayernorm"],
+        families=["bert", "roberta-prelayernorm", *BERT_KIN],
         recognise=partial(folders.recognise_bert, layers),
         read=partial(reading.read, layers=layers),
         write=partial(bert_writing.write, layers),

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from reloom.errors import ReloomError
 from reloom.families.bert import BERT
-from reloom.families.roberta_prelayernorm import FIRST_POSITION, ROBERTA_PRELAYERNORM
-from reloom.layouts.bert_config import GELUS, POSITIONS, as_family
+from reloom.families.roberta_prelayernorm import ROBERTA_PRELAYERNORM
+from reloom.layouts.bert_config import GELUS, as_family
 from reloom.layouts.deepspeed.names import Layers
+from reloom.layouts.plain_bert import as_plain_bert, counting_positions_from_zero
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.structure import Structure
@@ -21,7 +22,7 @@ _ACTIVATIONS: dict[Layers, tuple[str, ...]] = {"kernel": ("gelu_new",), "torch":
 def as_deepspeed_bert(model: Model, layers: Layers, remarks: Remarks) -> Model:
     """`model` as DeepSpeed's BERT would compute it, or a refusal."""
     layout, possible = f"deepspeed-{layers}", _ACTIVATIONS[layers]
-    model = _counting_positions_from_zero(model, model.described(layout), remarks)
+    model = counting_positions_from_zero(as_plain_bert(model, layout, remarks), layout, remarks)
     source = model.described(layout)
     own = source["activation"]
     activation = own if own in possible else possible[0]
@@ -47,23 +48,3 @@ def compare_heads(structure: Structure, deepspeeds: str, remarks: Remarks) -> No
     if deepspeeds not in GELUS or transformers not in GELUS:
         raise ReloomError(f"{contrast}. To convert the rest, name the head's tensors with --drop GLOB.")
     remarks.warnings.append(f"{contrast}, so its logits differ slightly between the two.")
-
-
-def _counting_positions_from_zero(model: Model, structure: Structure, remarks: Remarks) -> Model:
-    first = structure.other.get(FIRST_POSITION, 0)
-    if not 0 < first < structure["max_positions"]:
-        return model
-    remarks.dropped[f"{model.origins[POSITIONS][0]}[0:{first}]"] = "rows before RoBERTa's first position"
-    remarks.warnings.append(
-        f"RoBERTa counts positions from {first} and skips padding tokens; DeepSpeed's BERT counts every token from 0. "
-        "The table is shifted to match, so the two agree on the real tokens of input that is padded on the right."
-    )
-    other = {key: value for key, value in structure.other.items() if key != FIRST_POSITION}
-    return replace(
-        model,
-        structure=structure.changed(max_positions=structure["max_positions"] - first, other=other),
-        weights={
-            **model.weights,
-            POSITIONS: model.weights[POSITIONS].narrow(0, first, structure["max_positions"]),
-        },
-    )

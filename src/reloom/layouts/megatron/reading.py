@@ -24,17 +24,15 @@ from reloom.layouts.megatron.spellings import in_usual_spelling
 from reloom.layouts.megatron.training import training_keys
 from reloom.layouts.megatron.value_head import take_value_head, with_value_head
 from reloom.layouts.megatron.vocabulary import held_to_the_run, recorded_size
+from reloom.layouts.plain_bert import with_token_types
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, setting
 from reloom.model.differences import describe_losses
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales
-from reloom.model.roles import TOKEN_TYPES
 from reloom.model.structure import Structure
 from reloom.model.vision import VISION
-from reloom.tensor.dtypes import FLOAT32
-from reloom.tensor.lazy import Zeros
 
 _TOKEN_TYPE_EMBEDDINGS = "embedding.tokentype_embeddings.weight"
 _TOWERS = ("visual.", "vision_")
@@ -93,7 +91,7 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
     model = replace(
         model, weights={**model.weights, **tower.weights}, origins={**model.origins, **tower.origins}
     )
-    model = _with_token_types(model, structure, ledger)
+    model = with_token_types(model, ledger)
     model = with_value_head(model, head, ledger) if head else model
     if has_centred_norms(args) if args else family.centred:
         model = replace(model, centred=norm_scales(model))
@@ -227,19 +225,6 @@ def _with_stored_prediction_layers(structure: Structure, args: Config, ledger: L
             f"but the run has {stored}, and so has the output."
         )
     return structure.changed(prediction_layers=max(stored, kept))
-
-
-def _with_token_types(model: Model, structure: Structure, ledger: Ledger) -> Model:
-    if structure.kind != "encoder" or structure["token_types"]:
-        return model
-    ledger.changes.append("a token-type table of zeros stands in for none, since every other BERT needs one")
-    zeros = Zeros((2, structure["hidden_size"]), model.dtype or FLOAT32)
-    return replace(
-        model,
-        structure=structure.changed(token_types=2),
-        weights={**model.weights, TOKEN_TYPES: zeros},
-        origins={**model.origins, TOKEN_TYPES: ()},
-    )
 
 
 def _in_family(model: Model, family: Family, config: Config) -> Model:

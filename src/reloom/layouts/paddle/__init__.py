@@ -1,5 +1,6 @@
 """PaddleNLP: config.json, and .pdparams or safetensors files, single or sharded."""
 
+from reloom.families.bert_kin import BERT_KIN
 from reloom.layouts.base import Layout
 from reloom.layouts.options import MAX_SHARD_SIZE
 from reloom.layouts.paddle.folders import CONFIGS, FILES, recognise
@@ -10,7 +11,7 @@ from reloom.layouts.paddle.writing import write
 PADDLE = Layout(
     name="paddle",
     summary="PaddleNLP; written as .pdparams",
-    families=list(CLASSES),
+    families=[*CLASSES, *BERT_KIN],
     recognise=recognise,
     read=read,
     write=write,

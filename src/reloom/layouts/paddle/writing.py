@@ -13,6 +13,7 @@ from reloom.layouts.paddle.config import flattened, in_hf_keys, in_own_keys
 from reloom.layouts.paddle.folders import CONFIGS, PDPARAMS
 from reloom.layouts.paddle.names import CLASSES, encoder_schema, llama_schema
 from reloom.layouts.paddle.padding import with_zero_padding
+from reloom.layouts.plain_bert import as_plain_bert
 from reloom.layouts.shards import shard_files
 from reloom.model.differences import describe_losses, differences
 from reloom.model.ledger import Remarks
@@ -26,6 +27,7 @@ _ACTIVATIONS = ("gelu", "relu", "silu", "tanh", "sigmoid", "mish", "relu6", "lea
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
+    model = as_plain_bert(model, "paddle", remarks)
     model_type = _model_type(model)
     model = _in_family(model, model_type)
     model = _with_own_head(model, remarks) if model_type == "llama" else _with_exact_gelu(model, remarks)

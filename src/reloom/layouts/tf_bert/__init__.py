@@ -1,5 +1,6 @@
 """Google's BERT on TensorFlow 1, and whatever kept its variable names."""
 
+from reloom.families.bert_kin import BERT_KIN
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
 from reloom.layouts.options import MAX_SHARD_SIZE
@@ -10,7 +11,7 @@ from reloom.layouts.tf_bert.writing import write
 TF_BERT = Layout(
     name="tf-bert",
     summary="Google's TensorFlow BERT",
-    families=["bert"],
+    families=["bert", *BERT_KIN],
     recognise=recognise,
     read=read,
     write=write,

@@ -5,6 +5,7 @@ from reloom.families.bert import BERT
 from reloom.families.placing import pack
 from reloom.layouts.base import Options, Written
 from reloom.layouts.bert_config import GELUS, as_family, config_file, note_lacking
+from reloom.layouts.plain_bert import as_plain_bert
 from reloom.layouts.shards import into_shards
 from reloom.layouts.tf_bert.folders import TRACKER
 from reloom.layouts.tf_bert.names import SCHEMA
@@ -19,9 +20,10 @@ _ACTIVATIONS = (*GELUS, "relu", "tanh", "linear")
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
+    model = as_plain_bert(model, _LAYOUT, remarks)
     activation = model.described(_LAYOUT)["activation"]
     model = as_family(model, BERT, activation if activation in _ACTIVATIONS else "gelu", _LAYOUT)
-    model = _with_googles_heads(model, remarks)
+    _note_heads(model, remarks)
     if activation == "gelu":
         remarks.warnings.append(
             "The model has the exact GELU. bert_config.json cannot say so, and Google's code since February 2019 "
@@ -36,22 +38,24 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     shards = into_shards(tensors, options.max_shard_size) if options.max_shard_size else [tensors]
     remarks.facts |= {"checkpoint": _PREFIX, "data shards": len(shards)}
     tracker = f'model_checkpoint_path: "{_PREFIX}"\nall_model_checkpoint_paths: "{_PREFIX}"\n'
+    settings: dict[str, object] = {"hidden_act": "gelu" if activation in GELUS else activation}
+    if "token_head" in model.described(_LAYOUT).parts:  # the two kinds of classifier have the same names
+        settings["architectures"] = model.hf_config()["architectures"]
     files = [
         *bundle_files(_PREFIX, shards),
-        config_file(model, hidden_act="gelu" if activation in GELUS else activation),
+        config_file(model, **settings),
         OutputFile(TRACKER, [tracker.encode()], makes_loadable=True),
     ]
     return Written(model, files, {name: roles for name, (_, roles) in packed.items()})
 
 
-def _with_googles_heads(model: Model, remarks: Remarks) -> Model:
+def _note_heads(model: Model, remarks: Remarks) -> None:
     structure = model.described(_LAYOUT)
     note_lacking(structure, "pooler", SCHEMA, "Google's BERT", remarks)
     if "lm_head" in structure.parts:
         note_lacking(structure, "next_sentence", SCHEMA, "Google's pre-training model", remarks)
-    if "token_head" not in structure.parts:
-        return model
-    # Under the classifier's names, Google's code would take it for a classifier of whole sequences.
-    remarks.warnings.append("Google's BERT has no token classifier, so that head is left out.")
-    kept = structure.changed(parts=structure.parts - {"token_head"}, labels=0)
-    return model.reduced_to(kept, remarks, "Google's BERT has no place for it")
+    if "token_head" in structure.parts:
+        remarks.warnings.append(
+            "Google's code has no token classifier. The head has the names of its sequence classifier, as in the "
+            "taggers that were made from that; run_classifier.py would take it for its own."
+        )
