@@ -15,9 +15,7 @@ _FP8 = torch.float8_e4m3fn
 def quantised(name: str, values: torch.Tensor, recipe: Recipe) -> dict[str, torch.Tensor]:
     """The codes and the scales, under their names."""
     if recipe.forms:
-        raise ReloomError(
-            "`stream` quantises to block FP8 and MXFP4 only. `convert` and `save` write this scheme."
-        )
+        raise ReloomError("`stream` quantises to block FP8 and MXFP4 only. `convert` writes this scheme.")
     fits = values.dim() == 2 if recipe.fp8 else values.dim() == 3 and values.shape[1] % GROUP == 0
     if not fits or not values.is_floating_point():
         raise ReloomError(

@@ -79,9 +79,12 @@ def test_live_lora_is_merged(case, hf_folder, tmp_path):
     assert_same_tensors(turned_off, tensors_in(source))
 
 
-def test_another_kind_of_adapter_is_refused_by_name(hf_folder):
-    [message] = on_ranks("under_dora", "qwen3", hf_folder("qwen3"), 1)
-    assert "is a DoRALinear" in message
+@pytest.mark.parametrize(
+    ("recipe", "dora", "cause"), [("qwen3", True, "is a DoRALinear"), ("gemma3_text", False, "after a norm")]
+)
+def test_an_adapter_that_is_no_plain_sum_is_refused(recipe, dora, cause, hf_folder):
+    [message] = on_ranks("refusal", recipe, hf_folder(recipe), 1, dora=dora)
+    assert cause in message
 
 
 def test_the_example_serves_what_it_trains():

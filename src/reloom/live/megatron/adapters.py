@@ -31,6 +31,10 @@ def adapters_in(chunk: nn.Module) -> Iterator[tuple[str, float]]:
                     f"{name} is a {type(module).__name__} with a {type(adapter).__name__}. "
                     "In a live Megatron model, reloom merges Megatron-Bridge's plain LoRA only."
                 )
+            if any("post_layernorm" in inner for inner, _ in module.to_wrap.named_parameters()):
+                raise ReloomError(
+                    f"Bridge adds the adapter of {name} after a norm, so no merged weight computes it."
+                )
             scale = adapter.alpha / adapter.dim if getattr(module, "_adapter_enabled", True) else 0.0
             if name.endswith("shared_experts.linear_fc2") and adapter.config.moe_shared_expert_overlap:
                 scale *= adapter.config.tensor_model_parallel_size  # each rank adds the whole update

@@ -49,10 +49,10 @@ def adapted(checkpoint, source, inputs, sizes, lora, out):
     return outputs, merged, dict(reloom.stream(chunks, config=source))
 
 
-def under_dora(checkpoint, source):
-    chunks = DoRA(dim=4)(_built(checkpoint, {}))
+def refusal(checkpoint, source, dora):
+    chunks = (DoRA if dora else LoRA)(dim=4)(_built(checkpoint, {}))
     try:
         reloom.stream(chunks, config=source)
-    except reloom.ReloomError as refusal:
-        return str(refusal)
+    except reloom.ReloomError as refused:
+        return str(refused)
     return None
