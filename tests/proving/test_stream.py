@@ -35,7 +35,7 @@ def test_it_quantises_as_convert_does(recipe, method, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["gpt2", "llama-tied", "mixtral", "qwen3_next", "gemma3", "qwen3_vl_moe", "bert"]
+    "recipe", ["gpt2", "llama-tied", "mixtral", "nemotron_h-experts", "minimax_m2", "gemma3", "bert"]
 )
 def test_a_transformers_model_in_memory_is_what_it_saves(recipe, hf_folder, tmp_path):
     model = loaded(folder := hf_folder(recipe))
@@ -85,3 +85,9 @@ def test_live_lora_is_merged(options, hf_folder):
     torch.testing.assert_close(dict(reloom.stream(model)), streamed)
     model.unmerge_adapter()
     torch.testing.assert_close(streamed, model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("recipe", ["gemma3", "nemotron_h", "gpt_neox"])
+def test_dcp_has_the_names_that_are_in_memory(recipe, hf_folder, tmp_path):
+    report = reloom.convert(folder := hf_folder(recipe), tmp_path / "dcp", "dcp", check=True)
+    assert set(report.origins) == {f"model.{name}" for name in loaded(folder).state_dict()}

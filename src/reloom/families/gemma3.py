@@ -37,6 +37,7 @@ GEMMA3 = with_vision(
         Rule("multi_modal_projector.mm_soft_emb_norm", "projector.norm"),
         Rule("multi_modal_projector.mm_input_projection_weight", "projector.output.weight", transposed=True),
     ],
+    live=[Rule("vision_tower.", "tower.")],
     stored=OLDER_NAMES,
     tied=True,
 )

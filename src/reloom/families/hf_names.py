@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from reloom.errors import ReloomError, StorageError
@@ -68,9 +69,7 @@ def _as_named(ledger: Ledger, config: Config, obstacle: str) -> Model:
 def _by_role_or_name(ledger: Ledger, family: Family, config: Config) -> Model:
     own_names = dict(ledger.tensors)
     try:
-        with ledger.undone_if_refused():
-            model = read_by_role(ledger, family, config)
-            ledger.require_empty()
+        model = _under_either_names(ledger, family, config)
     except StorageError:
         raise
     except ReloomError as refusal:
@@ -80,6 +79,24 @@ def _by_role_or_name(ledger: Ledger, family: Family, config: Config) -> Model:
     origins = {origin[0]: origin for origin in model.origins.values() if origin and origin[0] in own_names}
     origins |= {name: ledger.origin(name) for name in own_names if name not in origins}
     return replace(model, own_names=own_names, origins=ChainMap(dict(model.origins), origins))
+
+
+def _under_either_names(ledger: Ledger, family: Family, config: Config) -> Model:
+    """Those that transformers stores, or else those that it has in memory, which FSDP and DeepSpeed save."""
+
+    def whole(named: Family) -> Model:
+        with ledger.undone_if_refused():
+            model = read_by_role(ledger, named, config)
+            ledger.require_empty()
+        return replace(model, family=family)
+
+    try:
+        return whole(family)
+    except ReloomError as refusal:
+        if family.live_rules and not isinstance(refusal, StorageError):
+            with suppress(ReloomError):
+                return whole(replace(family, schema=family.live_schema))
+        raise
 
 
 def read_by_role(ledger: Ledger, family: Family, config: Config) -> Model:

@@ -32,12 +32,14 @@ def with_vision(
     rules: Sequence[Rule],
     settings: Sequence[Setting] = (),
     *,
+    live: Sequence[Rule] = (),
     stored: Mapping[str, str] = {},
     tied: bool = False,
     text_may_tie: bool = False,
     is_also_flat: bool = False,
 ) -> Family:
-    """`rules` name the tower's tensors within `model.`, and `settings` are more rows for text_config.
+    """`rules` name the tower's tensors within `model.`, and `live` ones override them in memory.
+    `settings` are more rows for text_config.
 
     `stored` maps each beginning of a name in memory to the one that checkpoints have. A config that `is_also_flat`
     repeats text_config at its top, where older readers look. `tied` is the default at the top; transformers obeys
@@ -109,7 +111,7 @@ def with_vision(
         classes={class_name: {"lm_head"}},
         settings=[Derived(own_keys, read, write)],
         schema=Schema(*map(as_stored, whole(text.schema).rules)),
-        live_rules=whole(text.live_schema).rules,
+        live_rules=[*whole(text.live_schema).rules, *within("model.", VISION, live)],
         copies={in_checkpoint(in_memory(name)): role for name, role in text.copies.items()},
         respelt=respelt,
         text=text,

@@ -24,11 +24,6 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             "The tensors keep their stored names, as reloom has no table for this model. "
             "transformers may rename, fuse or tie some in memory, and torch's loader would then miss them."
         )
-    elif "vision" in model.structure.towers:
-        remarks.warnings.append(
-            "Parts of the vision tower keep their stored names. Where transformers renames them in memory, "
-            "as it does Gemma 3's, torch's loader will report them missing."
-        )
     named = live.state_dict(model)
     tensors = {f"model.{name}": tensor for name, (tensor, _) in named.items()}
     objects: dict[str, Any] = {}
