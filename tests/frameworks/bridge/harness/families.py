@@ -3,7 +3,6 @@
 from functools import partialmethod
 
 import torch
-from megatron.bridge.models.common.heads import create_value_head_hook
 from megatron.bridge.models.glm_vl.modeling_glm_45v import GLM45VModel
 from megatron.bridge.training import checkpointing
 
@@ -18,6 +17,8 @@ def outputs(inputs, rank_files=None, labels=0, **arguments):
     plain_load = checkpointing._load_model_weights_from_checkpoint
 
     def load_classifier(path, chunks, **options):
+        from megatron.bridge.models.common.heads import create_value_head_hook  # which 0.6.2 lacks
+
         [model] = jobs.unwrap_model(chunks)
         create_value_head_hook(model.config.hidden_size, False, labels)([model])
         model.output_layer.weight.data.fill_(torch.nan)
