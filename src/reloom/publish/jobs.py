@@ -7,23 +7,34 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from math import prod
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from reloom.storage.local import keeping_files_open
+from reloom.storage.location import ByteSource
 from reloom.tensor.boxes import cover
 from reloom.tensor.checksums import ChecksumKind, checksum, join_checksums
-from reloom.tensor.dtypes import raw
+from reloom.tensor.dtypes import BYTE, raw
 from reloom.tensor.foresight import reading
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 from reloom.tensor.output import OutputFile, Payload, Trailer
-from reloom.tensor.tally import Tally
+from reloom.tensor.stored import Stored, dense_parts, stored
+from reloom.tensor.tally import Tally, is_tallied
 
 JOB_BYTES = 32 << 20
 MIN_JOB_BYTES = 5 << 20  # but for a file's last: the smallest part of a multipart upload
+_SHORTEST_COPY = 1 << 20  # that is worth a request of its own to a file server
 
 # For each payload's number, the checksum and length of each of its spans, in order.
 Sums: TypeAlias = dict[int, list[tuple[int, int]]]
-Blocks: TypeAlias = Callable[[], Iterator[bytes | memoryview]]  # a job's bytes, from the start at each call
+# Stores so many bytes from an offset of a file, after those so far, and says how many of them it did.
+Copier: TypeAlias = Callable[[ByteSource, int, int], int]
+
+
+class Blocks(Protocol):
+    def __call__(self, copy: Copier | None = None) -> Iterator[bytes | memoryview]:
+        """A job's bytes, from the start at each call, but for those that `copy` takes."""
+
+
 Writer: TypeAlias = Callable[[Blocks], str]  # stores them and gives the storage's receipt; picklable
 
 
@@ -83,7 +94,7 @@ class Job:
         default_factory=list
     )  # starts of payloads, so as not to wait for their jobs
 
-    def blocks(self, sums: Sums) -> Generator[bytes | memoryview]:
+    def blocks(self, sums: Sums, copy: Copier | None = None) -> Generator[bytes | memoryview]:
         """The job's bytes; each block is valid until the next. `sums` holds those of the jobs that it
         needs, from `sums_for`, and gains its own."""
         with keeping_files_open():
@@ -95,7 +106,7 @@ class Job:
             for stretch in _stretches(self.pieces):
                 with reading(partial(_windows, stretch)):
                     for piece in stretch:
-                        yield from _piece_blocks(piece, sums)
+                        yield from _piece_blocks(piece, sums, copy)
 
     def sums_for(self, finished: Mapping[int, Sums]) -> Sums:
         """What `blocks` needs, from the `own_sums` of finished jobs."""
@@ -122,11 +133,11 @@ class Task:
     def run(self) -> tuple[str, Sums]:
         sums: Sums = {}
 
-        def blocks() -> Iterator[bytes | memoryview]:
+        def blocks(copy: Copier | None = None) -> Iterator[bytes | memoryview]:
             attempts.close()
             sums.clear()
             sums.update({payload: list(spans) for payload, spans in self.sums.items()})
-            return attempts.enter_context(closing(self.job.blocks(sums)))
+            return attempts.enter_context(closing(self.job.blocks(sums, copy)))
 
         # The attempts are closed here, as they hold this thread's files and buffers.
         with self.tally.in_use() if self.tally else nullcontext(), ExitStack() as attempts:
@@ -151,13 +162,31 @@ def _windows(pieces: Sequence[Piece]) -> Iterator[Tensor]:
                 yield span.tensor.window(*box)
 
 
-def _piece_blocks(piece: Piece, sums: Sums) -> Iterable[bytes | memoryview]:
+def _piece_blocks(piece: Piece, sums: Sums, copy: Copier | None) -> Iterable[bytes | memoryview]:
     if isinstance(piece, Span):
+        if copy and (parts := _untouched(piece)):
+            return _left_over(parts, copy)
         return _span_blocks(piece, sums)
     if isinstance(piece, Fill):
         whole = piece.render([_joined(kind, sums[payload]) for payload, kind in piece.payloads])
         return [whole[piece.start : piece.start + piece.size]]
     return [piece]
+
+
+def _untouched(span: Span) -> list[Stored]:
+    """The stored ranges that are the span, if nothing needs to see their bytes."""
+    if span.checksum or any(span.trim) or len(span) < _SHORTEST_COPY:
+        return []
+    found = list(map(dense_parts, _windows([span])))
+    parts = [part for some in found for part in some]
+    is_worthwhile = all(found) and len(span) >= len(parts) * _SHORTEST_COPY
+    return parts if is_worthwhile and not any(is_tallied(part.source) for part in parts) else []
+
+
+def _left_over(parts: Sequence[Stored], copy: Copier) -> Iterator[memoryview]:
+    for part in parts:
+        done = copy(part.source, part.offset, part.nbytes)
+        yield from map(raw, stored(part.source, part.offset + done, (part.nbytes - done,), BYTE).blocks())
 
 
 def _span_blocks(span: Span, sums: Sums) -> Iterator[memoryview]:

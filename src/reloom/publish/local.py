@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from reloom.errors import ReloomError, StorageError
 from reloom.publish.base import PARTIAL, Draft
 from reloom.publish.jobs import Blocks, Job, Writer, plan_jobs
 from reloom.publish.journal import Done, Journal
-from reloom.storage.location import Location
+from reloom.storage.local import LocalFiles
+from reloom.storage.location import ByteSource, Location
 from reloom.tensor.output import OutputFile
 
 _REPLACED = "replaced"
@@ -220,12 +222,21 @@ def _write_range(path: str, offset: int, on_cluster: bool, blocks: Blocks) -> st
         )
     with open(path, "r+b") as file:
         file.seek(offset)
-        for block in blocks():
+        for block in blocks(partial(_copy_range, file)):
             file.write(block)
         if on_cluster:  # the driver cannot flush another machine's cache
             file.flush()
             os.fsync(file.fileno())
     return ""
+
+
+def _copy_range(file: BinaryIO, source: ByteSource, offset: int, length: int) -> int:
+    if not (isinstance(source, Location) and isinstance(source.files, LocalFiles)):
+        return 0
+    file.flush()
+    done = source.files.copy_range(source.path, offset, length, file.fileno(), at := file.tell())
+    file.seek(at + done)
+    return done
 
 
 def _write_durably(path: Path, mode: str, content: bytes) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from reloom.errors import ReloomError, StorageError
+from reloom.storage.kernel_copies import KernelCopies
 
 _OPEN_FILES_PER_THREAD = 8
 
@@ -68,6 +69,7 @@ def changed(file: object, is_shorter: bool = False) -> ReloomError:
 @dataclass(frozen=True)
 class LocalFiles:
     _pins: dict[str, _Pin] = field(default_factory=dict, compare=False, repr=False)
+    _kernel: KernelCopies = field(default_factory=KernelCopies, compare=False, repr=False)
 
     is_file = staticmethod(os.path.isfile)
     is_dir = staticmethod(os.path.isdir)
@@ -109,11 +111,7 @@ class LocalFiles:
     def read_ranges(self, path: str, ranges: Iterable[tuple[int, memoryview]]) -> None:
         # Reads, not mmap: a mapped file that shrinks kills the process.
         with _refusing(path, was_seen=True), keeping_files_open() as descriptors:
-            if path not in descriptors:
-                if len(descriptors) >= _OPEN_FILES_PER_THREAD:
-                    descriptors.pop(next(iter(descriptors))).close()
-                descriptors[path] = self._opened(path)
-            file = descriptors[path]
+            file = self._kept(path, descriptors)
             for offset, buffer in ranges:
                 done = 0
                 file.seek(offset)
@@ -125,6 +123,21 @@ class LocalFiles:
                             code="damaged",
                         )
                     done += count
+
+    def copy_range(self, path: str, offset: int, length: int, target: int, at: int) -> int:
+        """Has the kernel copy or share bytes, to `at` in the open file `target`, and says how many it did.
+
+        It may stop anywhere, for any reason. Reading and writing the rest then works, or tells which side failed.
+        """
+        with _refusing(path, was_seen=True), keeping_files_open() as descriptors:
+            return self._kernel.copy(self._kept(path, descriptors).fileno(), offset, length, target, at)
+
+    def _kept(self, path: str, descriptors: dict[str, io.FileIO]) -> io.FileIO:
+        if path not in descriptors:
+            if len(descriptors) >= _OPEN_FILES_PER_THREAD:
+                descriptors.pop(next(iter(descriptors))).close()
+            descriptors[path] = self._opened(path)
+        return descriptors[path]
 
     def _opened(self, path: str) -> io.FileIO:
         file = io.FileIO(path)

@@ -11,8 +11,9 @@ import numpy as np
 from reloom.errors import ReloomError
 from reloom.storage.location import ByteSource, InMemory, Location
 from reloom.tensor.boxes import Shape, dense_strides
+from reloom.tensor.buffers import new_buffer
 from reloom.tensor.dtypes import BYTE, Array, DType, bits, raw
-from reloom.tensor.lazy import BLOCK_BYTES, Tensor, Zeros
+from reloom.tensor.lazy import BLOCK_BYTES, Mosaic, Tensor, Zeros
 from reloom.tensor.tally import note_read
 
 MAX_NAME_LENGTH = 1024
@@ -80,7 +81,7 @@ class Stored(Tensor):
             note_read(self.source, self.offset, raw(out))
         elif self._has_distant_rows:
             step = self.strides[0] * itemsize
-            rows, width = raw(buffer := np.empty(self.shape, self.dtype)), self.shape[1] * itemsize
+            rows, width = raw(buffer := new_buffer(self.shape, self.dtype)), self.shape[1] * itemsize
             self.source.read_ranges(
                 (self.offset + row * step, rows[row * width : (row + 1) * width]) for row in range(len(out))
             )
@@ -127,6 +128,17 @@ class Deferred(Tensor):
 
     def fill(self, out: Array) -> None:
         self.whole().window(self.starts, self.shape).fill(out)
+
+
+def dense_parts(tensor: Tensor) -> list[Stored]:
+    """Unbroken ranges of stored bytes that, end to end, are the tensor. Empty if it is anything else."""
+    if isinstance(tensor, Stored):
+        return [tensor] if tensor._is_dense else []
+    if not isinstance(tensor, Mosaic):
+        return []
+    tiles = [tile for _, tile in sorted(tensor.tiles, key=lambda tile: tile[0])]
+    parts = [t for t in tiles if isinstance(t, Stored) and t._is_dense and t.shape[1:] == tensor.shape[1:]]
+    return parts if len(parts) == len(tiles) else []
 
 
 def stored(source: ByteSource, offset: int, shape: Shape, dtype: DType) -> Tensor:

@@ -52,6 +52,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def is_tallied(source: ByteSource) -> bool:
+    """Whether this thread sums what it reads from `source`."""
+    return bool(_thread.tally and source in _thread.tally.kinds)
+
+
 def note_read(source: ByteSource, offset: int, data: memoryview) -> None:
     if (tally := _thread.tally) and (kind := tally.kinds.get(source)):
         start, total = _thread.growing.pop((source, offset), (offset, 0))
