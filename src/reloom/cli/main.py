@@ -72,6 +72,7 @@ def main() -> None:
                 say(f"reloom: The result cannot be printed: {error.strerror}.", error=True)
         for descriptor in (1, 2):  # or Python would fail again as it exits, and change the status
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    gc.freeze()  # or Python would scan every module and the whole plan as it exits
     sys.exit(status)
 
 

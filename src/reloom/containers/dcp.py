@@ -63,7 +63,7 @@ class Chunk:
 
     @cached_property
     def _opened(self) -> tuple[Tensor, list[Checksum]]:
-        found, checksums = open_chunk(self.item.file, self.item.offset, self.item.length)
+        found, checksums = open_chunk(self.item.file, self.item.offset, self.item.length, self.shape)
         if not isinstance(found, Tensor) or (found.dtype, found.size) != (self.dtype, prod(self.shape)):
             raise ReloomError(f"{self.item.file}: a chunk of {self.key} is not what {METADATA} says it is.")
         return found.reshape(self.shape), checksums

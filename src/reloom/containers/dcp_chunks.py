@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from reloom.containers.torch_file import read_torch_zip
 from reloom.containers.zip_archive import Member
 from reloom.storage.location import Location
+from reloom.tensor.boxes import Shape
 from reloom.tensor.checks import Checksum
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import Stored
@@ -25,12 +26,12 @@ class _Form:
     storage: Member
 
 
-_forms: dict[int, _Form] = {}  # by the zip's length
+_forms: dict[tuple[int, Shape], _Form] = {}  # by the zip's length and the chunk's shape
 
 
-def open_chunk(file: Location, start: int, length: int) -> tuple[object, list[Checksum]]:
+def open_chunk(file: Location, start: int, length: int, shape: Shape) -> tuple[object, list[Checksum]]:
     """What the zip holds and, if that is a tensor, the checksum of its storage."""
-    if (form := _forms.get(length)) and (known := _in_form(form, file, start)):
+    if (form := _forms.get((length, shape))) and (known := _in_form(form, file, start)):
         return known
     saved = read_torch_zip(file, start, length)
     if not isinstance(tensor := saved.content, Tensor):
@@ -38,7 +39,7 @@ def open_chunk(file: Location, start: int, length: int) -> tuple[object, list[Ch
     if isinstance(tensor, Stored):
         for member in saved.members:
             if member.offset <= tensor.offset < member.offset + member.size:
-                _learn(tensor, member, file, start, length)
+                _learn(tensor, member, file, start, length, shape)
     return tensor, saved.checksums(of=[tensor])
 
 
@@ -50,7 +51,7 @@ def _around(file: Location, start: int, head_bytes: int, storage_bytes: int) -> 
     return bytes(head), bytes(descriptor)
 
 
-def _learn(tensor: Stored, storage: Member, file: Location, start: int, length: int) -> None:
+def _learn(tensor: Stored, storage: Member, file: Location, start: int, length: int, shape: Shape) -> None:
     head_bytes = storage.offset - start
     if head_bytes > _LONGEST_HEAD or head_bytes + storage.size + _DESCRIPTOR_BYTES > length:
         return
@@ -58,7 +59,9 @@ def _learn(tensor: Stored, storage: Member, file: Location, start: int, length: 
     if b"/data.pkl" in head and descriptor[:8] == _DESCRIPTOR + storage.crc.to_bytes(4, "little"):
         if len(_forms) >= _MOST_FORMS:
             _forms.clear()
-        _forms[length] = _Form(head, descriptor, replace(tensor, offset=tensor.offset - start), storage)
+        _forms[length, shape] = _Form(
+            head, descriptor, replace(tensor, offset=tensor.offset - start), storage
+        )
 
 
 def _in_form(form: _Form, file: Location, start: int) -> tuple[Stored, list[Checksum]] | None:

@@ -126,7 +126,10 @@ class Machine:
         return data
 
     def number(self, width: int) -> int:
-        return int.from_bytes(self.take(width), "little")
+        data = self.stream.read(width)  # not through `take`: half of all opcodes have a number
+        if len(data) != width:
+            self.refuse("is cut short")
+        return data[0] if width == 1 else int.from_bytes(data, "little")
 
     def line(self) -> str:
         line = self.stream.readline(_MAX_LINE)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -42,9 +43,12 @@ def _code() -> bytes:
     """Of all that decides an output's bytes. A version number stays the same from commit to commit."""
     package = Path(__file__).parents[1]
     rooms = (package / room for room in ("layouts", "families", "model", "containers", "tensor", "publish"))
-    return hashlib.sha256(
-        b"".join(f.read_bytes() for room in rooms for f in sorted(room.rglob("*.py")))
-    ).digest()
+    code = hashlib.sha256()
+    for folder, _, names in sorted(entry for room in rooms for entry in os.walk(room)):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                code.update(file.read())
+    return code.digest()
 
 
 def _differing(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:

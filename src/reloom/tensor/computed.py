@@ -96,13 +96,14 @@ class Dequantised(Rounded):
         table_starts = table_starts.astype(np.min_scalar_type(table_starts[-1]))  # narrow sums are faster
         every_code = np.arange(256, dtype=np.uint8).view(self.codes.dtype).astype(FLOAT32)
         step = max(1, _STEP // columns)
-        for band in range(top // height, (top + rows - 1) // height + 1):
+        bands = range(top // height, (top + rows - 1) // height + 1)
+        all_scales = self.scales.window((bands[0], first), (len(bands), last + 1 - first)).read()
+        for band, scales in zip(bands, all_scales.astype(FLOAT32), strict=True):
             # A block has only 256 possible results, so they are computed once and looked up.
-            scales = self.scales.window((band, first), (1, last + 1 - first)).read().astype(FLOAT32)
             with np.errstate(all="ignore"):
                 products = (scales.reshape(-1, 1) * every_code).reshape(-1)
                 table = products.astype(self.dtype)
-            may_overflow = _has_infinity(table)
+                may_overflow = (np.isinf(table) & np.isfinite(products)).any()  # some codes are always NaN
             start, stop = max(top, band * height), min(top + rows, (band + 1) * height)
             codes = bits(self.codes.window((start, left), (stop - start, columns)).read())
             target = out[start - top : stop - top]

@@ -206,9 +206,12 @@ def _nearest_family(structure: Structure, settings: Settings) -> Family:
             family.model_type != settings.saved.get("model_type"),
         )
 
-    nearest = min(FAMILIES.values(), key=distance)
-    is_settled = not nearest.losses(structure) and str(settings.saved.get("model_type", "llama")) in FAMILIES
-    return nearest if is_settled else min(all_families(), key=distance)
+    saved = str(settings.saved.get("model_type", "llama"))
+    if saved in FAMILIES:  # stops at the first that fits, as trying all takes a tenth of a second
+        for family in (FAMILIES[saved], *FAMILIES.values()):
+            if not family.losses(structure):
+                return family
+    return min(all_families(), key=distance)
 
 
 def _with_stored_prediction_layers(structure: Structure, args: Config, ledger: Ledger) -> Structure:
