@@ -93,7 +93,9 @@ def convert(
     watch: Annotated[
         bool, Option("--watch", help="SRC is a live run: export each save once it is complete.")
     ] = False,
-    workers: Annotated[int | None, Option(metavar="N", help="Threads [the cores, up to 4].")] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Threads [as many as the storage rewards].")
+    ] = None,
     ray: Annotated[
         str | None,
         Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, auto, or local to start one."),

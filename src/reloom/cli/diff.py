@@ -31,7 +31,9 @@ def diff(
         Option("--optimizer", help="Compare master weights, moments, the step and the groups' settings."),
     ] = False,
     all: Annotated[bool, Option("--all", help=f"List every difference, not the first {_LISTED}.")] = False,
-    workers: Annotated[int | None, Option(metavar="N", help="Threads [the cores, up to 4].")] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Threads [as many as the storage rewards].")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Compare the settings and tensors of two checkpoints, in any layouts.

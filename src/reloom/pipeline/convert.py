@@ -9,10 +9,9 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.base import Layout, Options
-from reloom.layouts.options import require_count
 from reloom.layouts.registry import layout_named, options_for
 from reloom.pipeline.destination import destination_at, draft_for, require_apart
-from reloom.pipeline.executor import MAX_WORKERS, Progress, Workers, default_workers
+from reloom.pipeline.executor import Cluster, Progress, Threads, checked_workers, default_workers
 from reloom.pipeline.identity import fingerprint
 from reloom.pipeline.planning import plan_conversion
 from reloom.pipeline.publishing import Publication, refusing_to_write
@@ -57,7 +56,7 @@ class Conversion:
     options: Options
     dtype: DType | None
     drop: list[str]
-    workers: int
+    workers: int | None
     from_: str | None = None
     config: PathLike | None = None
     base: PathLike | None = None
@@ -89,9 +88,7 @@ class Conversion:
             ),
             dtype=None if dtype is None else parse_float_dtype(dtype),
             drop=[drop] if isinstance(drop, str) else list(drop),
-            workers=require_count(
-                "--workers", default_workers() if workers is None else workers, MAX_WORKERS
-            ),
+            workers=checked_workers(workers),
             **{name: value for name, value in keywords.items() if name in plain},
         )
 
@@ -109,13 +106,13 @@ class Conversion:
             download=not self.dry_run,
             unmerged=self.layout.adapter,
         )
-        return self.write(open_it, destination, partial(_workers, self.workers, self.ray))
+        return self.write(open_it, destination, partial(_cluster, self.workers, self.ray))
 
     def write(
         self,
         open_it: Callable[[], Source],
         destination: Location,
-        workers: Callable[[], AbstractContextManager[Workers]],
+        cluster: Callable[[], AbstractContextManager[Cluster | None]],
     ) -> Report:
         with refusing_to_write(destination):
             draft = draft_for(destination)
@@ -137,7 +134,7 @@ class Conversion:
         plan = plan.reporting(fingerprint=fingerprint(stamps, options))
         if self.dry_run:
             return plan.report
-        with workers() as running:
+        with cluster() as machines:
             report = Publication(
                 plan=plan,
                 draft=draft,
@@ -146,7 +143,7 @@ class Conversion:
                 check=self.check,
                 overwrite=self.overwrite,
                 resume=self.resume,
-                workers=running,
+                workers=machines or Threads(self.workers, [destination, *source.files]),
                 progress=self.progress or (lambda step, done, total: None),
                 can_resume=source.layout.name != LIVE,
             ).run()
@@ -166,9 +163,9 @@ class Conversion:
             return replace(self, resume=False).run(save.afresh(), folder.afresh())
 
 
-def _workers(count: int, ray: str | None) -> AbstractContextManager[Workers]:
+def _cluster(count: int | None, ray: str | None) -> AbstractContextManager[Cluster | None]:
     if ray is None:
-        return nullcontext(count)
+        return nullcontext()
     from reloom.pipeline.cluster import connected
 
-    return connected(ray, count)
+    return connected(ray, count or default_workers())

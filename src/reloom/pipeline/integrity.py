@@ -7,7 +7,7 @@ from functools import cache
 from itertools import accumulate
 
 from reloom.pipeline.compare.sweep import failures, summed_in
-from reloom.pipeline.executor import Progress, Workers, default_workers
+from reloom.pipeline.executor import Progress, Threads, Workers
 from reloom.pipeline.source import Source
 from reloom.storage.location import Location
 from reloom.tensor.checks import Check, Duplicate, Summed
@@ -26,10 +26,10 @@ class Integrity:
         self, source: Source, workers: Workers | None = None, progress: Progress | None = None
     ) -> None:
         self._source = source
-        self._workers = workers or default_workers()
+        self._workers = workers or Threads(places=source.files)
         self._progress = progress or (lambda step, done, total: None)
         self._checksums = summed_in(source.ledger.thorough_checks)
-        on_threads = isinstance(self._workers, int)
+        on_threads = isinstance(self._workers, Threads)
         self.tally = Tally(
             {c.region.file: c.region.kind for c in self._checksums if on_threads}, shortest_run=1
         )
@@ -43,7 +43,9 @@ class Integrity:
         """Verifies the checksums of the storages that `used` lie in. Bytes that the tally saw are not read again."""
         self.tally.close()
         self._source.require_unchanged()
-        on_threads = isinstance(self._workers, int)  # a cluster's driver has read no headers, and should not
+        on_threads = isinstance(
+            self._workers, Threads
+        )  # a cluster's driver has read no headers, and should not
         self._run(self._of(used) if on_threads else self._checksums, self.tally)
 
     def _of(self, used: Iterable[Tensor]) -> list[Summed]:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reloom.errors import ReloomError, StorageError
-from reloom.pipeline.executor import Progress, Workers, spread
+from reloom.pipeline.executor import Demand, Progress, Threads, Workers, spread
 from reloom.pipeline.identity import identify, is_of_this_version, require_same
 from reloom.pipeline.integrity import Integrity
 from reloom.pipeline.planning import Plan
 from reloom.pipeline.replacing import files_to_remove, require_replaceable
 from reloom.pipeline.report import REPORT_FILE, Report, stored_report
 from reloom.publish.base import Draft
-from reloom.publish.jobs import Job, Task, in_waves
+from reloom.publish.jobs import Job, Span, Task, in_waves
 from reloom.publish.journal import Done, Journal
 from reloom.storage.location import Location
 from reloom.storage.urls import without_credentials
@@ -148,11 +148,12 @@ class Publication:
             self._warnings += check_output(self.plan, folder, self.workers, self.progress)
 
     def _write(self, jobs: Sequence[Job], total: int, tally: Tally | None = None) -> None:
-        draft, on_cluster = self.draft, not isinstance(self.workers, int)
+        draft, on_cluster = self.draft, not isinstance(self.workers, Threads)
         for wave in in_waves([job for job in jobs if job.number not in draft.journal.jobs]):
             sums = {number: done.sums for number, done in draft.journal.jobs.items()}
             tasks = [Task(job, job.sums_for(sums), draft.writer(job, on_cluster), tally) for job in wave]
-            with _Recorder(draft) as recorder, closing(spread(Task.run, tasks, self.workers)) as results:
+            results = spread(Task.run, tasks, self.workers, _demand)
+            with _Recorder(draft) as recorder, closing(results):
                 for task, result in results:
                     recorder.add(task.job, Done(*result))
                     self._written += task.job.size
@@ -175,6 +176,10 @@ class Publication:
                 raise StorageError(f"{error}\n{remedy}", code=error.code) from None
             error.add_note(remedy)
             raise
+
+
+def _demand(task: Task) -> Demand:
+    return Demand.of(task.job.size, (piece.tensor for piece in task.job.pieces if isinstance(piece, Span)))
 
 
 class _Recorder:

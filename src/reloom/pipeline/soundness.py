@@ -8,7 +8,7 @@ import numpy as np
 
 from reloom.errors import ReloomError
 from reloom.pipeline.compare.sweep import failures, windows
-from reloom.pipeline.executor import Progress, default_workers
+from reloom.pipeline.executor import Progress, Threads
 from reloom.tensor.checks import Check, Duplicate, in_stored_order, paired_blocks, same_block
 from reloom.tensor.dtypes import FLOATS, Array, bits
 from reloom.tensor.lazy import Tensor
@@ -72,7 +72,7 @@ def examine(
         if tensor.size
         for part, _ in windows(*in_stored_order(tensor, tensor))
     ]
-    found = failures([*parts, *stored], "Reading", default_workers(), progress or (lambda *_: None))
+    found = failures([*parts, *stored], "Reading", Threads(), progress or (lambda *_: None))
     damage = sorted({str(complaint) for _, complaint in found})
     not_finite: dict[str, dict[str, int]] = {}
     for part in (part for part in parts if part.nan or part.infinite):

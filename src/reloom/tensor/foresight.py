@@ -21,11 +21,12 @@ def extents(thing: object) -> Iterator[Extent]:
         if isinstance(file := thing.source, Location) and span - thing.nbytes <= rows * GAP_WORTH_A_REQUEST:
             yield (file.files, file.path), thing.offset, thing.offset + span
     else:
-        for part in _parts(thing):
+        for part in tensors_in(thing):
             yield from extents(part)
 
 
-def _parts(thing: object) -> list[Tensor]:
+def tensors_in(thing: object) -> list[Tensor]:
+    """That a tensor or a check reads."""
     if isinstance(thing, Tensor):
         return thing.inputs()
     values = [getattr(thing, field.name) for field in fields(thing)] if is_dataclass(thing) else []

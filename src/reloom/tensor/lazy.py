@@ -12,12 +12,14 @@ import numpy as np
 
 from reloom.errors import ReloomError
 from reloom.tensor.boxes import Shape, cover, slices
+from reloom.tensor.buffers import new_buffer
 from reloom.tensor.dtypes import Array, DType, bits
 from reloom.tensor.transposing import fill_transposes
 
 BLOCK_BYTES = 1 << 20  # stays in a core's cache between being read, summed and written
 # A block of a transposed matrix takes a little from every stored row, so it must be much larger.
 TRANSPOSED_BLOCK_BYTES = 32 << 20
+_LARGE_BYTES = 8 << 20  # longer reads all take a whole block, so that one's buffer suits the next
 MAX_PIECES = 1 << 18  # that one tensor is taken apart into; each costs memory, whatever its size
 
 # Freeing one large buffer teaches glibc to keep smaller ones, instead of faulting each in afresh.
@@ -53,6 +55,11 @@ class Tensor(ABC):
     def block_bytes(self) -> int:
         """How much of this tensor is best read at once."""
         return BLOCK_BYTES
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The most that `blocks` holds."""
+        return self.block_bytes if self.nbytes > _LARGE_BYTES else min(self.block_bytes, self.nbytes)
 
     def strip(self) -> tuple[Hashable, int] | None:
         """For columns of a wider matrix: what stands for its rows, and how far along them these start.
@@ -164,10 +171,8 @@ class Tensor(ABC):
         """Elements `start` to `stop` in row-major order, as flat blocks that share one buffer."""
         stop = self.size if stop is None else stop
         elements = elements or self.block_bytes // self.dtype.itemsize
-        # glibc maps 32 MB afresh and gives it back, while smaller sizes fragment each thread's heap and stay
-        # resident. Pages that are never touched cost nothing.
-        is_large = (stop - start) * self.dtype.itemsize > 8 * BLOCK_BYTES
-        buffer = np.empty(elements if is_large else min(elements, stop - start), self.dtype)
+        is_large = (stop - start) * self.dtype.itemsize > _LARGE_BYTES
+        buffer = new_buffer((elements if is_large else min(elements, stop - start),), self.dtype)
         for starts, sizes in cover(self.shape, start, stop, elements):
             block = buffer[: prod(sizes)]
             self.window(starts, sizes).fill(block.reshape(sizes))

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-import numpy as np
-
+from reloom.tensor.buffers import new_buffer
 from reloom.tensor.dtypes import Array, bits
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def _fill(matrix: "Tensor", targets: Sequence[_Target]) -> None:
     # Staged in rows of an odd number of cache lines: with a power-of-two stride a column's
     # lines evict each other, and the copy runs at a quarter of the speed.
     lines = -(-reach * itemsize // 64) | 1
-    staging = np.empty((band, lines * 64 // itemsize), matrix.dtype)
+    staging = new_buffer((band, lines * 64 // itemsize), matrix.dtype)
     for top in range(0, rows, band):
         for left in range(0, columns, reach):
             values = staging[: rows - top, : min(reach, columns - left)]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from reloom.errors import ReloomError
-from reloom.layouts.options import require_count
 from reloom.model.model import Model
 from reloom.pipeline.compare.causes import Cause, Causes
 from reloom.pipeline.compare.files import file_differences
@@ -17,7 +16,7 @@ from reloom.pipeline.compare.settings import SettingDifference, setting_differen
 from reloom.pipeline.compare.sides import Reading, Side, open_sides
 from reloom.pipeline.compare.sweep import failures, windows
 from reloom.pipeline.compare.values import Gap, Measurement, Tolerance
-from reloom.pipeline.executor import MAX_WORKERS, Progress, default_workers
+from reloom.pipeline.executor import Progress, Threads, checked_workers, default_workers
 from reloom.pipeline.source import PathLike, Source
 from reloom.storage.local import keeping_files_open
 from reloom.storage.threads import in_threads
@@ -50,8 +49,7 @@ def diff(
     master weights stand for the weights, and the rest of the training state must be equal too.
     """
     tolerance = Tolerance(atol, rtol)
-    workers = default_workers() if workers is None else workers
-    require_count("--workers", workers, MAX_WORKERS)
+    workers = checked_workers(workers)
     warnings: list[str] = []
     both = Reading(from_=from_, config=config, set=set, drop=drop)
     sources = open_sides((a, b), both, (for_a, for_b), warnings, accept_misfits=True, optimizer=optimizer)
@@ -69,12 +67,19 @@ def diff(
         for check in (*source.ledger.checks, *source.ledger.thorough_checks)
     ]
     progress = progress or (lambda step, done, total: None)
-    gaps, damage = _compare(pairs, stored, tolerance, workers, progress)
+    threads = Threads(workers, (file for source in sources for file in source.files))
+    gaps, damage = _compare(pairs, stored, tolerance, threads, progress)
     for source in sources:
         source.require_unchanged()
 
     differing = [name for name, (x, y) in pairs.items() if x.shape != y.shape or gaps.get(name, Gap()).count]
-    causes = _explain(Causes(left.tensors, right.tensors), differing[:MAX_EXPLAINED], gaps, workers, progress)
+    causes = _explain(
+        Causes(left.tensors, right.tensors),
+        differing[:MAX_EXPLAINED],
+        gaps,
+        workers or default_workers(),
+        progress,
+    )
     tensors = [_difference(name, left, right, gaps.get(name), causes.get(name)) for name in differing]
     return Diff(
         a=_side(sources[0], left),
@@ -110,7 +115,7 @@ def _compare(
     pairs: Mapping[str, tuple[Tensor, Tensor]],
     stored: list[tuple[str, Check]],
     tolerance: Tolerance,
-    workers: int,
+    workers: Threads,
     progress: Progress,
 ) -> tuple[dict[str, Gap], list[str]]:
     """The gap of each pair that is not the same bit for bit, and the complaints of the stored checks."""

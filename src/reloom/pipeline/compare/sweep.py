@@ -6,11 +6,11 @@ from functools import partial
 from typing import TypeGuard
 
 from reloom.errors import ReloomError, StorageError
-from reloom.pipeline.executor import Progress, Workers, spread
+from reloom.pipeline.executor import Demand, Progress, Threads, Workers, spread
 from reloom.storage.local import keeping_files_open
 from reloom.tensor.boxes import cover
 from reloom.tensor.checks import Check, Duplicate, Summed, in_stored_order
-from reloom.tensor.foresight import reading
+from reloom.tensor.foresight import reading, tensors_in
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.tally import Tally
 
@@ -42,12 +42,12 @@ def failures(
     ]
     # Checksums come last, and read only the bytes that the other checks have not.
     tally = seen or Tally(
-        {c.region.file: c.region.kind for c in summed_in(checks) if isinstance(workers, int)}
+        {c.region.file: c.region.kind for c in summed_in(checks) if isinstance(workers, Threads)}
     )
     done, total = 0, sum(check.nbytes for check in checks)
     for sums in (False, True):
         batches = _batches([task for task in tasks if _is_summed(task[1]) == sums])
-        for batch, found in spread(partial(_run, tally), batches, workers):
+        for batch, found in spread(partial(_run, tally), batches, workers, _demand):
             done += sum(check.nbytes for _, check in batch)
             progress(step, done, total)
             yield from found
@@ -73,6 +73,11 @@ def _batches(tasks: Sequence[tuple[int, Check]]) -> list[list[tuple[int, Check]]
         batches[-1].append(task)
         room -= task[1].nbytes
     return batches
+
+
+def _demand(batch: list[tuple[int, Check]]) -> Demand:
+    tensors = (tensor for _, check in batch for tensor in tensors_in(check))
+    return Demand.of(sum(check.nbytes for _, check in batch), tensors)
 
 
 def _run(tally: Tally, batch: list[tuple[int, Check]]) -> list[tuple[int, ReloomError]]:
