@@ -10,7 +10,7 @@ from reloom.errors import ReloomError, StorageError
 from reloom.layouts.registry import saves_in
 from reloom.model.architecture import Architecture
 from reloom.pipeline.compare.sides import Reading
-from reloom.pipeline.executor import Progress
+from reloom.pipeline.executor import Progress, Threads
 from reloom.pipeline.hub import locate
 from reloom.pipeline.listing import Listing, tensors_in_files
 from reloom.pipeline.resuming import resumability
@@ -61,7 +61,9 @@ def inspect(
         }
     found |= {"saves": saves, "refusal": refusal and {"code": refusal.code, "message": str(refusal)}}
     if values:
-        found["values"] = examine(tensors, [*ledger.checks, *ledger.thorough_checks], progress)
+        found["values"] = examine(
+            tensors, [*ledger.checks, *ledger.thorough_checks], Threads(places=[location]), progress
+        )
     return found
 
 

@@ -64,7 +64,7 @@ class _Census:
 
 
 def examine(
-    tensors: Mapping[str, Tensor], stored: Sequence[Check], progress: Progress | None
+    tensors: Mapping[str, Tensor], stored: Sequence[Check], threads: Threads, progress: Progress | None
 ) -> dict[str, Any]:
     parts = [
         _Census(name, part)
@@ -72,7 +72,7 @@ def examine(
         if tensor.size
         for part, _ in windows(*in_stored_order(tensor, tensor))
     ]
-    found = failures([*parts, *stored], "Reading", Threads(), progress or (lambda *_: None))
+    found = failures([*parts, *stored], "Reading", threads, progress or (lambda *_: None))
     damage = sorted({str(complaint) for _, complaint in found})
     not_finite: dict[str, dict[str, int]] = {}
     for part in (part for part in parts if part.nan or part.infinite):

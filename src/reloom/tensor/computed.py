@@ -130,7 +130,9 @@ def round_into(out: Array, values: Array, name: str) -> None:
         if values.dtype == BFLOAT16 and out.dtype == FLOAT32:
             np.left_shift(bits(values), 16, out=bits(out), dtype=np.uint32)
         elif values.itemsize == 2 and values.ndim:
-            np.take(_table(values.dtype, out.dtype), bits(values), out=bits(out), mode="wrap")
+            table = _table(values.dtype, out.dtype)
+            for box in cover(values.shape, 0, values.size, _STEP):  # numpy widens each index to 8 bytes
+                np.take(table, bits(values)[slices(*box)], out=bits(out)[slices(*box)], mode="wrap")
         else:
             np.copyto(out, values, casting="unsafe")
         widens = out.itemsize > values.itemsize or (values.dtype, out.dtype) == (FLOAT16, BFLOAT16)
