@@ -29,13 +29,14 @@ CASES = {
     "megatron-legacy": ["--to", "megatron-legacy", "--tp", "4", "--pp", "2"],
     "transpose": ["--to", "paddle"],
     "transpose-cast": ["--to", "paddle", "--dtype", "fp16"],
+    "four-workers": ["--to", "paddle", "--dtype", "fp16", "--workers", "4"],
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int)
     arguments = parser.parse_args()
     with measure.scratch() as folder:
         source, output = write_hf(folder / "llama", LLAMA, hf_shapes(LLAMA)), folder / "output"

@@ -91,9 +91,7 @@ TABLES = {table.__name__: table for table in (weights, state, verl, universal, p
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)} [all]")
-    parser.add_argument(
-        "--repeats", type=int, default=3, help="runs of reloom and of cp; each peer runs once"
-    )
+    parser.add_argument("--repeats", type=int, help="runs of reloom and of cp; each peer runs once")
     parser.add_argument("--layers", type=int, help="a smaller model, for a trial")
     given = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each peer would compile torch anew

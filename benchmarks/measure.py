@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 RELOOM = Path(sys.executable).with_name("reloom")
+REPEATS = int(os.environ.get("REPEATS", 3))
 # As pip does for an ordinary install; an editable one may have no bytecode.
 compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
 
@@ -36,19 +37,30 @@ class Cost:
 
 
 @contextmanager
-def scratch() -> Iterator[Path]:
-    """A folder on tmpfs, so that no disk is measured."""
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+def scratch(within: Path | str = "/dev/shm") -> Iterator[Path]:
+    """A folder, by default on tmpfs, so that no disk is measured."""
+    with tempfile.TemporaryDirectory(dir=within) as folder:
         yield Path(folder)
 
 
-def measure(command: Sequence[object], output: Path | None = None, repeats: int = 3) -> Cost:
-    """The shortest time and largest memory. `output` is removed before each run, and left after the last."""
+def measure(
+    command: Sequence[object],
+    output: Path | None = None,
+    repeats: int | None = None,
+    cold: Path | None = None,
+) -> Cost:
+    """The shortest time and largest memory. `output` is removed before each run, and left after the last.
+
+    The files in `cold` are dropped from the page cache before each run.
+    """
     costs = []
-    for _ in range(repeats):
+    for _ in range(repeats or REPEATS):
         if output:
+            written = gigabytes(output) if costs else 0
             shutil.rmtree(output, ignore_errors=True)
-            _warm_memory()
+            if cold:
+                _evict(cold)
+            _warm_memory(int(written * (2.2e9 if cold else 1.2e9)) or 5 << 30)
         done = subprocess.run(
             [sys.executable, "-SIc", _LAUNCHER, *map(str, command)], capture_output=True, text=True
         )
@@ -58,22 +70,36 @@ def measure(command: Sequence[object], output: Path | None = None, repeats: int 
     return Cost(min(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
 
 
-def _warm_memory() -> None:
+def _evict(folder: Path) -> None:
+    subprocess.run(["sync", "--file-system", folder], check=True)  # only clean pages can be dropped
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _warm_memory(size: int) -> None:
     """A virtual machine hands idle memory back to its host, and whoever next touches it is several times slower."""
-    size = min(10 << 30, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE * 9 // 10)
+    size = min(size, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE * 9 // 10)
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
 
 
-def convert(source: Path, output: Path, *flags: object, repeats: int = 3) -> Cost:
-    return measure([RELOOM, "convert", source, output, *flags], output, repeats)
+def convert(
+    source: Path, output: Path, *flags: object, repeats: int | None = None, cold: bool = False
+) -> Cost:
+    """`cold` reads from the disk. reloom always flushes what it writes."""
+    return measure([RELOOM, "convert", source, output, *flags], output, repeats, source if cold else None)
 
 
-def copy(source: Path) -> Cost:
-    """`cp -r`."""
+def copy(source: Path, cold: bool = False) -> Cost:
+    """`cp -r`. `cold` reads from the disk, and flushes the copy to it."""
     output = source.with_name("copy")
-    cost = measure(["cp", "-r", source, output], output)
+    if cold:
+        script = 'cp -r "$0" "$1" && find "$1" -exec sync {} +'
+        cost = measure(["sh", "-c", script, source, output], output, cold=source)
+    else:
+        cost = measure(["cp", "-r", source, output], output)
     shutil.rmtree(output)
     return cost
 

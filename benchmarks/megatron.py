@@ -1,12 +1,16 @@
 """Hugging Face to and from Megatron, beside `cp -r` and a script that loads everything.
 
-python -m benchmarks.megatron [llama tenth cast gpt2 moe fp8 start]
+python -m benchmarks.megatron [llama tenth cast gpt2 moe fp8 start] [--disk FOLDER]
+
+The table `llama` draws docs/convert-speed.svg.
 """
 
+import argparse
 import shutil
 import sys
 from pathlib import Path
 
+from benchmarks.chart import draw
 from benchmarks.measure import RELOOM, convert, copy, gigabytes, heading, measure, row, scratch
 from benchmarks.synthetic import as_block_fp8, hf_shapes, write_hf
 
@@ -42,22 +46,48 @@ SHARDING = ("--tp", 2, "--pp", 2)
 
 def there_and_back(folder, title, config, *flags, with_script=False):
     source, run, back = write_hf(folder / "hf", config, hf_shapes(config)), folder / "run", folder / "back"
-    heading(f"{title}, {gigabytes(source):.2f} GB, {' '.join(map(str, flags))}")
+    size = gigabytes(source)
+    heading(f"{title}, {size:.2f} GB, {' '.join(map(str, flags))}")
     copying = copy(source)
     row("`cp -r`", copying, copying)
-    if with_script:
-        row(
-            "torch script",
-            measure([sys.executable, Path(__file__).with_name("plain_torch.py"), source, run], run),
-            copying,
-        )
     row("hf to megatron", convert(source, run, "--to", "megatron", *flags), copying)
     legacy = convert(source, folder / "ranks", "--to", "megatron-legacy", *flags)
     row("hf to megatron-legacy", legacy, copying)
-    shutil.rmtree(source)
     row("megatron-legacy to hf (one file)", convert(folder / "ranks", back), copying)
     shutil.rmtree(folder / "ranks")
     row("megatron to hf (one file)", convert(run, back), copying)
+    shutil.rmtree(back)
+    if with_script:
+        script = measure([sys.executable, Path(__file__).with_name("plain_torch.py"), source, run], run)
+        row("torch script", script, copying)
+        chart(
+            size,
+            {"reloom convert": legacy, "cp -r, which converts nothing": copying, "A torch script": script},
+        )
+
+
+def chart(size, costs):
+    draw(
+        "convert-speed",
+        f"A Llama of {size:.0f} GB from Hugging Face to Megatron's ranks, on 2 cores and tmpfs",
+        {
+            "Time": {name: (cost.seconds, f"{cost.seconds:.1f} s") for name, cost in costs.items()},
+            "Peak memory": {
+                name: (cost.megabytes, f"{cost.megabytes:,.0f} MB") for name, cost in costs.items()
+            },
+        },
+    )
+
+
+def on_disk(folder):
+    source, run, out = write_hf(folder / "hf", LLAMA, hf_shapes(LLAMA)), folder / "run", folder / "out"
+    heading(f"Llama, {gigabytes(source):.2f} GB, from a cold cache to the disk")
+    copying = copy(source, cold=True)
+    row("`cp -r` and `sync`", copying, copying)
+    row("hf to hf", convert(source, out, cold=True), copying)
+    shutil.rmtree(out)
+    row("hf to megatron", convert(source, run, "--to", "megatron", *SHARDING, cold=True), copying)
+    row("megatron to hf (one file)", convert(run, source, cold=True), copying)
 
 
 def casts(folder):
@@ -95,6 +125,13 @@ BENCHMARKS = {
 }
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or BENCHMARKS:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(BENCHMARKS)} [all]")
+    parser.add_argument("--disk", metavar="FOLDER", help="measure this folder's disk, and not tmpfs")
+    given = parser.parse_args()
+    if given.disk:
+        with scratch(given.disk) as folder:
+            on_disk(folder)
+    for name in given.tables or ([] if given.disk else BENCHMARKS):
         with scratch() as folder:
             BENCHMARKS[name](folder)

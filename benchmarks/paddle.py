@@ -37,7 +37,7 @@ def run(dtype: DType, layers: int, protocols: list[int]) -> None:
         shutil.rmtree(source)
         for protocol in protocols:
             repickle(paddle, protocol)
-            cost = convert(paddle, folder / "hf", repeats=1 if protocol == 2 else 3)
+            cost = convert(paddle, folder / "hf", repeats=1 if protocol == 2 else None)
             costs[f"paddle to hf, protocol {protocol}"] = cost
         for name, cost in ({"`cp -r`": copying} | costs).items():
             row(name, cost, copying)
