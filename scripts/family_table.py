@@ -36,7 +36,8 @@ def by_layout():
     by_families = {}
     for layout in sorted(LAYOUTS.values(), key=lambda layout: (-len(layout.families), not layout.write)):
         name = f"`{layout.name}`" + ("" if layout.write else " (read only)")
-        by_families.setdefault(tuple(layout.families), []).append(name)
+        if not layout.adapter:
+            by_families.setdefault(tuple(layout.families), []).append(name)
     rows = [f"| {', '.join(names)} | {summary(families)} |\n" for families, names in by_families.items()]
     return "| Layout | Families |\n|---|---|\n" + "".join(rows)
 

@@ -31,6 +31,12 @@ def fitted(name: str, tensor: Tensor, target: torch.Tensor) -> Tensor:
         )
     if str(target.dtype) == f"torch.{tensor.dtype.name}":
         return tensor
+    if tensor.dtype.kind == "i" and target.dtype in (torch.int32, torch.int64):  # a table of experts' numbers
+        limits = torch.iinfo(target.dtype)
+        if all(
+            limits.min <= int(block.min()) and int(block.max()) <= limits.max for block in tensor.blocks()
+        ):
+            return tensor
     if tensor.dtype not in FLOATS or not target.is_floating_point() or target.dtype.itemsize < 2:
         raise ReloomError(
             f"{name} is {target.dtype} in the module, but {tensor.dtype.name} in the checkpoint."

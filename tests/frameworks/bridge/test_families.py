@@ -31,6 +31,11 @@ def eager(folder):
     return model
 
 
+def overrides_for(recipe, tp):
+    sizes = {"tensor_model_parallel_size": tp, "expert_tensor_parallel_size": 1}
+    return sizes | (_WITHOUT_KERNELS if recipe == "deepseek_v4" else {})
+
+
 def judged(recipe, checkpoint, model, tp=1, rank_files=None, **more):
     return judge._worker(release_for(recipe)).call(
         "tests.frameworks.bridge.harness.families:outputs",
@@ -39,8 +44,7 @@ def judged(recipe, checkpoint, model, tp=1, rank_files=None, **more):
         rank_files=rank_files,
         inputs=inputs_for(model.config),
         lenient=bool(rank_files),  # which are held to the model by its load_state_dict
-        overrides={"tensor_model_parallel_size": tp, "expert_tensor_parallel_size": 1}
-        | (_WITHOUT_KERNELS if recipe == "deepseek_v4" else {}),
+        overrides=overrides_for(recipe, tp),
         **more,
     )[-1]
 

@@ -7,7 +7,7 @@ import reloom
 from examples.serve_while_training import on_a_cpu
 from tests.files import assert_same_tensors, tensors_in
 from tests.frameworks.bridge.judge import bridge_calls
-from tests.frameworks.bridge.test_families import eager, error, release_for
+from tests.frameworks.bridge.test_families import eager, error, overrides_for, release_for
 from tests.frameworks.bridge.test_judge import TOLERANCE
 from tests.models import BRIDGE_RECIPES, inputs_for, loaded, token_ids
 
@@ -28,13 +28,17 @@ def on_ranks(function, recipe, source, world_size, **arguments):
     )
 
 
-@pytest.mark.parametrize("recipe", [recipe for recipe in BRIDGE_RECIPES if "-" not in recipe])
+@pytest.mark.parametrize("recipe", [*(recipe for recipe in BRIDGE_RECIPES if "-" not in recipe), "t5-untied"])
 def test_a_filled_model_computes_the_same_and_streams_back(recipe, hf_folder):
     model = eager(source := hf_folder(recipe))
-    inputs = inputs_for(model.config)
-    results = on_ranks("refilled", recipe, source, 2, inputs=inputs, lenient=True, overrides=TP2)
+    tp = 1 if recipe == "deepseek_v4" else 2  # which Megatron builds at no other
+    arguments = {"inputs": inputs_for(model.config), "lenient": True, "overrides": overrides_for(recipe, tp)}
+    own = {"tie_word_embeddings": False} if recipe == "t5-untied" else {}  # transformers 5 saves it as true
+    results = on_ranks("refilled", recipe, source, tp, own=own, **arguments)
     assert error(recipe, results[-1][0], model) < TOLERANCE
     for _, streamed in results:
+        # Megatron has DeepSeek-V4's table of experts in int32.
+        streamed = {name: tensor.long() if "tid2eid" in name else tensor for name, tensor in streamed.items()}
         torch.testing.assert_close(streamed, dict(reloom.stream(source)), atol=2e-7, rtol=0)
 
 

@@ -37,6 +37,9 @@ def refusals(source, other):
     rank = torch.distributed.get_rank()
     messages = {"filling": message_of(lambda: reloom.load_into(chunks, other if rank else source))}
     reloom.load_into(chunks, source)
+    messages["tied"] = message_of(
+        lambda: reloom.stream(chunks, config=source, set={"tie_word_embeddings": True})
+    )
     messages["saving"] = message_of(lambda: reloom.convert(chunks, other, config=source))
 
     pairs = reloom.stream(chunks, config=source, bucket_size="10kB")

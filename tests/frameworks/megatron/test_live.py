@@ -93,6 +93,7 @@ def test_what_goes_wrong_on_one_rank_is_raised_on_all(hf_folder, tmp_path):
     assert [messages["abandoned"] for messages in results] == [1, len(tensors_in(folder))]
     for messages in results:
         assert "rope_theta is 77.0, but would become 5000.0" in messages["filling"]
+        assert "tied is False, but would become True" in messages["tied"]
         assert "--overwrite" in messages["saving"]
         assert "holds 1e+06, which is beyond the range of float16" in messages["overflow"]
         assert "model.layers.0.mlp.down_proj.weight holds NaN" in messages["nan"]

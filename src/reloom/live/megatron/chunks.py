@@ -11,16 +11,20 @@ from torch import distributed, nn
 from reloom.errors import ReloomError
 from reloom.families.settings import Settings
 from reloom.layouts.megatron.gathering import Rank, gather
+from reloom.layouts.megatron.plain_form import in_plain_form
 from reloom.layouts.megatron.reading import model_from
+from reloom.layouts.megatron.settings import structure_of
 from reloom.layouts.megatron.sharding import Ranks
 from reloom.live.holding import Live, Parameter, plain
 from reloom.live.megatron.adapters import Scales, adapters_in, merged
 from reloom.live.megatron.arguments import live_args
 from reloom.live.megatron.wide_norms import with_whole_norms
 from reloom.live.world import World
+from reloom.model.differences import describe_losses, differences
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.roles import Kind
+from reloom.model.structure import Structure
 from reloom.tensor.lazy import Tensor
 
 # The groups of Megatron's in which the ranks hold one whole copy of the experts, and of all else.
@@ -131,4 +135,21 @@ class MegatronPart(Live):
             )
         whole = with_whole_norms(merged(states, scales, ledger), args, self.ranks.tp)
         ledger.add(gather(whole, self.ranks, args.get("num_experts") or 0).tensors)
-        return model_from(args, settings, ledger, self.ranks)
+        model = model_from(args, settings, ledger, self.ranks)
+        self._require_same(model.described("a live Megatron model"))
+        return model
+
+    def structure(self, vocab_size: int) -> Structure:
+        """What the model's own settings say, which is all but its heads."""
+        return structure_of(in_plain_form(self.args(), Ledger()), self.kind, vocab_size)
+
+    def _require_same(self, read: Structure) -> None:
+        """A stream compares no values, so nothing else would show that a config ties two different matrices."""
+        told_by_tensors = {
+            name: read[name] for name in ("parts", "labels", "token_types", "prediction_layers")
+        }
+        if losses := differences(self.structure(read["vocab_size"]).changed(**told_by_tensors), read):
+            raise ReloomError(
+                f"config= describes another model than the live one:{describe_losses(losses)}\n"
+                "Give the live model's own values with set=."
+            )

@@ -9,8 +9,7 @@ from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.gathering import Rank
 from reloom.layouts.megatron.names import INNER_LAYER, NEWER_INNER_LAYER
 from reloom.layouts.megatron.placement import Placement
-from reloom.layouts.megatron.plain_form import in_plain_form
-from reloom.layouts.megatron.settings import has_centred_norms, structure_of
+from reloom.layouts.megatron.settings import has_centred_norms
 from reloom.layouts.megatron.sharding import Sharding
 from reloom.live.copying import Filling, copy_into, fitted
 from reloom.live.holding import taken_stock
@@ -18,7 +17,6 @@ from reloom.live.megatron.adapters import ADAPTER
 from reloom.live.megatron.chunks import MegatronPart
 from reloom.live.megatron.wide_norms import with_cut_norms
 from reloom.model.differences import describe_losses, differences
-from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales, recentred
 from reloom.model.roles import VOCABULARY_ROLES
@@ -56,9 +54,10 @@ def fill(part: MegatronPart, open_it: Callable[[], Source]) -> tuple[Filling, li
 
 
 def _layers(part: MegatronPart) -> tuple[int, ...]:
-    """Of each stage, in the model's order."""
+    """Of each stage, in the model's order. T5 has one stage, and its encoder stands for it."""
     own = {
-        (number, part.stage): len(getattr(text, part.kind).layers) for number, text in enumerate(part.texts)
+        (number, part.stage): len((getattr(text, "encoder", None) or text.decoder).layers)
+        for number, text in enumerate(part.texts)
     }
     layers = {stage: count for counts in part.world.from_every_rank(own) for stage, count in counts.items()}
     return tuple(layers[stage] for stage in sorted(layers))
@@ -80,10 +79,7 @@ def _placement(
 def _as_built(model: Model, part: MegatronPart) -> Structure:
     """The source's structure, with the live model's padding, and without prediction layers that it leaves out."""
     stored, rows = model.described("a live Megatron model"), part.texts[0].vocab_size
-    args = in_plain_form(part.args(), Ledger())
-    live = structure_of(args, part.kind, min(rows, stored["vocab_size"])).changed(
-        parts=frozenset(["lm_head"])
-    )
+    live = part.structure(min(rows, stored["vocab_size"])).changed(parts=frozenset(["lm_head"]))
     if part.kind == "encoder":  # its pooler and its second head are a choice of the run's
         parts = stored.parts if part.texts[0].add_binary_head else stored.parts & live.parts
         stored = stored.changed(parts=parts)

@@ -11,13 +11,13 @@ from tests.frameworks.bridge.harness import families, jobs
 from tests.frameworks.megatron.harness.forward import run_pipeline
 
 
-def refilled(source, **arguments):
+def refilled(source, own=None, **arguments):
     """The outputs of the model that Bridge builds, with reloom in the place of its loader; and what it streams."""
     streamed = {}
 
     def load(path, chunks, **options):
         reloom.load_into(chunks, source)
-        streamed.update(reloom.stream(chunks, config=source, bucket_size="20kB"))
+        streamed.update(reloom.stream(chunks, config=source, set=own, bucket_size="20kB"))
 
     checkpointing._load_model_weights_from_checkpoint = load
     return (jobs if "hf_config" in arguments else families).outputs(**arguments), streamed
