@@ -23,6 +23,10 @@ class StorageError(ReloomError):
     code = "storage"
 
 
+class ValuesInMotion(ReloomError):
+    """A plan that is kept for a live model must not depend on its values."""
+
+
 def some(names: Iterable[object], shown: int = 5) -> str:
     """The first few of `names` for a message, with a count of the rest."""
     listed = list(names)

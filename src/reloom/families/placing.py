@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from reloom.errors import ReloomError, some
+from reloom.errors import ReloomError, ValuesInMotion, some
 from reloom.families.family import Family
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import MAX_LABELS, Config
@@ -79,7 +79,12 @@ def with_stored_parts(structure: Structure, ledger: Ledger, schema: Schema) -> S
     if tied and output and not words:
         ledger.replace([output], {schema.spellings(WORDS)[0]: ledger.tensors[output]})
     elif tied and output and words:
-        tied = same_bits(ledger.tensors[output], ledger.tensors[words])
+        try:
+            tied = same_bits(ledger.tensors[output], ledger.tensors[words])
+        except ValuesInMotion:
+            if structure.tied:
+                raise
+            tied = False
         if tied:
             ledger.drop(output, f"a copy of {words}, to which it is tied")
         elif structure.kind != "encoder-decoder":

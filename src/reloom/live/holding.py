@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed, nn
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, ValuesInMotion
 from reloom.families.settings import Settings
 from reloom.live.world import World
 from reloom.model.ledger import Ledger
@@ -32,7 +32,7 @@ class Held:
 
     def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
         if (read := READER.get()) is None:
-            raise ReloomError(
+            raise ValuesInMotion(
                 f"Only the values of {self.name} could tell what the live model is, and they change from step to step. "
                 "Check config=. If the LM head is no longer the embedding, give set={'tie_word_embeddings': False}."
             )
