@@ -14,6 +14,7 @@ import reloom
 from reloom.kernels.fast_linear import ACTIVATIONS
 from reloom.kernels.native import launch, linears
 from reloom.kernels.native.library import Unsupported, instruction_sets, library_for
+from reloom.kernels.native.operands import ADD_PAIRS
 from tests.fusion.tiny import LAYERS, assert_same, needs_kernels, pair, run, text
 
 pytestmark = needs_kernels
@@ -36,6 +37,7 @@ SIZES = [
     (1, 4, 30),
     (6, 12, 7),
     (17, 130, 25),
+    (28, 36, 26),
     (33, 800, 13),
     (64, 38, 97),
     (150, 3204, 9),
@@ -62,10 +64,18 @@ def test_products(library, dtype, precision, bound):
 
 def test_int8_is_exact_on_values_that_it_can_hold(library):
     x, weight = (torch.randint(-127, 128, size).float() for size in ((21, 300), (11, 300)))
-    x[:, ::128], x[:, 1::128], weight[:, 0] = 127, -127, 127
-    x[0, 2:], weight[0], weight[1] = 127, 127, -127  # the pairs that would saturate 16 bits
+    x[:, ::128], x[:, 1::128], weight[:, ::128] = 127, -127, 127
+    x[0, 2:], weight[0], weight[1] = 127, 127, -127  # the largest sums
     x[0, 1::128] = -127
+    if library.name in ADD_PAIRS:
+        weight[:, 1::2] *= weight[:, ::2] * weight[:, 1::2] < 0
     assert error(linears.linear(library, x, weight, None, "int8"), x.double() @ weight.double().T) < 1e-6
+
+
+def test_int8_does_not_saturate_on_large_neighbours(library):
+    x, weight = torch.ones(3, 256), torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
+    x[:, ::128] = -1
+    assert error(linears.linear(library, x, weight, None, "int8"), x.double() @ weight.double().T) < 1e-2
 
 
 @pytest.mark.parametrize("precision", [None, "bf16", "int8"])

@@ -73,7 +73,7 @@ _memories: "weakref.WeakKeyDictionary[LayerForward, dict[object, _Memory]]" = we
 
 def described(layers: Sequence["LayerForward"], operands: Operands) -> tuple[lowering.Layer, ...]:
     memories = _memories.setdefault(layers[0], {})
-    key = operands.dtype, operands.format, *[layer.block for layer in layers]
+    key = operands.dtype, operands.format, operands.adds_pairs, *[layer.block for layer in layers]
     memory = memories.get(key)
     if memory is None or not memory.holds(operands):
         memory = memories[key] = _Memory(layers, operands)

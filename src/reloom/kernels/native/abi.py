@@ -20,7 +20,7 @@ class Step(Structure):
         (c_int64, "kind source target width outputs heads key_heads format activation times plus centred"),
         (c_int64, "adjacent argument score_bias relative_keys relative_queries halved"),
         (c_double, "epsilon gain_offset scale"),
-        (c_void_p, "weight bias gain row_scales block_sums"),
+        (c_void_p, "weight bias gain block_scales block_sums"),
     )
 
 

@@ -20,6 +20,8 @@ from reloom.kernels.stamps import make_watchable, stamp_of
 Precision = Literal["bf16", "int8"]
 
 FORMATS = {torch.float32: abi.FLOAT32, torch.bfloat16: abi.BFLOAT16}
+# These add each two int8 products in 16 bits, which overflow unless the two weights are small together.
+ADD_PAIRS = ("avx2", "avx512")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -28,7 +30,7 @@ class Matrix(NamedTuple):
     outputs: int
     inputs: int
     address: int
-    row_scales: int = 0
+    block_scales: int = 0
     block_sums: int = 0
 
 
@@ -41,7 +43,8 @@ class Linear(NamedTuple):
         format, _, inputs, address, scales, sums = self.matrix
         address += first * 4 * -(-inputs >> format)
         if format == abi.INT8:
-            scales, sums = scales + first * 4, sums + first * 4 * -(-inputs // abi.INT8_BLOCK)
+            skipped = first * 4 * -(-inputs // abi.INT8_BLOCK)
+            scales, sums = scales + skipped, sums + skipped
         bias = self.bias and self.bias + first * (2 if self.halved else 4)
         return Linear(Matrix(format, count, inputs, address, scales, sums), bias, self.halved)
 
@@ -81,6 +84,7 @@ class Operands:
         self.dtype, self.halved, self.own_format = dtype, dtype is torch.bfloat16, FORMATS[dtype]
         formats = {None: self.own_format, "bf16": abi.BFLOAT16, "int8": abi.INT8}
         self.format = formats[rounds_to(library, precision)]
+        self.adds_pairs = self.format == abi.INT8 and library.name in ADD_PAIRS
         self.alive: list[object] = []
         self.copied: list[tuple[Tensor, object]] = []
 
@@ -94,7 +98,7 @@ class Operands:
             self.alive.append(weight.untyped_storage())
             matrix = Matrix(format, shape[0], shape[1], address_of(weight))
         else:
-            self.copied.append((weight, copy := _copy_of(weight, format, transposed)))
+            self.copied.append((weight, copy := _copy_of(weight, format, transposed, self.adds_pairs)))
             matrix = copy.matrix
         return Linear(matrix, self.vector(bias, matrix.outputs), self.halved)
 
@@ -140,16 +144,16 @@ def copied_bytes(weight: Tensor) -> int:
     return sum(tensor.nbytes for copy in copies for tensor in copy.memory)
 
 
-def _copy_of(weight: Tensor, format: int, transposed: bool) -> _Copy:
+def _copy_of(weight: Tensor, format: int, transposed: bool, adds_pairs: bool) -> _Copy:
     make_watchable(weight)
     stamp = stamp_of(weight)
     copies = _copies.setdefault(weight.untyped_storage(), {})
-    key = stamp[1], format, transposed
+    key = stamp[1], format, transposed, adds_pairs
     copy = copies.get(key)
     if copy is None or copy.stamp != stamp:
         values = weight.detach().mT if transposed else weight.detach()
         if format == abi.INT8:
-            memory = _quantised(values.flatten(0, -2))
+            memory = _quantised(values.flatten(0, -2), adds_pairs)
         else:
             memory = [_empty(values.shape, torch.bfloat16 if format == abi.BFLOAT16 else torch.float32)]
             memory[0].copy_(values)
@@ -164,12 +168,15 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(memory).view(dtype)
 
 
-def _quantised(weight: Tensor) -> list[Tensor]:
-    """Bytes in rows of whole words, each row's scale, and each row's sum in each block."""
+def _quantised(weight: Tensor, adds_pairs: bool) -> list[Tensor]:
+    """Bytes in rows of whole words, and each row's scale and sum in each block."""
     outputs, inputs = weight.shape
-    padded = F.pad(weight.float(), (0, -inputs % abi.INT8_BLOCK))
-    scales = padded.abs().amax(dim=1).div_(127).clamp_(min=1e-30)
-    rounded = (padded / scales[:, None]).round_()
+    blocks = F.pad(weight.float(), (0, -inputs % abi.INT8_BLOCK)).reshape(outputs, -1, abi.INT8_BLOCK)
+    largest = blocks.abs().amax(dim=2)
+    if adds_pairs:  # rounding adds at most 1 to a pair's 127, and 128 * 255 still fits
+        largest = largest.maximum((blocks[..., ::2] + blocks[..., 1::2]).abs_().amax(dim=2))
+    scales = largest.div_(127).clamp_(min=1e-30).contiguous()
+    rounded = (blocks / scales[..., None]).round_()
     values = _empty((outputs, inputs + -inputs % 4), torch.int8)
-    values.copy_(rounded[:, : values.shape[1]])
-    return [values, scales, rounded.reshape(outputs, -1, abi.INT8_BLOCK).sum(dim=2).contiguous()]
+    values.copy_(rounded.flatten(1)[:, : values.shape[1]])
+    return [values, scales, rounded.sum(dim=2).contiguous()]

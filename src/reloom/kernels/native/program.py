@@ -98,7 +98,7 @@ class Program:
             weight=matrix.address,
             bias=linear.bias,
             gain=gain,
-            row_scales=matrix.row_scales,
+            block_scales=matrix.block_scales,
             block_sums=matrix.block_sums,
         )
         return target

@@ -13,8 +13,8 @@ typedef struct {
     int64_t sum_row_step, sum_strip_step;
     int accumulates;    // adds to what `sums` holds
     int64_t lookahead;  // if not 0, the scalars this much further on are fetched from memory meanwhile
-    // For int8: each block's scale and offset, laid out as `vectors` are; and each row's sum in each block.
-    const float *ranges, *block_sums;
+    // For int8: each block's scale and offset, laid out as `vectors` are; and each row's scale and sum in each block.
+    const float *ranges, *block_scales, *block_sums;
     int64_t blocks;
 } Multiplication;
 
@@ -36,7 +36,7 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
 
     int64_t fold = format == FOLDED ? 4 : 1, block_depth = format == INT8 ? BLOCK_WORDS : RUN_WORDS;
     for (int64_t block = 0, k = 0; k < m->depth; block++) {
-        Floats sum[MOST_ROWS][TILE_STRIPS];
+        Floats sum[MOST_ROWS][MOST_STRIPS];
         FOR_TILE(r, s) sum[r][s] = splat(0);
         for (int64_t end = least(k + block_depth, m->depth); k < end;) {
             if (m->lookahead) {
@@ -44,7 +44,7 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
             }
             for (int64_t stop = m->lookahead ? least(k + LINE_WORDS / fold, end) : end; k < stop; k++) {
                 const uint32_t *vectors = (const uint32_t *)m->vectors + k * m->vector_depth_step;
-                Words x[TILE_STRIPS];
+                Words x[MOST_STRIPS];
                 UNROLLED for (int s = 0; s < strips; s++) x[s] = *(const Words *)(vectors + s * m->vector_strip_step);
                 FOR_TILE(r, s) {
                     const uint32_t *w = scalars[r] + k * m->scalar_depth_step;
@@ -62,8 +62,9 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
             Floats *total = (Floats *)(sums + r * m->sum_row_step + s * m->sum_strip_step), value = sum[r][s];
             if (format == INT8) {
                 const Floats *range = (const Floats *)(m->ranges + s * m->vector_strip_step) + 2 * block;
-                value = __builtin_convertvector((Ints)value, Floats) * range[0] +
-                        range[1] * m->block_sums[(first_row + r) * m->blocks + block];
+                int64_t own = (first_row + r) * m->blocks + block;
+                value = __builtin_convertvector((Ints)value, Floats) * range[0] + range[1] * m->block_sums[own];
+                value *= m->block_scales[own];
             }
             *total = m->accumulates || block ? *total + value : value;
         }
@@ -71,14 +72,16 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
 }
 
 INLINE void tiles(int format, int strips, const Multiplication *m) {
+    int rows = strips * 2 > TILE_STRIPS ? 6 : MOST_ROWS;
     // With few registers, the emulated dot products need some for themselves.
-    int rows = REGISTERS == 16 && (format == BFLOAT16 || format == INT8) ? 4 : strips * 2 > TILE_STRIPS ? 6 : MOST_ROWS;
+    if (REGISTERS == 16 && (format == BFLOAT16 || format == INT8)) rows = strips == 3 ? 3 : 4;
+    else if (REGISTERS == 16 && strips == 3) rows = 4;
     for (int64_t row = 0; row < m->rows; row += rows) tile(format, rows, strips, m, row);
 }
 
 INLINE void multiply(int format, const Multiplication *m) {
     if (m->strips == 1) tiles(format, 1, m);
     else if (m->strips == 2) tiles(format, 2, m);
-    else if (TILE_STRIPS > 2 && m->strips == 3) tiles(format, 3, m);
-    else if (TILE_STRIPS > 2) tiles(format, 4, m);
+    else if (m->strips == 3) tiles(format, 3, m);
+    else if (MOST_STRIPS > 3) tiles(format, 4, m);
 }

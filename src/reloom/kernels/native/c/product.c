@@ -4,12 +4,16 @@
 
 // A task is TASK_ROWS outputs for GROUP_STRIPS of tokens. DEPTH words of those tokens stay in the second cache
 // while the weights stream past, BAND_ROWS at a time.
-enum { TASK_ROWS = 192, BAND_ROWS = 24, GROUP_STRIPS = 128 / LANES, DEPTH = 768 };
+enum { TASK_ROWS = 192, BAND_ROWS = 24, GROUP_STRIPS = (LANES == 8 ? 64 : 128) / LANES, DEPTH = 768 };
+
+// A strip by itself is bound by loads, so an odd one joins a tile that has room for it.
+INLINE int64_t tiles_of(int64_t strips) {
+    return MOST_STRIPS > TILE_STRIPS && strips > 1 ? strips / TILE_STRIPS : pieces(strips, TILE_STRIPS);
+}
 
 INLINE void finish_as(int64_t activation, const Step *step, Floats *strip, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; row++) {
         Floats value = strip[step->target + row];
-        if (step->row_scales) value *= step->row_scales[row];
         if (step->bias) value += parameter(step, step->bias, row);
         value = activate(activation, value);
         if (step->gain) value *= parameter(step, step->gain, row);
@@ -30,7 +34,7 @@ INLINE void band(int format, const Worker *worker, const Step *step, int64_t fir
                  int64_t end_strip, int64_t k) {
     int64_t words = pieces(step->width, 1 << format), blocks = pieces(step->width, INT8_BLOCK);
     int64_t strip_step = worker->call->features * LANES, block = k / BLOCK_WORDS;
-    for (int64_t left = pieces(end_strip - strip, TILE_STRIPS); left; left--) {
+    for (int64_t left = tiles_of(end_strip - strip); left; left--) {
         Multiplication m = {
             .rows = end - first, .strips = pieces(end_strip - strip, left), .depth = least(DEPTH, words - k),
             .scalars = (const uint32_t *)step->weight + first * words + k,
@@ -42,6 +46,7 @@ INLINE void band(int format, const Worker *worker, const Step *step, int64_t fir
         };
         if (format == INT8) {
             m.ranges = (const float *)features(worker, strip, step->source + words + 2 * block);
+            m.block_scales = step->block_scales + first * blocks + block;
             m.block_sums = step->block_sums + first * blocks + block;
             m.blocks = blocks;
         }
@@ -58,7 +63,8 @@ int64_t product_scratch(const Call *call) { return call->features / 4 * MOST_FOL
 
 static int64_t folds_for(const Worker *worker, const Step *step) {
     int64_t folds = pieces(worker->tokens % LANES, FOLDED_TOKENS);
-    int64_t worthwhile = worker->strips == 1 ? MOST_FOLDS : 1;  // beside others, it reads the weights again
+    // Beside other strips it reads the weights again, which only AVX2's slower arithmetic makes up for.
+    int64_t worthwhile = worker->strips == 1 || LANES == 8 ? MOST_FOLDS : 1;
     return step->format == FLOAT32 && step->width % 4 == 0 && folds <= worthwhile ? folds : 0;
 }
 

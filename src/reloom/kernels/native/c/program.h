@@ -10,7 +10,7 @@ enum Kind { LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND };
 // A 32-bit word of a product's operand holds 1, 2 or 4 consecutive features.
 enum Format { FLOAT32, BFLOAT16, INT8 };
 enum Activation { IDENTITY, GELU, GELU_TANH, RELU, SILU, QUICK_GELU };
-enum { ABSENT = -1, INT8_BLOCK = 128 };  // this many features of a token share one int8 scale
+enum { ABSENT = -1, INT8_BLOCK = 128 };  // this many features of a token, or of a weight's row, share one int8 scale
 
 typedef struct {
     int64_t kind;
@@ -28,7 +28,7 @@ typedef struct {
     int64_t halved;       // `bias` and `gain` hold bfloat16
     double epsilon, gain_offset, scale;
     const void *weight, *bias, *gain;
-    const float *row_scales, *block_sums;  // of int8 weights: [outputs], and [outputs, blocks]
+    const float *block_scales, *block_sums;  // of int8 weights: each is [outputs, blocks]
 } Step;
 
 typedef struct {

@@ -5,20 +5,20 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-// A product keeps the sums of up to TILE_STRIPS strips in registers.
+// A product keeps the sums of TILE_STRIPS strips in registers, or at most of MOST_STRIPS.
 #if defined(__AVX512F__)
 #include <immintrin.h>
-enum { LANES = 16, TILE_STRIPS = 4, REGISTERS = 32 };
+enum { LANES = 16, TILE_STRIPS = 4, MOST_STRIPS = 4, REGISTERS = 32 };
 #define X86(name) _mm512_##name
 typedef __m512i Bits;
 #elif defined(__AVX2__)
 #include <immintrin.h>
-enum { LANES = 8, TILE_STRIPS = 2, REGISTERS = 16 };
+enum { LANES = 8, TILE_STRIPS = 2, MOST_STRIPS = 3, REGISTERS = 16 };
 #define X86(name) _mm256_##name
 typedef __m256i Bits;
 #else
 #include <arm_neon.h>
-enum { LANES = 4, TILE_STRIPS = 4, REGISTERS = 32 };
+enum { LANES = 4, TILE_STRIPS = 4, MOST_STRIPS = 4, REGISTERS = 32 };
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -82,16 +82,10 @@ INLINE Ints dot_int8(Ints sum, Words x, Words w) {
     return sum;
 }
 #elif defined(X86)
-enum { INT8_ZERO = 0 };
+enum { INT8_ZERO = 128 };
+// Each pair's sum must fit 16 bits, so ../operands.py keeps the sum of two neighbouring weights within +-128.
 INLINE Ints dot_int8(Ints sum, Words x, Words w) {
-    // One operand must be unsigned. Moving the weight's sign to the input keeps the pairs from saturating.
-#ifdef __AVX512F__
-    Bits signed_x = _mm512_mask_sub_epi8((Bits)x, _mm512_movepi8_mask((Bits)w), (Bits){0}, (Bits)x);
-#else
-    Bits signed_x = _mm256_sign_epi8((Bits)x, (Bits)w);
-#endif
-    Bits pairs = X86(maddubs_epi16)(X86(abs_epi8)((Bits)w), signed_x);
-    return sum + (Ints)X86(madd_epi16)(pairs, X86(set1_epi16)(1));
+    return sum + (Ints)X86(madd_epi16)(X86(maddubs_epi16)((Bits)x, (Bits)w), X86(set1_epi16)(1));
 }
 #else
 enum { INT8_ZERO = 0 };
