@@ -1,36 +1,84 @@
 """One linear layer, or one MLP for each expert, on the native kernels."""
 
 import functools
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from reloom.kernels import stamps
 from reloom.kernels.native import launch
 from reloom.kernels.native.library import Library, Unsupported
 from reloom.kernels.native.operands import Linear, Operands, Precision, is_plain
 from reloom.kernels.native.program import Program
+from reloom.kernels.private import address_of
 
 
-def linear(
-    library: Library,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    precision: Precision | None = None,
-    transposed: bool = False,
-) -> Tensor:
-    """`F.linear`, without gradients. The weight is `[in, out]` if `transposed`."""
-    check_input(x)
-    if weight.dim() != 2:
-        raise Unsupported("the weight is not a matrix")
-    operands = Operands(library, x.dtype, precision)
-    described = operands.linear(weight, bias, transposed)
-    *leading, width = x.shape
-    rows, outputs = x.reshape(-1, 1, width).float(), described.matrix.outputs
-    y = rows.new_empty(rows.shape[0], 1, outputs)
-    launch.run(library, _linear(described, width), _rows(rows.shape[0]), {"x": rows, "y": y})
-    return y.view(*leading, outputs).to(x.dtype)
+class NativeLinear:
+    """`F.linear`, without gradients. It keeps its program for as long as the weight and the bias stay as they are.
+
+    Describing them costs a step of generation a tenth of its time. Copies and pickles of it start empty.
+    """
+
+    _known: "_Known | None" = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NativeLinear, ()
+
+    def __call__(
+        self,
+        library: Library,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        precision: Precision | None = None,
+        transposed: bool = False,
+    ) -> Tensor:
+        """The weight is `[in, out]` if `transposed`."""
+        check_input(x)
+        shape, dtype, known = x.shape, x.dtype, self._known
+        facts = library.name, precision, transposed, dtype, shape[-1], _facts(weight), _facts(bias)
+        alive: list[object] = [each.untyped_storage() for each in (weight, bias) if each is not None]
+        if known is not None and known.copy is not None:
+            alive.append(copy := known.copy())
+            known = known if copy is not None and stamps.are_unchanged((weight,), known.epoch) else None
+        if known is None or known.facts != facts:
+            if weight.dim() != 2:
+                raise Unsupported("the weight is not a matrix")
+            epoch, operands = stamps.epoch(), Operands(library, dtype, precision)
+            described = operands.linear(weight, bias, transposed)
+            copied = weakref.ref(operands.copied[0][1]) if operands.copied else None
+            program = _linear(described, shape[-1])
+            known = self._known = _Known(facts, epoch, copied, program, described.matrix.outputs)
+        # A step of generation has the right form as it is, and each needless op would cost it a percent.
+        is_rows = dtype is torch.float32 and len(shape) == 3 and shape[1] == 1
+        rows = x if is_rows else x.reshape(-1, 1, shape[-1]).float()
+        y = rows.new_empty(count := rows.shape[0], 1, known.outputs)
+        launch.run(library, known.program, _rows(count), {"x": rows, "y": y})
+        return y if is_rows else y.view(*shape[:-1], known.outputs).to(dtype)
+
+
+class _Known(NamedTuple):
+    facts: object
+    epoch: int
+    copy: Callable[[], object] | None  # a weak reference, so that a copy is freed with its weight
+    program: Program
+    outputs: int
+
+
+def _facts(tensor: Tensor | None) -> object:
+    if tensor is None:
+        return None
+    if not is_plain(tensor):
+        raise Unsupported("the weights are not plain CPU tensors")
+    return address_of(tensor), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def linear(library: Library, *arguments: Any) -> Tensor:
+    """One call of a `NativeLinear`."""
+    return NativeLinear()(library, *arguments)
 
 
 def mlps(
