@@ -294,6 +294,14 @@ def test_compilers_see_the_stock_model():
     assert_same(run(exported, **text())[0], wanted)
 
 
+def test_a_model_that_is_its_own_stack_can_be_exported():
+    stock, fused = pair("vit", num_hidden_layers=1)
+    image = torch.randn(1, stock.config.num_channels, stock.config.image_size, stock.config.image_size)
+    with torch.no_grad():
+        exported = torch.export.export(fused, (image,)).module()
+    assert_same(run(exported, image)[0], run(stock, image)[0])
+
+
 @pytest.mark.skipif(not HAS_ONEDNN, reason="nothing is packed without oneDNN")
 def test_one_copy_of_the_linear_weights_at_most(monkeypatch):
     monkeypatch.setenv("RELOOM_KERNELS", "torch")

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -30,6 +31,11 @@ class Override:
         """Lets `inspect.signature` see the stock arguments, which `generate` and `Trainer` look for."""
         bound: Callable[..., Any] = type(self.module).forward.__get__(self.module)
         return bound
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads this from the outermost `forward`."""
+        return self.__wrapped__.__code__
 
     def install(self) -> None:
         vars(self.module)["forward"] = self

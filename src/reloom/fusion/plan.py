@@ -12,6 +12,7 @@ from reloom.fusion.override import Override, has_foreign_forward
 from reloom.fusion.probe import check_against_stock
 from reloom.fusion.sdpa import sdpa_attention
 from reloom.fusion.shapes import Shape, for_config
+from reloom.fusion.shortcut import ShortcutForward
 from reloom.fusion.stack import LayerForward, StackForward, layers_of
 from reloom.fusion.table import Row, row_of
 from reloom.fusion.unlisted import guess_row
@@ -82,6 +83,8 @@ class Plan:
                 f"cannot fuse this {type(module).__name__}: a {config.model_type!r} model keeps its layers"
                 f" in a {some(row.stacks)}, and it has none"
             )
+        if self._stacks > stacks_before and ShortcutForward.suits(module):
+            self.overrides[self._names[module]] = ShortcutForward(module)
 
     def _visit_inside(self, module: nn.Module, scope: _Scope | None) -> None:
         name = self._names[module]
