@@ -4,7 +4,7 @@
 
 // A task is TASK_ROWS outputs for GROUP_STRIPS of tokens. DEPTH words of those tokens stay in the second cache
 // while the weights stream past, BAND_ROWS at a time.
-enum { TASK_ROWS = 192, BAND_ROWS = 24, GROUP_STRIPS = (LANES == 8 ? 64 : 128) / LANES, DEPTH = 768 };
+enum { TASK_ROWS = 192, BAND_ROWS = 24, GROUP_STRIPS = 128 / LANES, DEPTH = 768 };
 
 // A strip by itself is bound by loads, so an odd one joins a tile that has room for it.
 INLINE int64_t tiles_of(int64_t strips) {
@@ -104,7 +104,9 @@ static void folded_band(const Worker *worker, const Step *step, int64_t first, i
 void step_product(Worker *worker, const Step *step) {
     int64_t folds = folds_for(worker, step), strips = worker->strips - (folds > 0);
     if (folds) fold(worker, step, folds);
-    int64_t groups = most(pieces(strips, GROUP_STRIPS), 1), words = pieces(step->width, 1 << step->format);
+    // CPUs with only AVX2 have a small second cache. One group is left whole, so that the weights are read once.
+    int64_t group_strips = LANES == 8 && strips > GROUP_STRIPS ? GROUP_STRIPS / 2 : GROUP_STRIPS;
+    int64_t groups = most(pieces(strips, group_strips), 1), words = pieces(step->width, 1 << step->format);
     int64_t rows = groups * step->outputs >= 4 * TASK_ROWS * worker->threads ? TASK_ROWS : BAND_ROWS;
     int64_t row_tasks = pieces(step->outputs, rows), tiles = pieces(strips, TILE_STRIPS);
     FOR_TASKS(task, worker, groups * row_tasks) {
