@@ -1,13 +1,12 @@
 """`reloom.convert`, which takes a stored checkpoint or a model in memory. Only the second needs torch."""
 
-import os
+import sys
 from typing import Any, Literal, overload
 
 from reloom.pipeline import convert as stored
 from reloom.pipeline.report import Report
 from reloom.pipeline.runs import Iterations
 from reloom.pipeline.source import PathLike
-from reloom.storage.location import Location
 
 
 @overload
@@ -41,8 +40,9 @@ def convert(
 
     `src` may also be a live model, as for `stream`. Every rank then makes the call, and they write side by side.
     """
-    if isinstance(src, str | os.PathLike | Location):
-        return stored.convert(src, dst, to, iterations=iterations, watch=watch, **keywords)  # type: ignore[arg-type]
+    torch = sys.modules.get("torch")  # without which there is no live model
+    if not (torch and isinstance(src, torch.nn.Module | list | tuple)):
+        return stored.convert(src, dst, to, iterations=iterations, watch=watch, **keywords)
     from reloom.live.saving import save
 
     return save(src, dst, to, iterations=iterations, watch=watch, **keywords)

@@ -43,9 +43,8 @@ class Integrity:
         """Verifies the checksums of the storages that `used` lie in. Bytes that the tally saw are not read again."""
         self.tally.close()
         self._source.require_unchanged()
-        on_threads = isinstance(
-            self._workers, Threads
-        )  # a cluster's driver has read no headers, and should not
+        # A cluster's driver has read no headers, and should not.
+        on_threads = isinstance(self._workers, Threads)
         self._run(self._of(used) if on_threads else self._checksums, self.tally)
 
     def _of(self, used: Iterable[Tensor]) -> list[Summed]:

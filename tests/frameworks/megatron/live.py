@@ -83,7 +83,7 @@ def _bytes_written_by(call):
     local.plan_jobs.__defaults__ = (20_000,)  # so that a tiny model has many jobs
     written = []
     job_blocks = jobs.Job.blocks
-    jobs.Job.blocks = lambda job, sums: written.append(job.size) or job_blocks(job, sums)
+    jobs.Job.blocks = lambda job, *more: written.append(job.size) or job_blocks(job, *more)
     call()
     return sum(written)
 
