@@ -16,13 +16,18 @@ def quantised(name: str, values: torch.Tensor, recipe: Recipe) -> dict[str, torc
     """The codes and the scales, under their names."""
     if recipe.forms:
         raise ReloomError("`stream` quantises to block FP8 and MXFP4 only. `convert` writes this scheme.")
-    fits = values.dim() == 2 if recipe.fp8 else values.dim() == 3 and values.shape[1] % GROUP == 0
+    is_fp8 = recipe.fp8 and name not in recipe.fp4
+    fits = values.dim() == (2 if recipe.fp8 else 3) and (is_fp8 or values.shape[1] % GROUP == 0)
     if not fits or not values.is_floating_point():
         raise ReloomError(
             f"{name} is {values.dtype} {list(values.shape)}, which this scheme has no form for."
         )
+    if name in recipe.fp4:
+        codes, exponents = _mxfp4(name, values)
+        scale = recipe.stored_name(name, SCALE)
+        return {name: codes.flatten(1).view(torch.int8), scale: exponents.view(torch.float8_e8m0fnu)}
     if recipe.fp8:
-        return dict(zip((name, name + SCALE), _fp8(name, values, recipe.fp8), strict=True))
+        return dict(zip((name, recipe.stored_name(name, SCALE)), _fp8(name, values, recipe.fp8), strict=True))
     blocks, scales = zip(*(_mxfp4(name, expert.T) for expert in values), strict=True)
     return {f"{name}_blocks": torch.stack(blocks), f"{name}_scales": torch.stack(scales)}
 

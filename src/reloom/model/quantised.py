@@ -1,5 +1,6 @@
 """FP8, MXFP4 and INT4 weights become ordinary ones; every other quantisation is refused."""
 
+from collections.abc import Container
 from typing import Any
 
 from reloom.errors import ReloomError, some
@@ -8,12 +9,23 @@ from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import Dequantised
-from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT8_E8M0, FLOAT8S, FLOATS
+from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT8_E8M0, FLOAT8S, FLOATS, SIGNED_BYTE
 from reloom.tensor.fp4 import GROUP, Mxfp4
 from reloom.tensor.lazy import Tensor, stack
 
 _SCALE = "_scale_inv"  # despite the name, weights are multiplied by it
 _FLOAT8S = frozenset(FLOAT8S)
+EXPERT_DTYPE = "expert_dtype"  # by which DeepSeek-V4's config says that its experts are FP4
+
+
+def sibling_scale(weight: str) -> str:
+    """DeepSeek-V4's name for the scales."""
+    return weight.removesuffix("weight") + "scale"
+
+
+def scale_of(weight: str, names: Container[str]) -> str | None:
+    spellings = [weight + _SCALE, *[sibling_scale(weight)] * weight.endswith(".weight")]
+    return next((name for name in spellings if name in names), None)
 
 
 def dequantise(ledger: Ledger, config: Config) -> dict[str, Any]:
@@ -27,17 +39,20 @@ def dequantise(ledger: Ledger, config: Config) -> dict[str, Any]:
     if is_mxfp4 and any(name.endswith("_proj_blocks") for name in ledger.tensors):
         _dequantise_mxfp4(ledger)
         quantisation = None
+    if isinstance(quantisation, dict) and quantisation.get("quant_method") == "fp8":
+        _dequantise_fp4_experts(ledger)
+        plain.pop(EXPERT_DTYPE, None)
     weights = [name for name, tensor in ledger.tensors.items() if tensor.dtype in _FLOAT8S]
-    weights = [name for name in weights if not name.endswith(_SCALE)]
+    weights = [name for name in weights if not name.endswith((_SCALE, ".scale"))]
     if quantisation is None and not weights:
         return plain
     block = _block_size(quantisation, weights)
     for name in weights:
-        if name + _SCALE not in ledger:
+        if not (scale := scale_of(name, ledger.tensors)):
             raise ReloomError(f"{name} is FP8, but its scales, {name}{_SCALE}, are missing.")
-        product = _product(name, ledger.tensors[name], ledger.tensors[name + _SCALE], block)
-        ledger.replace([name, name + _SCALE], {name: product})
-    if unused := [name for name in ledger.tensors if name.endswith(_SCALE)]:
+        product = _product(name, ledger.tensors[name], ledger.tensors[scale], block)
+        ledger.replace([name, scale], {name: product})
+    if unused := [n for n, t in ledger.tensors.items() if n.endswith(_SCALE) or t.dtype in _FLOAT8S]:
         raise ReloomError(f"These scales belong to no FP8 weight: {some(unused)}.")
     if weights:
         ledger.changes.append(
@@ -75,7 +90,7 @@ def _product(name: str, codes: Tensor, scales: Tensor, block: Shape) -> Tensor:
     )
     if len(codes.shape) not in (2, 3) or scales.shape != grid or scales.dtype not in (*FLOATS, FLOAT8_E8M0):
         raise ReloomError(
-            f"{name}{_SCALE} is {scales.dtype.name} {list(scales.shape)}, but blocks of {list(block)} in "
+            f"The scales of {name} are {scales.dtype.name} {list(scales.shape)}, but blocks of {list(block)} in "
             f"{list(codes.shape)} need floating-point scales of {list(grid)}."
         )
     if len(codes.shape) == 3:  # experts, fused
@@ -111,4 +126,26 @@ def _dequantise_mxfp4(ledger: Ledger) -> None:
     if names:
         ledger.changes.append(
             f"{len(names):,} MXFP4 tensors dequantised to bfloat16, which holds their values exactly"
+        )
+
+
+def _dequantise_fp4_experts(ledger: Ledger) -> None:
+    """Beside its FP8, DeepSeek-V4 has MXFP4 in matrices of signed bytes."""
+    packed = [
+        n for n, tensor in ledger.tensors.items() if tensor.dtype == SIGNED_BYTE and n.endswith(".weight")
+    ]
+    for name in packed:
+        if not (scale := scale_of(name, ledger.tensors)):
+            raise ReloomError(f"{name} is int8, as packed FP4 is, but its scales are missing.")
+        codes, scales = ledger.tensors[name], ledger.tensors[scale]
+        rows, groups = scales.shape if len(scales.shape) == 2 else (0, 0)
+        if not codes.size or codes.shape != (rows, groups * GROUP // 2) or scales.dtype != FLOAT8_E8M0:
+            raise ReloomError(
+                f"{name} is int8 {list(codes.shape)} and its scales {scales.dtype.name} {list(scales.shape)}, "
+                f"but packed FP4 has one float8_e8m0fnu for every {GROUP // 2} bytes of a row."
+            )
+        ledger.replace([name, scale], {name: Mxfp4((rows, groups * GROUP), BFLOAT16, codes, scales, name)})
+    if packed:
+        ledger.changes.append(
+            f"{len(packed):,} FP4 weights dequantised to bfloat16, which holds their values exactly"
         )

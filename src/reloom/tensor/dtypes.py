@@ -19,6 +19,7 @@ FLOAT8_E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT8_E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
 FLOAT8_E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 BYTE: DType = np.dtype(np.uint8)
+SIGNED_BYTE: DType = np.dtype(np.int8)
 
 FLOATS = (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)
 FLOAT8S = (FLOAT8_E4M3, FLOAT8_E5M2, FLOAT8_E8M0)

@@ -42,7 +42,7 @@ class Mxfp4(Tensor):
         (rows, columns), step = self.shape, max(1, _STEP // self.codes.shape[1])
         for top in range(0, rows, 16 * step):
             codes, scales = (
-                t.narrow(0, top, min(rows, top + 16 * step)).read() for t in (self.codes, self.scales)
+                bits(t.narrow(0, top, min(rows, top + 16 * step)).read()) for t in (self.codes, self.scales)
             )
             for row in range(0, len(codes), step):
                 values = self._values(codes[row : row + step], scales[row : row + step])

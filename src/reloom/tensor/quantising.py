@@ -174,7 +174,7 @@ class Fp4Scales(FromWeights):
         needed = self._needed()
         for top in range(0, len(out), step := max(1, _BAND // needed.shape[1])):
             values = needed.narrow(0, top, min(top + step, len(out))).read()
-            out[top : top + step] = _exponents(values, self.name)
+            bits(out)[top : top + step] = _exponents(values, self.name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,7 +205,7 @@ class Fp4Codes(FromWeights):
             lost = (np.array(MAGNITUDES, FLOAT32).take(codes & 7, mode="clip") - np.abs(scaled)) / factors
             error += float(np.vdot(lost, lost))
             pairs = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(len(part), *out.shape[1:-1], -1)
-            out[row : row + step] = pairs[..., skip : skip + out.shape[-1]]
+            bits(out)[row : row + step] = pairs[..., skip : skip + out.shape[-1]]
         self._note(error, length)
 
 

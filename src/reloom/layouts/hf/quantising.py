@@ -12,7 +12,7 @@ from reloom.model.config import Config
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
 from reloom.tensor.computed import Dequantised, cast
-from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT8_E4M3, FLOAT32, FLOATS
+from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT8_E4M3, FLOAT8_E8M0, FLOAT32, FLOATS, SIGNED_BYTE
 from reloom.tensor.fp4 import GROUP, Mxfp4
 from reloom.tensor.grouped import LARGEST_INT4, GroupCodes, GroupScales, WholeScale
 from reloom.tensor.lazy import Tensor, stack
@@ -55,12 +55,16 @@ def quantised(tensors: Mapping[str, Tensor], recipe: Recipe, remarks: Remarks) -
             )
         if form:
             results[name] = _in_form(name, tensor, form)
+        elif name in recipe.fp4:
+            results[name] = _fp4(name, tensor)
         else:
             results[name] = _fp8(name, tensor, recipe.fp8) if recipe.fp8 else _mxfp4(name, tensor)
     sampled = recipe.names[:: len(results) // (_SAMPLED_TENSORS + 1) + 1]
     error, worst = max((_error(tensors[name], results[name].values), name) for name in sampled)
     kinds = {"INT4" if form.is_int4 else "FP8" for form in recipe.forms.values()}
-    method = " and ".join(sorted(kinds)) or ("FP8" if recipe.fp8 else "MXFP4")
+    method = " and ".join(sorted(kinds)) or (
+        "FP8 and FP4" if recipe.fp4 else "FP8" if recipe.fp8 else "MXFP4"
+    )
     done = f"{len(results):,} tensors quantised to {method}, with a worst"
     remarks.changes.append(line := f"{done} sampled relative error of {error:.1%}, in {worst}")
 
@@ -76,7 +80,9 @@ def quantised(tensors: Mapping[str, Tensor], recipe: Recipe, remarks: Remarks) -
     remarks.rewordings[line] = over_all_values
     block = recipe.fp8.block if recipe.fp8 else ()
     if ragged := [
-        n for n in results if any(a > b and a % b for a, b in zip(tensors[n].shape, block, strict=False))
+        n
+        for n in results
+        if n not in recipe.fp4 and any(a > b and a % b for a, b in zip(tensors[n].shape, block, strict=False))
     ]:
         remarks.warnings.append(
             f"{some(ragged, 2)} end in a short block, as some of DeepSeek-V3's weights do. Where transformers "
@@ -113,7 +119,8 @@ def _is_in(scheme: Fp8Scheme, tensor: Dequantised) -> bool:
         tensor.shape,
         FLOAT8_E4M3,
     )
-    return is_same and not scheme.powers_of_two and scheme.scale_dtype in (tensor.scales.dtype, FLOAT32)
+    has_fitting_scales = not scheme.powers_of_two or tensor.scales.dtype == FLOAT8_E8M0
+    return is_same and has_fitting_scales and scheme.scale_dtype in (tensor.scales.dtype, FLOAT32)
 
 
 def _in_form(name: str, tensor: Tensor, form: Form) -> Quantised:
@@ -154,11 +161,25 @@ def _in_form(name: str, tensor: Tensor, form: Form) -> Quantised:
     return Quantised(stored, kind(tensor.shape, BFLOAT16, codes, scales, block, name), measured)
 
 
+def _groups(name: str, columns: int) -> int:
+    if columns % GROUP:
+        raise ReloomError(f"{name} has {columns:,} inputs, but MXFP4 needs a multiple of {GROUP}.")
+    return columns // GROUP
+
+
+def _fp4(name: str, matrix: Tensor) -> Quantised:
+    rows, columns = matrix.shape
+    scales = Fp4Scales((rows, _groups(name, columns)), FLOAT8_E8M0, matrix, name, (0, 0))
+    codes = Fp4Codes((rows, columns // 2), SIGNED_BYTE, matrix, name, (0, 0))
+    measured = replace(codes, errors={})
+    return Quantised(
+        {"": measured, SCALE: scales}, Mxfp4(matrix.shape, BFLOAT16, codes, scales, name), [measured]
+    )
+
+
 def _mxfp4(name: str, experts: Tensor) -> Quantised:
     _, columns, rows = experts.shape
-    groups, spare = divmod(columns, GROUP)
-    if spare:
-        raise ReloomError(f"{name} has {columns:,} inputs, but MXFP4 needs a multiple of {GROUP}.")
+    groups = _groups(name, columns)
     blocks, scales, values = list[Tensor](), list[Tensor](), list[Tensor]()
     for matrix in (expert.transpose() for expert in experts.unstack()):
         blocks.append(Fp4Codes((rows, groups, GROUP // 2), BYTE, matrix, name, (0, 0, 0), errors={}))

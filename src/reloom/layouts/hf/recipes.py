@@ -11,10 +11,11 @@ from reloom.layouts.hf.reading import stored_tensors
 from reloom.model.compressed import decompress, is_compressed, stated_blocks
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
+from reloom.model.quantised import EXPERT_DTYPE, scale_of, sibling_scale
 from reloom.storage.location import Location
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import Dequantised
-from reloom.tensor.dtypes import FLOAT8_E4M3, FLOAT8_E5M2, FLOAT8_E8M0, FLOATS, DType
+from reloom.tensor.dtypes import FLOAT8_E4M3, FLOAT8_E5M2, FLOAT8_E8M0, FLOATS, SIGNED_BYTE, DType
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.quantising import Fp8Scheme
 
@@ -53,6 +54,18 @@ class Recipe:
     fp8: Fp8Scheme | None  # or else MXFP4, unless there are `forms`
     config: dict[str, Any]
     forms: Mapping[str, Form] = field(default_factory=dict)
+    fp4: frozenset[str] = (
+        frozenset()
+    )  # of the `names`, the experts that DeepSeek-V4 has in FP4 beside its FP8
+    has_sibling_scales: bool = False
+
+    def stored_name(self, name: str, ending: str) -> str:
+        return sibling_scale(name) if self.has_sibling_scales and ending == SCALE else name + ending
+
+    def described(self, config: Config) -> dict[str, Any]:
+        """`config`, for the quantised model."""
+        plain = {key: value for key, value in config.items() if key != EXPERT_DTYPE}
+        return plain | {"quantization_config": self.config} | ({EXPERT_DTYPE: "fp4"} if self.fp4 else {})
 
 
 def usual_recipe(method: str, tensors: Mapping[str, Tensor], config: Config) -> Recipe:
@@ -69,7 +82,7 @@ def usual_recipe(method: str, tensors: Mapping[str, Tensor], config: Config) -> 
         raise ReloomError(
             f"--quantize fp8 needs experts stored one by one, and {stacks[0]} is a stack.{advice}"
         )
-    if "vision_config" in config or "audio_config" in config:
+    if "vision_config" in config or "audio_config" in config or model_type == "deepseek_v4":
         raise ReloomError(
             f"reloom does not know which tensors of a {model_type} are usually FP8. Use --like MODEL."
         )
@@ -94,7 +107,7 @@ def recipe_like(model: Location, tensors: Mapping[str, Tensor]) -> Recipe:
         return _compressed_like(model, config, tensors)
     match config:
         case {"quant_method": "mxfp4"}:
-            block, ending = None, "_blocks"
+            block = None
         case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
             0 < min(rows, columns) <= max(rows, columns) <= _LARGEST_BLOCK
         ):
@@ -102,7 +115,7 @@ def recipe_like(model: Location, tensors: Mapping[str, Tensor]) -> Recipe:
                 raise ReloomError(
                     f"--like {model} has static scales for activations, which need calibration data."
                 )
-            block, ending = (rows, columns), SCALE
+            block = rows, columns
         case _:
             method = config.get("quant_method") if isinstance(config, dict) else None
             found = f"is quantised with {method!s:.40}" if method else "is not quantised"
@@ -110,18 +123,33 @@ def recipe_like(model: Location, tensors: Mapping[str, Tensor]) -> Recipe:
                 f"--like {model} {found}. reloom writes FP8, MXFP4 and compressed-tensors' INT4 only."
             )
     theirs = stored_tensors(model)
-    names = [name for name in tensors if name + ending in theirs]
+    if block is not None:
+        return _block_fp8_like(model, config, block, theirs, tensors)
+    names = [name for name in tensors if f"{name}_blocks" in theirs]
     _require_same_kind(model, tensors, {*theirs, *names})
-    if block is None or not names:
-        return Recipe(names, None, config)
-    if odd := [name for name in names if name not in theirs or theirs[name].dtype != FLOAT8_E4M3]:
+    return Recipe(names, None, config)
+
+
+def _block_fp8_like(
+    model: Location,
+    config: dict[str, Any],
+    block: Shape,
+    theirs: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor],
+) -> Recipe:
+    scales = {name: scale for name in tensors if (scale := scale_of(name, theirs)) and scale not in tensors}
+    _require_same_kind(model, tensors, {*theirs, *scales})
+    codes = {name: theirs[name].dtype if name in theirs else None for name in scales}
+    fp4 = frozenset(n for n in scales if (codes[n], theirs[scales[n]].dtype) == (SIGNED_BYTE, FLOAT8_E8M0))
+    fp8 = [name for name in scales if name not in fp4]
+    if odd := [name for name in fp8 if codes[name] != FLOAT8_E4M3]:
         raise ReloomError(f"--like {model} has scales for {some(odd)}, but no weights in float8_e4m3fn.")
-    dtype = theirs[names[0] + SCALE].dtype
+    dtype = theirs[scales[fp8[0]]].dtype if fp8 else FLOAT8_E8M0
     if dtype not in (*FLOATS, FLOAT8_E8M0):
         raise ReloomError(f"--like {model} has scales in {dtype.name}, which reloom does not write.")
-    return Recipe(
-        names, Fp8Scheme(block, dtype, dtype == FLOAT8_E8M0 or config.get("scale_fmt") == "ue8m0"), config
-    )
+    scheme = Fp8Scheme(block, dtype, dtype == FLOAT8_E8M0 or config.get("scale_fmt") == "ue8m0")
+    has_siblings = not any(scale.endswith(SCALE) for scale in scales.values())
+    return Recipe(list(scales), scheme, config, fp4=fp4, has_sibling_scales=has_siblings)
 
 
 def _require_same_kind(model: Location, tensors: Mapping[str, Tensor], theirs: Collection[str]) -> None:

@@ -41,9 +41,9 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             model, tensors | {name: result.values for name, result in results.items()}, config
         )
         pieces = {name: results[name].stored if name in results else {"": t} for name, t in tensors.items()}
-        tensors = {name + ending: t for name in pieces for ending, t in pieces[name].items()}
-        roles = {name + ending: roles[name] for name in pieces for ending in pieces[name]}
-        config["quantization_config"] = recipe.config
+        tensors = {recipe.stored_name(name, end): t for name in pieces for end, t in pieces[name].items()}
+        roles = {recipe.stored_name(name, end): roles[name] for name in pieces for end in pieces[name]}
+        config = recipe.described(config)
     parts = partial(safetensors_parts, metadata={"format": "pt"})
     files = shard_files("model.safetensors", tensors, options.max_shard_size, parts)
     if model.training:
