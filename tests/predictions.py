@@ -13,6 +13,7 @@ _COUNT = {"num_nextn_predict_layers": 1}
 # it has beside those; and its keys in the config.
 _FORMS = {
     "qwen3_5_moe": ("mtp.layers.0.", 3, 3, *_QWEN, {"mtp_num_hidden_layers": 1}),
+    "qwen3_5_text": ("mtp.layers.0.", 3, 3, *_QWEN, {"mtp_num_hidden_layers": 1}),
     "exaone_moe": ("mtp.layers.0.", 3, 0, *_QWEN, _COUNT),
     "mimo": (
         *("model.mtp_layers.0.", 3, 3, "model.mtp_layers.0."),
@@ -26,6 +27,8 @@ _FORMS = {
 
 def with_prediction_layer(folder):
     model_type, generator = config_of(folder)["model_type"], torch.Generator().manual_seed(3)
+    if model_type == "nemotron_h":
+        return _with_two_single_blocks(folder, generator)
     prefix, attention, feed, outer, norms, projection, keys = _FORMS[model_type]
     with editing_tensors(folder) as tensors:
         shapes = {
@@ -50,4 +53,19 @@ def with_prediction_layer(folder):
             tensors[name] = torch.randn(shape, generator=generator) * 0.2
     with editing_json(folder / "config.json") as config:
         config.get("text_config", config).update(keys)
+    return folder
+
+
+def _with_two_single_blocks(folder, generator):
+    """For a model whose third layer is attention, and whose second is a feed-forward block."""
+    with editing_tensors(folder) as tensors:
+        shapes = {f"0.{name}norm.weight": (24,) for name in "eh"} | {"1.final_layernorm.weight": (24,)}
+        shapes["0.eh_proj.weight"] = (24, 48)
+        for own, model in (("0.", "backbone.layers.2."), ("1.", "backbone.layers.1.")):
+            shapes |= {name.replace(model, own): t.shape for name, t in tensors.items() if model in name}
+        for name, shape in sorted(shapes.items()):
+            tensors[f"mtp.layers.{name}"] = torch.randn(shape, generator=generator) * 0.2
+    with editing_json(folder / "config.json") as config:
+        feed = "moe" if "1.mixer.gate.weight" in shapes else "mlp"
+        config.update(_COUNT, mtp_layers_block_type=["attention", feed])
     return folder

@@ -278,6 +278,31 @@ def test_a_prediction_layer_of_another_form_comes_back(recipe, hf_folder):
     )
 
 
+@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("recipe", ["nemotron_h", "nemotron_h-latent"])
+def test_nemotrons_prediction_layer_is_two_single_blocks(recipe, to, hf_folder, tmp_path):
+    source = with_prediction_layer(hf_folder(recipe))
+    flags = reloom.convert(source, tmp_path / "run", to, tp=2, pp=2).load_flags
+    assert ("M-|*M/*-" if recipe == "nemotron_h" else "ME|*E/*E") in flags
+    assert_holds(tmp_path / "run", source)
+    reloom.convert(tmp_path / "run", tmp_path / "without", drop=["mtp.*"])
+    assert config_of(tmp_path / "without")["num_nextn_predict_layers"] == 0
+
+
+@pytest.mark.parametrize("kinds", [["mamba", "moe"], ["attention", "mlp"], ["attention", "moe", "moe"]])
+def test_another_prediction_layer_of_nemotron_is_refused(kinds, hf_folder):
+    source = with_prediction_layer(hf_folder("nemotron_h-experts"))
+    with pytest.raises(reloom.ReloomError, match="mtp_layers_block_type is"):
+        written(source, "megatron", set={"mtp_layers_block_type": kinds})
+
+
+@pytest.mark.parametrize("most", [float("inf"), 1e308, {"__float__": "Infinity"}, "Infinity", 1e3])
+def test_mambas_step_has_no_limit_however_infinity_is_spelt(most, hf_folder):
+    with editing_json((source := hf_folder("nemotron_h")) / "config.json") as config:
+        config["time_step_limit"] = [0.0, most]
+    assert bool(reloom.open(source).structure.other) == (most == 1e3)
+
+
 def test_mimos_projection_takes_the_embedding_first_in_megatron(hf_folder):
     source = with_prediction_layer(hf_folder("mimo"))
     hidden, embedding = tensors_in(source)["model.mtp_layers.0.input_proj.weight"].chunk(2, 1)

@@ -20,7 +20,7 @@ LATENT = {
 
 SWITCHES = """qk_l2_norm post_self_attn_layernorm post_mlp_layernorm use_grouped_gemm_for_dense_mlp
     dense_grouped_gemm use_mup enable_mhc_connections wide_residual dsa_fwd_use_dense_attn heterogeneous_block_specs
-    enable_gpt_oss export_qk_l2_norm mtp_use_repeated_layer mtp_hsm restore_modelopt_state
+    enable_gpt_oss export_qk_l2_norm mtp_hsm restore_modelopt_state
     moe_router_force_load_balancing moe_apply_probs_on_input export_moe_apply_probs_on_input moe_shortcut_connection
     moe_use_norm_before_up_proj moe_extended_tp apply_residual_connection_post_layernorm"""
 CHANGES = dict.fromkeys(SWITCHES.split(), True) | {
@@ -38,7 +38,6 @@ CHANGES = dict.fromkeys(SWITCHES.split(), True) | {
     "heterogeneous_layers_config_encoded_json": "{}",
     "spec": ["our_specs", "layer"],
     "yaml_cfg": "model.yaml",
-    "mtp_hybrid_override_pattern": "*E",
     "mtp_layer_spec": {"_target_": "our_specs.layer"},
     "gtp_weight_remat_size": 2,
     "transformations": {"real_quant_cfg": "fp8"},

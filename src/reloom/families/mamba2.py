@@ -1,12 +1,15 @@
 """What the families with Mamba-2 share, and the keys of those whose layers are single blocks."""
 
+from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
-from reloom.model.layering import single_blocks, symbols_of
+from reloom.model.layering import prediction_symbols, single_block_prediction, single_blocks, symbols_of
 from reloom.model.packing import Pack, Rule
+from reloom.model.schema import within
 from reloom.model.structure import Structure
+from reloom.model.tower import PREDICTIONS
 
 RULES = [
     Rule("in_proj", Pack("gate", "value", "write", "read", "step")),
@@ -26,16 +29,47 @@ _SYMBOLS = {
     "mlp": "-",
     "moe": "E",
 }
-NO_LIMIT = [(0, float("inf")), [0, float("inf")], [0, {"__float__": "Infinity"}]]
+_PREDICTION_PATTERN, _PREDICTION_LISTED = "mtp_hybrid_override_pattern", "mtp_layers_block_type"
+_PREDICTIONS = Key("num_nextn_predict_layers", "prediction_layers", default=0)
+_BEYOND_FLOAT32 = 3.5e38
+
+
+def _no_limit(key: str) -> Setting:
+    """JSON has no infinity, so each tool that saves a config spells it in its own way."""
+    usually = Usually(key)
+
+    def read(config: Config, fields: Fields) -> Fields:
+        match config.get(key):
+            case [0, {"__float__": "Infinity"} | "Infinity" | "inf"]:
+                return {}
+            case [0, int(most) | float(most)] if most >= _BEYOND_FLOAT32:
+                return {}
+        return usually.read(config, fields)
+
+    return Derived(usually.keys, read, usually.write)
+
+
+def prediction_in_two_layers(attention: list[Rule], feed: list[Rule]) -> list[Rule]:
+    """The names have room for one prediction layer, and so skip its number to take an expert's."""
+    joining = [Rule("enorm", "embedding_norm"), Rule("hnorm", "hidden_norm"), Rule("eh_proj", "projection")]
+    rules = [
+        *within("mtp.layers.0.", PREDICTIONS, [*within("", "prediction.", joining), *attention]),
+        *within("mtp.layers.1.", PREDICTIONS, [*feed, Rule("final_layernorm", "prediction.final_norm")]),
+    ]
+    return [replace(rule, name=rule.name.replace("{}", "{1}")) for rule in rules]
+
+
+def _symbols(listed: object, key: str) -> str:
+    if not isinstance(listed, list) or not all(str(kind) in _SYMBOLS for kind in listed):
+        raise ReloomError(f"The setting {key} must list {', '.join(_SYMBOLS)}.")
+    return "".join(_SYMBOLS[kind] for kind in listed)
 
 
 def _read_layers(config: Config, fields: Fields) -> Fields:
     listed = config.get(_LISTED) or config.get("layer_types")
     if listed is None:
         return single_blocks(setting(config, _PATTERN, str), _PATTERN)
-    if not isinstance(listed, list) or not all(str(kind) in _SYMBOLS for kind in listed):
-        raise ReloomError(f"The setting {_LISTED} must list {', '.join(_SYMBOLS)}.")
-    return single_blocks("".join(_SYMBOLS[kind] for kind in listed), _LISTED)
+    return single_blocks(_symbols(listed, _LISTED), _LISTED)
 
 
 def _write_layers(structure: Structure) -> dict[str, Any]:
@@ -44,7 +78,28 @@ def _write_layers(structure: Structure) -> dict[str, Any]:
     return {_PATTERN: pattern, "num_hidden_layers": len(pattern)}
 
 
-SINGLE_BLOCKS = Derived((_PATTERN, _LISTED, "layer_types", "num_hidden_layers"), _read_layers, _write_layers)
+def _read_prediction(config: Config, fields: Fields) -> Fields:
+    count = _PREDICTIONS.read(config, fields)
+    if not count["prediction_layers"]:
+        return count
+    listed = config.get(_PREDICTION_LISTED)
+    key, pattern = _PREDICTION_LISTED, _symbols(listed, _PREDICTION_LISTED) if listed else "*E"
+    if pattern == "*E":  # as in transformers, the older key yields only to a list that is not the default
+        key, pattern = _PREDICTION_PATTERN, setting(config, _PREDICTION_PATTERN, str, pattern)
+    return count | single_block_prediction(pattern, key, fields)
+
+
+def _write_prediction(structure: Structure) -> dict[str, Any]:
+    pattern = {_PREDICTION_PATTERN: prediction_symbols(structure.predicted("feed"))}
+    return _PREDICTIONS.write(structure) | (pattern if structure["prediction_layers"] else {})
+
+
+SINGLE_BLOCKS: list[Setting] = [
+    Derived((_PATTERN, _LISTED, "layer_types", "num_hidden_layers"), _read_layers, _write_layers),
+    Derived(
+        (*_PREDICTIONS.keys, _PREDICTION_PATTERN, _PREDICTION_LISTED), _read_prediction, _write_prediction
+    ),
+]
 NEMOTRON_KEYS: list[Setting] = [
     Key("mamba_num_heads", "mamba_heads", default=128),
     Key("mamba_head_dim", "mamba_head_size", default=64),
@@ -52,8 +107,8 @@ NEMOTRON_KEYS: list[Setting] = [
     Key("ssm_state_size", "mamba_state_size", default=128),
     Key("conv_kernel", "mamba_kernel", default=4, also="mamba_d_conv"),
     Usually("mamba_hidden_act", "silu"),
-    Usually("time_step_limit", *NO_LIMIT),
-    Usually("mamba_dt_limit", *NO_LIMIT),
+    _no_limit("time_step_limit"),
+    _no_limit("mamba_dt_limit"),
 ]
 
 
@@ -89,5 +144,5 @@ FALCON_KEYS: list[Setting] = [
     Usually("mamba_conv_bias", True),
     Usually("mamba_proj_bias", False),
     Usually("projectors_bias", False),
-    Usually("time_step_limit", *NO_LIMIT),
+    _no_limit("time_step_limit"),
 ]

@@ -60,6 +60,21 @@ def single_blocks(pattern: str, key: str) -> dict[str, Any]:
     return {"layers": len(pattern), "mixer": per_layer(mixers), "feed": per_layer(feeds)}
 
 
+def single_block_prediction(pattern: str, key: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings for a prediction layer that a config spells as single blocks, such as `*E`."""
+    feed = {"*E": Experts, "*-": Mlp}.get(pattern)
+    if not {Attention, feed} <= kinds_in(settings) - {None}:
+        raise ReloomError(
+            f"The setting {key} is {pattern!r:.80}. reloom maps a prediction layer of attention and then a "
+            "feed-forward block, both of kinds that the other layers have."
+        )
+    return {"prediction_mixer": Attention, "prediction_feed": feed}
+
+
+def prediction_symbols(feed: Any) -> str:
+    return symbols_of([Attention, None], [None, feed])
+
+
 def symbols_of(mixers: Iterable[Any], feeds: Iterable[Any]) -> str:
     """The inverse of `single_blocks`, with `?` for any other kind of layer."""
     symbols = {kinds: symbol for symbol, kinds in _SINGLE_BLOCKS.items()}

@@ -69,7 +69,7 @@ class Schema:
                 own = (prediction if group.counts_predictions else layer, group.slots[0].number)
                 numbers = tuple([number for number in own if number is not None])
                 roles = tuple([numbered + role for role in group.roles])
-                if group.counts_predictions and prediction and "{" not in group.rule.name:
+                if group.counts_predictions and prediction and "{}" not in group.rule.name:
                     homeless += roles  # the name has room for one prediction layer only
                 bindings.append(
                     Binding(group.rule, numbers, group.suffix, roles, group.slots, group.turns, layer)

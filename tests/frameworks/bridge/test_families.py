@@ -165,6 +165,14 @@ def test_a_prediction_layer_computes_what_it_does_in_bridges_own_import(recipe, 
     assert reloom.diff(tmp_path / "back", source).equal
 
 
+def test_nemotrons_prediction_layer_is_where_bridge_puts_it(hf_folder, tmp_path):
+    source = with_prediction_layer(hf_folder("nemotron_h-latent"))
+    reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=2)
+    assert reloom.diff(imported(source, "nemotron_h"), source).equal
+    model = eager(source)
+    assert error("nemotron_h", judged("nemotron_h", tmp_path / "out", model, tp=2), model) < TOLERANCE
+
+
 def test_bridges_value_head_takes_a_classifier(tmp_path):
     source = saved(tmp_path / "hf", "llama-tied", "LlamaForSequenceClassification", num_labels=3)
     reloom.convert(source, tmp_path / "out", "megatron", for_="bridge", tp=2)

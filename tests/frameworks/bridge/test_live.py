@@ -10,6 +10,7 @@ from tests.frameworks.bridge.judge import bridge_calls
 from tests.frameworks.bridge.test_families import eager, error, overrides_for, release_for
 from tests.frameworks.bridge.test_judge import TOLERANCE
 from tests.models import BRIDGE_RECIPES, inputs_for, loaded, token_ids
+from tests.predictions import with_prediction_layer
 
 TP2 = {"tensor_model_parallel_size": 2, "expert_tensor_parallel_size": 1}
 
@@ -42,11 +43,12 @@ def test_a_filled_model_computes_the_same_and_streams_back(recipe, hf_folder):
         torch.testing.assert_close(streamed, dict(reloom.stream(source)), atol=2e-7, rtol=0)
 
 
-def test_a_model_that_bridge_makes_a_hybrid_of(hf_folder):
-    model = eager(source := hf_folder("qwen3_5_text"))
+@pytest.mark.parametrize("recipe", ["qwen3_5_text", "nemotron_h-experts"])
+def test_a_hybrid_as_bridge_builds_it_with_its_prediction_layer(recipe, hf_folder):
+    model = eager(source := with_prediction_layer(hf_folder(recipe)))
     arguments = {"inputs": inputs_for(model.config), "lenient": True, "hf_config": source}
     arguments["overrides"] = TP2 | {"should_pad_vocab": True}
-    outputs, streamed = on_ranks("refilled", "qwen3_5_text", source, 2, **arguments)[-1]
+    outputs, streamed = on_ranks("refilled", recipe, source, 2, **arguments)[-1]
     assert error("as a hybrid", outputs, model) < TOLERANCE
     torch.testing.assert_close(streamed, dict(reloom.stream(source)), atol=2e-7, rtol=0)
 

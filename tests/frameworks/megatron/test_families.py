@@ -68,6 +68,21 @@ def test_what_megatron_saved_computes_the_same_in_transformers(model_type, form,
         assert (model(**INPUTS).logits - wanted).abs().max() < TOLERANCE
 
 
+@pytest.mark.parametrize("form", ["torch_dist", "torch"])
+def test_a_hybrids_repeated_prediction_layer_comes_back_as_one(form, tmp_path):
+    """As Nemotron 3 is trained."""
+    flags = f"{SAVED['nemotron_h']}/*E/*E --mtp-num-layers 2 --mtp-use-repeated-layer --ckpt-format {form}"
+    wanted = megatron_saves(tmp_path / "run", f"{flags} --tensor-model-parallel-size 2".split(), INPUTS)
+    report = reloom.convert(tmp_path / "run", tmp_path / "hf", set={"vocab_size": 128})
+    assert any("one prediction layer at 2 depths" in warning for warning in report.warnings)
+    with torch.no_grad():
+        assert (loaded(tmp_path / "hf")(**INPUTS).logits - wanted["logits"]).abs().max() < TOLERANCE
+    to = "megatron" if form == "torch" else "megatron-legacy"
+    flags = reloom.convert(tmp_path / "hf", tmp_path / "again", to, tp=2, pp=2).load_flags
+    got = megatron_outputs(tmp_path / "again", flags, INPUTS)
+    assert (got["mtp_logits"][..., :128] - wanted["mtp_logits"]).abs().max() < TOLERANCE
+
+
 def test_interleaved_experts_are_saved_in_their_usual_order(tmp_path):
     """Both runs hold the same rows in memory, where the second takes blocks of 4 for gate and up in turn.
 

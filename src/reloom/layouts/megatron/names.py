@@ -94,7 +94,7 @@ def schema(
     prefix = LANGUAGE_MODEL if provider.tower and not is_plain else ""
     if structure.kind == "encoder-decoder":
         return (Schema if is_plain else _TwoHeadsSchema)(*_two_stacks(tables_for(structure), naming))
-    rules = _rules(structure.kind, tables_for(structure), naming, is_split)
+    rules = _rules(structure.kind, tables_for(structure), naming, is_split or structure.has(Mamba2))
     if "sequence_head" in structure.parts and not is_plain:
         rules.append(Rule("output_layer", "sequence_head"))  # which every rank has whole
     if structure["streams"]:
@@ -110,16 +110,16 @@ def schema(
     return (_SplitSchema if is_split else Schema)(*within(prefix, "", rules), *provider.tower)
 
 
-def _rules(stack: str, tables: Sequence[Table], naming: Naming, is_split: bool = False) -> list[Rule]:
+def _rules(stack: str, tables: Sequence[Table], naming: Naming, is_hybrid: bool = False) -> list[Rule]:
     rules = [*ends(stack), *within("mtp.layers.{}.", PREDICTIONS, PREDICTION)]
     for table in tables:
         inner = (
             f"{NEWER_INNER_LAYER}layers.{issubclass(table.block, FeedForward):d}."
-            if is_split
+            if is_hybrid
             else INNER_LAYER
         )
         rules += within(f"{stack}.layers.{{}}.", LAYERS, table.rules(naming))
-        gathered = ["mtp.layers.{}" + inner.replace(NEWER_INNER_LAYER, INNER_LAYER)] * is_split
+        gathered = ["mtp.layers.{}" + inner.replace(NEWER_INNER_LAYER, INNER_LAYER)] * is_hybrid
         rules += within("mtp.layers.{}" + inner, PREDICTIONS, table.rules(naming), also=gathered)
     return rules
 
@@ -148,7 +148,7 @@ def cut_of(name: str) -> Cut | None:
 @cache
 def _cuts() -> dict[str, Cut]:
     rules = [rule for stack in ("decoder", "encoder") for rule in _rules(stack, TABLES, Naming())]
-    rules += Schema(*_rules("decoder", TABLES, Naming(), is_split=True)).renamed(_as_gathered).rules
+    rules += Schema(*_rules("decoder", TABLES, Naming(), is_hybrid=True)).renamed(_as_gathered).rules
     rules += within("mtp.layers.{}.", "", deepseek_v4.PREDICTION)
     rules.append(Rule(INNER_HEAD, "lm_head.output", cut=Cut.ROWS))
     rules += [rule for provider in BY_TOWER.values() for rule in provider.tower]

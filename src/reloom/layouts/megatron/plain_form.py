@@ -17,7 +17,7 @@ from reloom.layouts.megatron.providers import PROVIDER, provider_of
 from reloom.layouts.megatron.settings import structure_of
 from reloom.layouts.megatron.stacking import unstack
 from reloom.layouts.megatron.tables.experts import EXPERTS
-from reloom.layouts.megatron.tables.mamba2 import OLDER_PATTERN, PATTERN, pattern_in
+from reloom.layouts.megatron.tables.mamba2 import OLDER_PATTERN, PATTERN, PREDICTION_PATTERN, pattern_in
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 
@@ -35,7 +35,6 @@ _IN_PREDICTION = re.compile(rf"(?:{re.escape(INNER_LAYER)}|{re.escape(NEWER_INNE
 _INTERLEAVING = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 _NEW_IN_0_21 = "rmsnorm_weight_decay_mult"
 _MOST_STACKED = 1 << 14
-_PREDICTION_PATTERN = "mtp_hybrid_override_pattern"
 
 
 def in_plain_form(args: Config, ledger: Ledger) -> Config:
@@ -52,8 +51,6 @@ def in_plain_form(args: Config, ledger: Ledger) -> Config:
     if _NEW_IN_0_21 in args and not ledger.optimizer:
         args = {**args, **dict.fromkeys(_INTERLEAVING)}
     pattern = pattern_in(args)
-    if pattern and not args.get("mtp_num_layers"):
-        args = {**args, _PREDICTION_PATTERN: None}
     pairs = _PAIRS.fullmatch(pattern)
     # A provider that splits the layers in its code records them whole.
     if pairs or (provider_of(args).is_split and "decoder.final_norm.weight" in ledger):
@@ -63,7 +60,7 @@ def in_plain_form(args: Config, ledger: Ledger) -> Config:
     mixers, feeds = pairs[1][::2], pairs[1][1::2]
     return {
         **args,
-        **dict.fromkeys((PATTERN, OLDER_PATTERN, _PREDICTION_PATTERN, "is_hybrid_model")),
+        **dict.fromkeys((PATTERN, OLDER_PATTERN, PREDICTION_PATTERN, "is_hybrid_model")),
         "num_layers": len(mixers),
         "mtp_num_layers": args.get("mtp_num_layers") or pattern.count("/"),
         "experimental_attention_variant": "gated_delta_net" if "G" in mixers else None,

@@ -21,6 +21,7 @@ from reloom.layouts.megatron.providers import plain_args, provider_of
 from reloom.layouts.megatron.settings import has_centred_norms, structure_of
 from reloom.layouts.megatron.sharding import Ranks
 from reloom.layouts.megatron.spellings import in_usual_spelling
+from reloom.layouts.megatron.tables.model import REPEATED, distinct_predictions
 from reloom.layouts.megatron.training import training_keys
 from reloom.layouts.megatron.value_head import take_value_head, with_value_head
 from reloom.layouts.megatron.vocabulary import held_to_the_run, recorded_size
@@ -221,7 +222,13 @@ def _with_stored_prediction_layers(structure: Structure, args: Config, ledger: L
         return f"mtp.layers.{depth}.enorm.weight"
 
     stored = next(depth for depth in count() if mark(depth) not in ledger)
-    kept = sum(mark(depth) not in ledger.dropped for depth in range(setting(args, "mtp_num_layers", int, 0)))
+    depths = setting(args, "mtp_num_layers", int, 0)
+    kept = sum(mark(depth) not in ledger.dropped for depth in range(distinct_predictions(args, depths)))
+    if kept and distinct_predictions(args, depths) < depths:
+        ledger.warnings.append(
+            f"The run used its one prediction layer at {depths} depths. The output has that layer, and to train it so "
+            f"again, Megatron needs mtp_num_layers={depths} and {REPEATED}."
+        )
     if structure["prediction_layers"] > max(stored, kept) and mark(stored) not in ledger.dropped:
         ledger.warnings.append(
             f"The config has {structure['prediction_layers']} prediction layers (num_nextn_predict_layers), "

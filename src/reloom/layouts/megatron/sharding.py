@@ -8,12 +8,11 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.layouts.base import Options
 from reloom.layouts.megatron.settings import tables_for
-from reloom.layouts.megatron.tables.mamba2 import PATTERN
+from reloom.layouts.megatron.tables.mamba2 import PATTERN, pattern_for
 from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.mamba2 import Mamba2
 from reloom.model.blocks.sparse_attention import SparseAttention
 from reloom.model.config import Config
-from reloom.model.layering import symbols_of
 from reloom.model.structure import Structure
 
 _SIZE_ARGS = {
@@ -62,9 +61,7 @@ class Sharding(Ranks):
             args["sequence_parallel"] = True
         counts = self.stage_layers
         if structure.has(Mamba2):  # a hybrid's pattern marks its stages, virtual ones too
-            symbols = symbols_of(structure.each("mixer"), structure.each("feed"))
-            spans = zip(self.first_layers, counts, strict=True)
-            return args | {PATTERN: "|".join(symbols[first : first + count] for first, count in spans)}
+            return args | {PATTERN: pattern_for(structure, self.first_layers)}
         if len(set(counts)) == 1:
             return args | {_SIZE_ARGS["vpp"]: self.vpp if self.vpp > 1 else None}
         if self.vpp == 1 and all(counts) and len(set(counts[1:-1])) <= 1:

@@ -101,7 +101,8 @@ def _cut(
     cut = placement.cut({**model.weights, **padded}, {rank for rank, _ in live})
     states = with_cut_norms(cut, part.args(), part.ranks.tp)
     found = {
-        (rank, name): states[rank].get(name.replace(NEWER_INNER_LAYER, INNER_LAYER)) for rank, name in live
+        (rank, name): states[rank].get(name) or states[rank].get(name.replace(NEWER_INNER_LAYER, INNER_LAYER))
+        for rank, name in live
     }
     if lacking := [name for (_, name), tensor in found.items() if tensor is None]:
         raise ReloomError(

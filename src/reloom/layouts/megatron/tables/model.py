@@ -38,6 +38,20 @@ def _read_qkv_bias(args: Config, fields: Fields) -> Fields:
     return {"qkv_bias": fields["mlp_bias"] or is_on(args, "add_qkv_bias")}
 
 
+REPEATED = "mtp_use_repeated_layer"
+_PREDICTIONS = Key("mtp_num_layers", "prediction_layers", default=0, null=0)
+
+
+def distinct_predictions(args: Config, depths: int) -> int:
+    """A run may predict at every depth with one and the same layer."""
+    return min(depths, 1) if is_on(args, REPEATED) else depths
+
+
+def _read_predictions(args: Config, fields: Fields) -> Fields:
+    depths = _PREDICTIONS.read(args, fields)["prediction_layers"]
+    return {"prediction_layers": distinct_predictions(args, depths)}
+
+
 SETTINGS: list[Setting] = [
     Key("num_layers", "layers"),
     Key("hidden_size", "hidden_size"),
@@ -56,7 +70,7 @@ SETTINGS: list[Setting] = [
     Key("activation_func_clamp_value", "activation_limit", default=0.0, quiet=True),
     Key("glu_linear_offset", "activation_offset", default=0.0, quiet=True),
     Key("untie_embeddings_and_output_weights", "tied", default=False, means={True: False, False: True}),
-    Key("mtp_num_layers", "prediction_layers", default=0, null=0),
+    Derived((*_PREDICTIONS.keys, REPEATED), _read_predictions, _PREDICTIONS.write),
     POSITIONS,
 ]
 
