@@ -42,6 +42,17 @@ def untrained(folder):
     ).train()
 
 
+def with_lora(folder, **settings):
+    import peft
+    import transformers
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=3, lora_alpha=20, target_modules="all-linear", task_type="CAUSAL_LM", **settings
+    )
+    return peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config).train()
+
+
 def mean_over_ranks(loss, group=None):
     total = loss.detach().clone()
     torch.distributed.all_reduce(total, group=group)

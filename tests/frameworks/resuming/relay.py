@@ -69,9 +69,10 @@ def run(framework, ranks, config, stretches):
 
 def run_module(name, *arguments, beside=None):
     """`beside` names a folder of packages that go before the others."""
-    python = ENVIRONMENTS / "deepspeed/bin/python" if name == "under_deepspeed" else sys.executable
+    is_deepspeed = name.startswith("under_deepspeed")
+    python = ENVIRONMENTS / "deepspeed/bin/python" if is_deepspeed else sys.executable
     more = [ENVIRONMENTS / "resuming" / "apart" / beside] if beside else []
-    more += [ENVIRONMENTS / "resuming"] * (name != "under_deepspeed")
+    more += [ENVIRONMENTS / "resuming"] * (not is_deepspeed)
     path = os.pathsep.join(map(str, [_ROOT, *more]))
     done = subprocess.run(
         [python, "-m", f"{__package__}.{name}", *map(str, arguments)],

@@ -10,17 +10,10 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import reloom
 from tests.frameworks.resuming import course
 from tests.frameworks.resuming.relay import run_module
-from tests.models import saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 WITH_STATE = ["fsdp1", "fsdp1-hsdp", "hsdp", "verl", "verl-hsdp", "verl-fsdp1", "verl-fsdp1-hsdp"]
-
-
-@pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    """No rank count divides its vocabulary."""
-    return saved(tmp_path_factory.mktemp("savers") / "start", "llama", num_hidden_layers=2, pad_token_id=None)
 
 
 def losses_under(module, beside, orders, start):

@@ -60,10 +60,12 @@ def as_safetensors(model, optimizer, scheduler, folder):
     dcp.save(get_model_state_dict(model), storage_writer=writer)
 
 
-def by_verl(model, optimizer, scheduler, folder):
+def by_verl(model, optimizer, scheduler, folder, **config):
     from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 
-    FSDPCheckpointManager(model, optimizer, scheduler).save_checkpoint(str(folder), global_step=3)
+    FSDPCheckpointManager(model, optimizer, scheduler, checkpoint_config=config or None).save_checkpoint(
+        str(folder), global_step=3
+    )
 
 
 WRAPPERS = {
@@ -88,8 +90,12 @@ def take(wrapper, start, save):
     return [step_once(model, optimizer, scheduler, step) for step in range(3, 6)]
 
 
-if __name__ == "__main__":
+def main(take):
     sys.modules["verl.workers.engine"] = MagicMock()  # it brings in the data loaders
     import verl.utils.checkpoint.fsdp_checkpoint_manager  # noqa: F401 (once, before the ranks fork)
 
     course.on_gloo_ranks(4, course.take_stretches, take)
+
+
+if __name__ == "__main__":
+    main(take)

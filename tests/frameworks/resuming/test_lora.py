@@ -1,0 +1,39 @@
+"""verl, FSDP and DeepSpeed each save a LoRA run. Merged or exported, it computes what the run did."""
+
+import peft
+import pytest
+import torch
+
+import reloom
+from tests.frameworks.resuming import course
+from tests.frameworks.resuming.test_savers import losses_under
+from tests.models import loaded
+
+UNDER_FSDP = ["verl", "verl-alone", "verl-fsdp1", "dcp"]
+UNDER_ZERO = {"zero2": (2, False), "zero2-alone": (2, True), "zero3": (3, False), "zero3-alone": (3, True)}
+
+
+@pytest.fixture(scope="module")
+def wanted(start):
+    fsdp = [{"wrapper": name, "save": start.with_name(name)} for name in UNDER_FSDP]
+    zero = [
+        {"save": start.with_name(n), "stage": stage, "alone": alone}
+        for n, (stage, alone) in UNDER_ZERO.items()
+    ]
+    logits = losses_under("under_savers_with_lora", "verl", fsdp, start)
+    logits += losses_under("under_deepspeed_with_lora", "peft", zero, start)
+    return dict(zip([*UNDER_FSDP, *UNDER_ZERO], map(torch.tensor, logits), strict=True))
+
+
+@pytest.mark.parametrize("name", [*UNDER_FSDP, *UNDER_ZERO])
+@torch.no_grad()
+def test_it_merges_and_exports(name, start, wanted, tmp_path):
+    def error(model):
+        return (model(course.batch(3)).logits - wanted[name]).abs().max()
+
+    run, scale = start.with_name(name), {} if "verl" in name else {"lora_alpha": 20}
+    reloom.convert(run, tmp_path / "merged", base=start, set=scale, check=True)
+    reloom.convert(run, tmp_path / "adapter", "peft", set=scale, check=True)
+    assert error(loaded(tmp_path / "merged")) < 5e-5
+    assert error(peft.PeftModel.from_pretrained(loaded(start), tmp_path / "adapter")) < 5e-5
+    assert error(loaded(start)) > 0.01
