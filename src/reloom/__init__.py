@@ -55,8 +55,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "nn":
-        return import_module("reloom.nn")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'reloom' has no attribute {name!r}")
+    if name != "nn" and name not in _HOMES:
+        raise AttributeError(f"module 'reloom' has no attribute {name!r}")
+    try:
+        return import_module("reloom.nn") if name == "nn" else getattr(import_module(_HOMES[name]), name)
+    except ModuleNotFoundError as error:
+        if error.name in ("torch", "transformers"):
+            error.add_note(f"reloom.{name} needs {error.name}, which reloom's `torch` extra installs.")
+        raise

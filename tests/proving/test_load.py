@@ -1,5 +1,8 @@
 """`reloom.load` gives what `from_pretrained` would, or refuses."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -19,7 +22,9 @@ def cohere(tmp_path):
     return tmp_path / "cohere"
 
 
-@pytest.mark.parametrize("recipe", ["llama-tied", "gpt2", "qwen2_moe", "deepseek_v3", "megatron-bert"])
+@pytest.mark.parametrize(
+    "recipe", ["llama-tied", "gpt2", "qwen2_moe", "deepseek_v3", "megatron-bert", "sarvam_moe"]
+)
 def test_it_is_the_model_that_transformers_loads_and_writes_nothing(recipe, hf_folder, tmp_path):
     source = hf_folder(recipe)
     reloom.convert(source, tmp_path / "out", "megatron-legacy", tp=2)
@@ -109,3 +114,9 @@ def test_a_real_model_from_the_hub(name):
     model = reloom.load(name)
     assert_same_tensors(model.state_dict(), type(model).from_pretrained(name).state_dict())
     assert reloom.verify(name, name, atol=0).equal
+
+
+def test_without_torch_the_error_names_the_extra():
+    script = "import sys; sys.modules['torch'] = None; import reloom; reloom.stream"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "reloom.stream needs torch, which reloom's `torch` extra installs" in done.stderr

@@ -83,7 +83,7 @@ def build(source: Source, dtype: DType, notes: list[str], **options: Any) -> Pre
         with refusing(f"transformers cannot build {model_class.__name__}"), _quiet():
             built, loading = model_class.from_pretrained(
                 None,
-                config=model_class.config_class.from_dict(_without_code(settings)),
+                config=_config_for(model_class, settings),
                 state_dict=state,
                 dtype=getattr(torch, dtype.name),
                 output_loading_info=True,
@@ -139,17 +139,26 @@ def _class_of(settings: Mapping[str, Any]) -> Any:
             "and reloom never runs a checkpoint's own code."
         )
     bare = MODEL_MAPPING_NAMES.get(model_type, "")
-    name = (declared_classes(settings) or [bare if isinstance(bare, str) else bare[0]])[0]
-    # Looked up within the model type's own package: the checkpoint's text chooses no import.
-    package = import_module(transformers.CONFIG_MAPPING[model_type].__module__.rpartition(".")[0])
+    bare = bare if isinstance(bare, str) else bare[0]
+    name = (declared_classes(settings) or [bare])[0]
     with refusing(f"transformers cannot import {name}"):
-        found = getattr(package, name, None) if name in getattr(package, "__all__", ()) else None
+        # Looked up beside the model type's own classes, which may be another's: the checkpoint chooses no import.
+        own = getattr(transformers, bare) if bare else transformers.CONFIG_MAPPING[model_type]
+        homes = (transformers.CONFIG_MAPPING[model_type].__module__, own.__module__)
+        packages = [import_module(home.rpartition(".")[0]) for home in homes]
+        found = next((getattr(each, name) for each in packages if name in getattr(each, "__all__", ())), None)
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         raise ReloomError(
             f"transformers has no {model_type} class {name}, and reloom never runs a checkpoint's own code. "
             """Name a class with --set 'architectures=["NAME"]'."""
         )
     return found
+
+
+def _config_for(model_class: Any, settings: Mapping[str, Any]) -> Any:
+    """A model type that borrows another's classes still has keys and defaults of its own."""
+    own, of_class = transformers.CONFIG_MAPPING[settings["model_type"]], model_class.config_class
+    return (of_class if of_class.__module__ == own.__module__ else own).from_dict(_without_code(settings))
 
 
 def _without_code(settings: Mapping[str, Any]) -> dict[str, Any]:
