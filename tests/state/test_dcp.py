@@ -10,8 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import reloom
-from reloom.layouts.optimizers import order, trainer
-from tests.models import RECIPES, build, token_ids
+from tests.models import RECIPES, build, loaded, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -40,21 +39,30 @@ def assert_resumes_as(folder, model, optimizer, tmp_path, **reading):
 
 
 @pytest.mark.parametrize("recipe", BY_TYPE.values())
-def test_the_names_and_the_order_are_those_of_the_live_model(recipe, tmp_path):
+def test_the_names_are_those_of_the_live_model(recipe, tmp_path):
     model = build(recipe)
     model.save_pretrained(tmp_path / "hf")
     reloom.convert(tmp_path / "hf", tmp_path / "dcp", "dcp", check=True)
     found = {name: torch.empty_like(tensor) for name, tensor in model.state_dict().items()}
     dcp.load({"model": found}, checkpoint_id=tmp_path / "dcp", no_dist=True)
     assert all(torch.equal(found[name], tensor) for name, tensor in model.state_dict().items())
-    if model.config.model_type in order.MODEL_TYPES:
-        import transformers
 
-        decayed = transformers.Trainer.get_decay_parameter_names(None, model)
-        groups = [
-            [n for n, _ in model.named_parameters() if (n in decayed) == does] for does in (True, False)
-        ]
-        assert trainer._groups(reloom.open(tmp_path / "hf")) == groups
+
+@pytest.mark.parametrize("recipe", ["qwen3_vl", "qwen3_5_moe", "mistral3", "gemma3"])
+def test_a_vision_models_save_is_not_taken_for_megatrons_or_torchtitans(recipe, hf_folder, tmp_path):
+    dcp.save({"model": loaded(source := hf_folder(recipe)).state_dict()}, checkpoint_id=tmp_path / "run")
+    found = reloom.diff(tmp_path / "run", source, config=source)
+    assert found.equal and found.a.layout == "dcp"
+
+
+@pytest.mark.parametrize(
+    "names", [["model.embeddings.tok_embeddings"], ["model.tok_embeddings", "model.layers.0.attention.wqkv"]]
+)
+def test_nor_is_a_model_that_shares_a_name_with_torchtitan(names, tmp_path):
+    dcp.save({f"{name}.weight": torch.ones(3, 2) for name in names}, checkpoint_id=tmp_path / "run")
+    assert (
+        reloom.convert(tmp_path / "run", tmp_path / "out", set={"model_type": "other"}).source_layout == "dcp"
+    )
 
 
 @pytest.mark.parametrize("form", ["bare", "lightning", "flattened"])

@@ -68,7 +68,7 @@ def prove(
     if family.parameter_order:
         names = [name for name, _ in model.named_parameters()]
         _require(
-            in_order(sorted(names), family.model_type) == names,
+            in_order(sorted(names), family) == names,
             "parameter_order is not that of named_parameters.",
         )
     return errors

@@ -12,7 +12,7 @@ TRAINER_MODEL, TRAINER_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
 
 _MEGATRON_FILES = {"metadata.json", "common.pt", "run_config.yaml"}
 _MEGATRON_KEYS = re.compile(
-    rb"embedding\.word_embeddings|self_attention\.linear_|mlp\.linear_fc|_extra_state/"
+    rb"embedding\.word_embeddings|self_attention\.linear_|layers\.([0-9]+\.)?mlp\.linear_fc|_extra_state/"
 )
 _CONSOLIDATED = re.compile(r"(model|pytorch_model)([.-].*)?\.(safetensors|bin)(\.index\.json)?")
 _SAVE = re.compile(r"step[-_][0-9]{1,18}")

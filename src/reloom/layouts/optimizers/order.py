@@ -1,51 +1,59 @@
-"""The order of a transformers model's `named_parameters`. Trainer's optimizer.pt has numbers in place of names.
+"""The groups that Trainer makes of a model's parameters. Its optimizer.pt has numbers in place of their names.
 
 Shapes cannot tell a query from a key or one norm from another, so a family that gives no order is refused.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection
 
 from reloom.errors import ReloomError, some
-from reloom.families.plugins import family_named
+from reloom.families import parameter_orders
+from reloom.families.family import Family
 
-_ENDS = "transformer model embed_tokens wte wpe layers h"
-_ATTENTION = (
-    "q_proj q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa kv_a_layernorm kv_b_proj k_proj v_proj"
-)
-_DELTA_NET = "dt_bias A_log conv1d in_proj_qkvz in_proj_ba"
-_MLP = "gate_proj up_proj gate_up_proj gate_up_proj_bias down_proj down_proj_bias"
+# Trainer spares these names, and every torch LayerNorm whatever its name.
+_SPARED_NAMES = r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)"
+_NEVER_DECAYS = re.compile(rf"{_SPARED_NAMES}|\.(ln|ln_[12f]|layer_norm[12])\.")
+_IN_TOWER_NORM = re.compile(r"\.norm[12]\.")
+_TOWERS_WITH_LAYER_NORMS = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+_IN_TOWER = re.compile(r"model\.(?!language_model\.)")
 
 
-def _decoder(experts: str = "") -> str:
-    return (
-        f"weight bias {_ENDS} self_attn linear_attn sinks {_ATTENTION} o_proj qkv_proj q_norm k_norm {_DELTA_NET} "
-        f"mlp {experts} {_MLP} input_layernorm post_attention_layernorm norm out_proj lm_head score"
+def trainer_groups(names: Collection[str], family: Family) -> list[list[str]]:
+    """The parameters that Trainer decays, and the others."""
+
+    def is_spared(name: str) -> bool:
+        is_layer_norm = family.model_type in _TOWERS_WITH_LAYER_NORMS and _IN_TOWER_NORM.search(name)
+        return bool(is_layer_norm or _NEVER_DECAYS.search(name.lower()))
+
+    ordered = in_order(names, family)
+    return [[name for name in ordered if is_spared(name) == spared] for spared in (False, True)]
+
+
+def in_order(names: Collection[str], family: Family) -> list[str]:
+    text = family.text or family
+    order = parameter_orders.TEXT.get(text.model_type, text.parameter_order)
+    if not family.text:
+        return _sorted(names, order, family)
+    tower = _sorted(
+        [n for n in names if _IN_TOWER.match(n)],
+        f"model {parameter_orders.VISION.get(family.model_type, '')}",
+        family,
     )
+    return tower + _sorted([n for n in names if not _IN_TOWER.match(n)], f"language_model {order}", family)
 
 
-# The words of the names. Among siblings, the one whose word is earlier comes first.
-_WORDS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), _decoder()),
-    **dict.fromkeys(
-        ("mixtral", "qwen2_moe", "qwen3_next"), _decoder("gate experts shared_expert shared_expert_gate")
-    ),
-    **dict.fromkeys(("qwen3_moe", "glm4_moe", "deepseek_v3"), _decoder("experts gate shared_experts")),
-    "gpt_oss": _decoder("router experts"),
-    "gpt2": f"weight bias {_ENDS} ln_1 attn ln_2 mlp c_attn c_fc c_proj ln_f lm_head score",
-}
-MODEL_TYPES = tuple(_WORDS)
-
-
-def in_order(names: Iterable[str], model_type: object) -> list[str]:
-    family = family_named(model_type)
-    words = _WORDS.get(str(model_type), family.parameter_order if family else "").split()
-    rank = {word: number for number, word in enumerate(words)}
+def _sorted(names: Collection[str], order: str, family: Family) -> list[str]:
+    rank = {word: number for number, word in enumerate(dict.fromkeys(["weight", "bias", *order.split()]))}
     split = {name: name.split(".") for name in names}
     if unknown := [
         name for name, parts in split.items() if not all(p in rank or p.isdecimal() for p in parts)
     ]:
         raise ReloomError(
-            f"Trainer's optimizer.pt numbers the parameters, and reloom does not know where a {model_type} "
+            f"Trainer's optimizer.pt numbers the parameters, and reloom does not know where a {family.model_type} "
             f"model has {some(unknown, 2)}. dcp keeps the optimizer's state by name."
         )
-    return sorted(split, key=lambda name: [rank[p] if p in rank else int(p) for p in split[name]])
+
+    def place(parent: str, word: str) -> int:
+        return int(word) if word.isdecimal() else rank.get(f"{parent}.{word}", rank[word])
+
+    return sorted(split, key=lambda name: list(map(place, ["", *split[name]], split[name])))

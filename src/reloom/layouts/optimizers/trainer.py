@@ -1,6 +1,5 @@
 """The files beside the weights from which transformers' Trainer resumes."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from reloom.families.hf_names import hf_named
 from reloom.families.live_names import unwrapped
 from reloom.layouts.optimizers import adam, live
 from reloom.layouts.optimizers.attaching import with_hf_state
-from reloom.layouts.optimizers.order import in_order
+from reloom.layouts.optimizers.order import trainer_groups
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
 from reloom.model.training import Training
@@ -21,16 +20,13 @@ from reloom.tensor.stored import is_count
 
 _OPTIMIZER, _FSDP_OPTIMIZER = "optimizer.pt", "optimizer.bin"
 _SCHEDULER, _STATE = "scheduler.pt", "trainer_state.json"
-_NEVER_DECAYS = re.compile(r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)|\.ln_[12f]\.")
 _FLAGS = ("should_epoch_stop", "should_evaluate", "should_log", "should_save", "should_training_stop")
 
 
 def _groups(model: Model) -> list[list[str]]:
-    """The parameters that Trainer decays, and the others."""
-    if model.structure is None:
+    if model.structure is None or model.family is None:
         raise ReloomError(f"Trainer's {_OPTIMIZER} numbers the parameters, and {model.obstacle}")
-    names = in_order(live.parameters(model), model.hf_config().get("model_type"))
-    return [[n for n in names if bool(_NEVER_DECAYS.search(n.lower())) == spared] for spared in (False, True)]
+    return trainer_groups(live.parameters(model), model.family)
 
 
 def with_trainer_state(model: Model, folder: Location, ledger: Ledger) -> Model:

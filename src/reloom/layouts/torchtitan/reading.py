@@ -30,12 +30,15 @@ from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.weaving import unweave
 
-_MARKS = re.compile(rb"tok_embeddings\.weight|\.attention_norm\.weight|\.attention\.wo\.weight")
+# Of transformers models, ModernBERT has the first name within `embeddings`, and InternLM2 has both.
+_MARKS = re.compile(rb"(?<!embeddings\.)tok_embeddings\.weight|\.attention\.wo\.weight")
+_OF_INTERNLM = re.compile(rb"\.attention\.wqkv\.")
 
 
 def recognise(path: Location) -> Location | None:
     root = folders.recognise(path)
-    return root if root and METADATA in root.names() and folders.has_keys(root, _MARKS) else None
+    is_marked = root and METADATA in root.names() and folders.has_keys(root, _MARKS)
+    return root if root and is_marked and not folders.has_keys(root, _OF_INTERNLM) else None
 
 
 def read(path: Location, settings: Settings, ledger: Ledger) -> Model:

@@ -9,7 +9,6 @@ from reloom.containers.torch_file import read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.placing import take_tensors
 from reloom.layouts.megatron.gathering import Rank
-from reloom.layouts.megatron.names import INNER_HEAD
 from reloom.layouts.megatron.optimizer.buffers import Buffer, locate
 from reloom.layouts.megatron.optimizer.ranks import (
     States,
@@ -20,6 +19,7 @@ from reloom.layouts.megatron.optimizer.ranks import (
 )
 from reloom.layouts.megatron.optimizer.records import KINDS, MASTER, require_adamw, with_state
 from reloom.layouts.megatron.placement import Placement
+from reloom.layouts.megatron.plain_form import in_plain_form
 from reloom.layouts.megatron.rank_files import RankFiles
 from reloom.layouts.megatron.sharding import Ranks
 from reloom.layouts.megatron.stacking import unstack
@@ -58,7 +58,7 @@ def with_dist_state(
     require_values_as_stored(ledger)
     records = [item.open().content for key, item in dcp.objects.items() if _RECORDS.fullmatch(key)]
     if all(map(_WHOLE.fullmatch, state)):
-        values = _from_whole_tensors(model, dcp.tensors, state, folder)
+        values = _from_whole_tensors(model, dcp.tensors, state, args, folder)
     elif all(map(_BUCKET.fullmatch, state)):
         values = _from_buckets(model, dcp.tensors, state, args, folder, ledger)
     else:
@@ -74,6 +74,7 @@ def _from_whole_tensors(
     model: Model,
     stored: Mapping[str, Tensor],
     state: Mapping[str, Tensor],
+    args: Config,
     folder: Location,
 ) -> dict[str, dict[str, Tensor]]:
     kinds: dict[str, dict[str, Tensor]] = {MASTER: {}}
@@ -85,12 +86,12 @@ def _from_whole_tensors(
     if odd := kinds[MOMENTS[0]].keys() ^ kinds[MOMENTS[1]].keys():
         raise ReloomError(f"{folder} is damaged: it has only one moment of {some(odd)}.", code="damaged")
     structure = model.described("megatron")
-    placement = Placement(structure, Ranks(1, 1, 1, 1), is_local=True, is_dist=True)
-    # No role is read from a tensor that the model never uses, or from the second name of T5's head.
-    bindings = [each for each in placement.bindings if each.used_roles and each.rule.name != INNER_HEAD]
+    placement = Placement(structure, Ranks(1, 1, 1, 1), is_local=True, is_dist=True, is_plain=True)
+    bindings = [each for each in placement.bindings if each.used_roles]
 
     def read(twin: Ledger) -> Model:
         unstack(twin)
+        in_plain_form(args, twin)
         return take_tensors(twin, bindings, structure, padded_vocabulary=True, unpack=placement.unpack)
 
     return {kind: as_roles(model, stored, kinds[kind], read) for kind in KINDS}
