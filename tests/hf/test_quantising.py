@@ -64,6 +64,20 @@ def test_transformers_loads_fp8(tmp_path):
     assert reloom.diff(tmp_path / "out", tmp_path / "plain").equal
 
 
+@pytest.mark.parametrize("recipe", ["gemma3", "qwen2_5_vl", "qwen3_vl", "mistral3"])
+def test_fp8_spares_a_vision_tower(recipe, tmp_path):
+    source = saved(tmp_path / "in", recipe)
+    reloom.convert(source, tmp_path / "out", quantize="fp8", check=True)
+    output = tensors_in(tmp_path / "out")
+    in_language_model = {n for n in output if n.endswith("_proj.weight") and "vis" not in n}
+    assert {name for name in output if name + SCALE in output} == in_language_model != set()
+    reloom.convert(tmp_path / "out", tmp_path / "plain", dtype="fp32")
+    plain = loaded(tmp_path / "plain")
+    model, info = type(plain).from_pretrained(tmp_path / "out", dtype=torch.float32, output_loading_info=True)
+    assert not any(info.values())
+    assert_same_tensors(model.state_dict(), plain.state_dict())
+
+
 def test_short_blocks_zeros_and_quantising_again(tmp_path):
     source = saved(tmp_path / "in", "deepseek_v3", hidden_size=130, intermediate_size=260)
     with editing_tensors(source) as tensors:

@@ -7,6 +7,7 @@ from typing import Any
 
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
+from reloom.families.plugins import family_named
 from reloom.layouts.hf.reading import stored_tensors
 from reloom.model.compressed import decompress, is_compressed, stated_blocks
 from reloom.model.config import Config
@@ -21,11 +22,12 @@ from reloom.tensor.quantising import Fp8Scheme
 
 SCALE = "_scale_inv"
 
-# The published models spare embeddings, heads, routers, and the few small matrices that steer other ones.
+# The published models spare embeddings, heads, routers, towers, and the small matrices that steer others.
 _PROJECTION = re.compile(
     r"(.*\.)?layers\.\d+\.(.*\.)?(?!eh_proj|weights_proj)"
     r"(\w+_proj|kv_a_proj_with_mqa|in_proj_(qkvz|qkv|z)|w[123]|wq_b|wk|query_key_value|dense\w*)\.weight"
 )
+_IN_A_TOWER = re.compile(r"(model\.)?(visual|vision_tower)\.")
 _STACK = re.compile(r".*\.experts\.(gate_up|down)_proj")
 _SPARED_BY_GPT_OSS = [
     "model.layers.*.self_attn",
@@ -82,18 +84,20 @@ def usual_recipe(method: str, tensors: Mapping[str, Tensor], config: Config) -> 
         raise ReloomError(
             f"--quantize fp8 needs experts stored one by one, and {stacks[0]} is a stack.{advice}"
         )
-    if "vision_config" in config or "audio_config" in config or model_type == "deepseek_v4":
+    has_unknown_tower = family_named(model_type) is None and {"vision_config", "audio_config"} & config.keys()
+    if has_unknown_tower or model_type == "deepseek_v4":
         raise ReloomError(
             f"reloom does not know which tensors of a {model_type} are usually FP8. Use --like MODEL."
         )
     matrices = [
         name for name, tensor in tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight")
     ]
-    spared = [name.removesuffix(".weight") for name in matrices if not _PROJECTION.fullmatch(name)]
+    chosen = [name for name in matrices if _PROJECTION.fullmatch(name) and not _IN_A_TOWER.match(name)]
+    spared = [name.removesuffix(".weight") for name in {*matrices} - {*chosen}]
     scheme = Fp8Scheme()
     written = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
     lists = {"weight_block_size": list(scheme.block), "modules_to_not_convert": sorted({*spared, "lm_head"})}
-    return Recipe(list(filter(_PROJECTION.fullmatch, matrices)), scheme, written | lists)
+    return Recipe(chosen, scheme, written | lists)
 
 
 def recipe_like(model: Location, tensors: Mapping[str, Tensor]) -> Recipe:
