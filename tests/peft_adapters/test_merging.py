@@ -55,6 +55,8 @@ CASES = {
     "square experts": ("qwen3_moe", {"target_parameters": EXPERTS, "sizes": {"moe_intermediate_size": 24}}),
     "experts by their old names": ("mixtral", {"target_modules": ["q_proj", "w1", "w2", "w3", "gate"]}),
     "transposed experts": ("gpt_oss", {"target_parameters": EXPERTS, "sizes": {"intermediate_size": 24}}),
+    "a tower's patches": ("qwen3_vl", {"target_modules": ["q_proj", "proj"]}),
+    "dora on them": ("gemma3", {"target_modules": ["q_proj", "patch_embedding"], "use_dora": True}),
     "t5": ("t5", {"target_modules": ["q", "wo"]}),
 }  # fmt: skip
 

@@ -1,6 +1,7 @@
 """What one set of factors makes of one tensor of the base."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
 from reloom.errors import ReloomError
 from reloom.layouts.peft.config import AdapterConfig
@@ -26,6 +27,11 @@ class Merger:
     has_table: bool
 
     def weight(self, update: Update, key: str, name: str, base: Tensor) -> Tensor:
+        if len(base.shape) > 2 and name.endswith(".weight"):
+            flat = _as_linear(update, name, base, self.config.rank(key))
+            return self.weight(flat, key, name, base.reshape((base.shape[0], prod(base.shape[1:])))).reshape(
+                base.shape
+            )
         matrices, turned = self.factors(update, key, name, base)
         if len(base.shape) == 2:
             return _merged(base, matrices[0], name, turned)
@@ -49,7 +55,7 @@ class Merger:
         outputs, inputs = base.shape[1::-1] if turned else base.shape[:2]
         shapes = {a: (rank, inputs), b: (outputs, rank), "magnitude_vector": (outputs,)}
         if len(base.shape) == 3:
-            raise ReloomError(f"The adapter changes the convolution {name}, which reloom cannot merge.")
+            raise ReloomError(f"The adapter changes the convolution {name}, which only a peft adapter can.")
         _require_shapes(update, shapes, name, base, rank)
         lengths, origins = update.parts.get("magnitude_vector"), tuple(update.names.values())
         return [Factors(update.parts[a], update.parts[b], scale, origins, lengths)], turned
@@ -86,6 +92,21 @@ class Merger:
         pairs = zip(a.chunk(experts), unweave(b.transpose(), [rank] * experts, rank), strict=True)
         origins = tuple(update.names.values())
         return [Factors(down, up.transpose(), scale, origins) for down, up in pairs], turned
+
+
+def _as_linear(update: Update, name: str, kernels: Tensor, rank: int) -> Update:
+    """A convolution's A has its kernel size and its B a kernel of one, so the update is a product of matrices."""
+    outputs, ones = kernels.shape[0], (1,) * (len(kernels.shape) - 2)
+    shapes = {
+        "A": (rank, *kernels.shape[1:]),
+        "B": (outputs, rank, *ones),
+        "magnitude_vector": (1, outputs, *ones),
+    }
+    _require_shapes(update, shapes, name, kernels, rank)
+    flat = {"A": (rank, prod(kernels.shape[1:])), "B": (outputs, rank), "magnitude_vector": (outputs,)}
+    return replace(
+        update, parts={part: t.reshape(flat.get(part, t.shape)) for part, t in update.parts.items()}
+    )
 
 
 def _merged(base: Tensor, factors: Factors, name: str, turned: bool) -> Tensor:
