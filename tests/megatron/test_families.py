@@ -369,3 +369,10 @@ def test_an_adapter_on_mimos_projection_is_not_moved_unswapped(hf_folder, tmp_pa
     (adapter / "adapter_config.json").write_text(json.dumps(config))
     with pytest.raises(reloom.ReloomError, match="whose inputs Megatron takes in another order"):
         reloom.convert(adapter, tmp_path / "out", "megatron-lora", base=base)
+
+
+def test_a_setting_of_a_block_that_the_model_lacks_is_no_difference(hf_folder, tmp_path):
+    """Dense Nemotron-H has the router of its family, and its Megatron run the default one."""
+    run = written(source := hf_folder("nemotron_h"), "megatron")
+    reloom.convert(run, tmp_path / "back", check=True)
+    assert reloom.diff(run, source).equal

@@ -38,7 +38,7 @@ def setting_differences(a: Model, b: Model) -> list[SettingDifference]:
     configs = a.hf_config(), b.hf_config()
     found, mapped = [], set[str]()
     if a.architecture and b.architecture:
-        found = _between(a.architecture, b.architecture)
+        found = [each for each in _between(a.architecture, b.architecture) if not _is_idle(each.name, a, b)]
         mapped = {key for model in (a, b) if model.family for key in model.family.keys}
     elif family := _shared_family(*configs):  # the tensors have no table, but these settings do
         with suppress(ReloomError):
@@ -49,6 +49,12 @@ def setting_differences(a: Model, b: Model) -> list[SettingDifference]:
     for key, values in _unequal(*rest).items():
         found.append(SettingDifference(key, *values, unknown and not _NEVER_ARITHMETIC.fullmatch(key)))
     return sorted(found, key=lambda setting: not setting.arithmetic)
+
+
+def _is_idle(name: str, *models: Model) -> bool:
+    """It is a setting of a block that neither model has."""
+    structures = [model.structure for model in models if model.structure]
+    return any(name in each.idle for each in structures) and not any(name in each.used for each in structures)
 
 
 def _shared_family(a: Config, b: Config) -> Family | None:
