@@ -31,16 +31,18 @@ def wanted(start):
     return dict(zip(names, losses_under("under_savers", "verl", orders, start), strict=True))
 
 
-def resumed(source, start, folder):
+def resumed(
+    source, start, folder, steps=range(3, 6), make_optimizer=lambda m: torch.optim.AdamW(m.parameters())
+):
     reloom.convert(source, folder, "dcp", config=start, optimizer=True, check=True)
     model = course.untrained(folder)
-    scheduler = course.schedule(optimizer := torch.optim.AdamW(model.parameters()))
+    scheduler = course.schedule(optimizer := make_optimizer(model))
     weights, state = get_state_dict(model, optimizer)
     loaded = {"model": weights, "optim": state, "scheduler": scheduler.state_dict()}
     dcp.load(loaded, checkpoint_id=folder, no_dist=True)
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=loaded["optim"])
     scheduler.load_state_dict(loaded["scheduler"])
-    for tokens in map(course.batch, range(3, 6)):
+    for tokens in map(course.batch, steps):
         optimizer.zero_grad()
         (loss := course.loss_of(model(tokens).logits, tokens)).backward()
         optimizer.step()

@@ -1,5 +1,6 @@
 """Takes a stretch of the course on one of Megatron's ranks, with Megatron's own loader, schedule and saver."""
 
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
@@ -16,7 +17,8 @@ from tests.frameworks.resuming import course
 
 
 def take(has_state, start, stop, save):
-    chunks, optimizer, scheduler = _set_up_with_torchs_adam() if has_state else set_up()
+    with loading_torchs_adam() if has_state else nullcontext():
+        chunks, optimizer, scheduler = set_up()
     scheduler.step(0 if has_state else start * course.BATCH)
     return take_steps(chunks, optimizer, scheduler, start, stop, save)
 
@@ -41,22 +43,23 @@ def take_steps(chunks, optimizer, scheduler, start, stop, save):
     return losses
 
 
-def _set_up_with_torchs_adam():
+@contextmanager
+def loading_torchs_adam():
     """Without a fused Adam, Megatron cannot load any state, its own included: it reads the step of an optimizer
     that has none yet, and then has all parameters count in one tensor."""
-    state_dict = DistributedOptimizer.state_dict
+    state_dict, optimizers = DistributedOptimizer.state_dict, set()
 
     def with_a_step(self):
+        optimizers.add(self)
         for parameter in (p for group in self.optimizer.param_groups for p in group["params"]):
             empty = {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
             self.optimizer.state.setdefault(parameter, {"step": torch.tensor(0.0), **empty})
         return state_dict(self)
 
     with patch.object(DistributedOptimizer, "state_dict", with_a_step):
-        chunks, optimizer, scheduler = set_up()
-    for state in (state for one in optimizer.chained_optimizers for state in one.optimizer.state.values()):
+        yield
+    for state in (state for one in optimizers for state in one.optimizer.state.values()):
         state["step"] = state["step"].clone()
-    return chunks, optimizer, scheduler
 
 
 def _forward_and_backward(chunks, tokens):

@@ -18,14 +18,16 @@ _ACTIVATIONS = {
 }
 
 
-def run_config(args: Config, dtype: str) -> bytes:
+def run_config(args: Config, dtype: str, has_state: bool = False) -> bytes:
     import yaml
 
     fields, activation = config_from_args(args)
     fields.pop(PROVIDER, None)
     model = {"_target_": f"{MODELS}.{_class(args)}", **fields, **_layer_spec(args)}
     model |= {"activation_func": _named(_ACTIVATIONS[activation]), "params_dtype": _named(f"torch.{dtype}")}
-    return yaml.safe_dump({"model": model}).encode()
+    # Bridge asks these of a checkpoint before it resumes from it.
+    saved = {"save_optim": has_state, "save_rng": False, "fully_parallel_save": True}
+    return yaml.safe_dump({"model": model, "checkpoint": saved}).encode()
 
 
 def _class(args: Config) -> str:

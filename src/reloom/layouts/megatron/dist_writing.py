@@ -71,7 +71,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         tracker_file(str(state.iteration) if state else target.consumer.tracked),
     ]
     if target.consumer.has_run_config:
-        settings = run_config(target.args, (target.model.dtype or FLOAT32).name)
+        settings = run_config(target.args, (target.model.dtype or FLOAT32).name, state is not None)
         files.insert(0, OutputFile(f"{folder}/{RUN_CONFIG}", [settings]))
     return Written((state or target).model, files, roles, (state or target).flags)
 

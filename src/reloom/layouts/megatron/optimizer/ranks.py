@@ -9,6 +9,7 @@ from reloom.layouts.megatron.gathering import Rank
 from reloom.layouts.megatron.optimizer.records import KINDS
 from reloom.layouts.megatron.placement import Placement
 from reloom.layouts.megatron.sharding import Ranks, Sharding, recorded_sharding
+from reloom.layouts.megatron.tables.mamba2 import PATTERN, pattern_in
 from reloom.model.config import Config, setting
 from reloom.model.model import Model
 from reloom.model.roles import VOCABULARY_ROLES, WORDS
@@ -72,6 +73,11 @@ def _stage_layers(args: Config, layers: int, stages: int) -> list[int]:
         for repeated in (r"\(([^()]{0,99})\)\*([0-9]{1,4})", r"(.)\*([0-9]{1,4})"):
             layout = re.sub(repeated, lambda found: found[1] * int(found[2]), layout[: 4 * MAX_LAYERS])
         return [stage.count("t") for stage in layout.split("|")]
+    if (
+        "|" in (pattern := setting(args, PATTERN, str, ""))
+        and len(pattern_in(args).partition("/")[0]) == layers
+    ):
+        return [len(stage) for stage in pattern.partition("/")[0].split("|")]
     first, last = (args.get(f"decoder_{end}_pipeline_num_layers") for end in ("first", "last"))
     fixed = {stage: count for stage, count in ((0, first), (stages - 1, last)) if is_count(count)}
     # The embedding and the loss may each count as a layer.

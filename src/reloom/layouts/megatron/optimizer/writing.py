@@ -47,8 +47,10 @@ def state_for(model: Model, working: Model, target: Target, options: Options, re
     """`target` was prepared from `working`, the `working_copy` of `model`."""
     training = model.training
     assert training
-    if options.for_ not in (None, "megatron-lm"):
-        raise ReloomError(f"--optimizer writes for megatron-lm only, not --for {options.for_}.", code="usage")
+    if options.for_ not in (None, "megatron-lm", "bridge"):
+        raise ReloomError(
+            f"--optimizer writes for megatron-lm and bridge only, not --for {options.for_}.", code="usage"
+        )
     if changed := [r for r, t in target.model.weights.items() if t is not working.weights.get(r)]:
         raise ReloomError(f"The moments cannot follow what writing for Megatron does to {changed[0]}.")
     trained = [role for role, slot in target.structure.slots.items() if slot.trained]
@@ -73,19 +75,29 @@ def state_for(model: Model, working: Model, target: Target, options: Options, re
         "use_distributed_optimizer": True,
         **{key: schedule[key] for key in SCHEDULE_ARGS if key in schedule},
     }
-    header: dict[str, Any] = target.header() | {
+    header: dict[str, Any] = target.header()
+    header |= {
         "iteration": training.iteration,
         "optimizer": _optimizers(training, target),
         "opt_param_scheduler": {key: value for key, value in schedule.items() if key not in SCHEDULE_ARGS},
         "content_metadata": {
+            **header.get("content_metadata", {}),
             "distrib_optim_sharding_type": _FORM,
             "singleton_local_shards": False,
             "chained_optim_avoid_prefix": True,
         },
     }
     header["args"].state |= args | {"consumed_train_samples": training.samples or 0, "no_save_rng": True}
+    header["args"].state.pop("no_save_optim", None)
     flags = [flag for flag in target.flags if flag != "--finetune"]
     flags += [*flags_for(args), *schedule_flags, "--no-load-rng"]
+    if target.consumer.has_run_config:
+        settings = ", ".join(f"{name}={value}" for name, value in args.items())
+        remarks.facts["load with"] = "checkpoint.load=DST"
+        remarks.warnings.append(
+            f"Megatron-Bridge takes its optimizer from your config. The run had {settings}."
+        )
+        flags = flags if target.flags else []
     return State(
         replace(target.model.holding(masters), training=training), tensors, header, flags, training.iteration
     )

@@ -83,8 +83,8 @@ def pattern_for(structure: Structure, stages: Sequence[int] = ()) -> str:
     """`stages` are the first layers of the pipeline stages."""
     symbols = symbols_of(structure.each("mixer"), structure.each("feed"))
     parts = (symbols[start:stop] for start, stop in pairwise([*(stages or [0]), None]))
-    predictions = f"/{prediction_symbols(structure.predicted('feed'))}" * structure["prediction_layers"]
-    return "|".join(parts) + predictions
+    prediction = f"/{prediction_symbols(structure.predicted('feed'))}"
+    return "|".join(parts) + prediction * int(structure["prediction_layers"])
 
 
 def _write_layers(structure: Structure) -> dict[str, Any]:
