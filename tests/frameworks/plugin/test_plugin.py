@@ -60,7 +60,7 @@ def test_a_wrong_table_is_caught(complaint, lantern):
     right = plugins()["lantern"]
     layer = [Rule("mlp.widen", Pack(*parts)), Rule("mlp.narrow", "mlp.down")]
     wrong = decoder_family("lantern", "Lantern", settings, layer, {"intermediate_size": UNUSED})
-    order = f"{right.family.parameter_order} {last}"
+    order = " ".join(sorted(right.family.parameter_order.split(), key=lambda word: word == last))
     plugins()["lantern"] = right._replace(family=dataclasses.replace(wrong, parameter_order=order))
     with pytest.raises(AssertionError, match=complaint):
         prove(lantern)
