@@ -108,6 +108,15 @@ def test_a_full_disk_keeps_the_old_output_and_the_work(source, wanted, tmp_path,
     assert contents(out) == wanted
 
 
+@pytest.fixture
+def in_the_foreground():
+    """A shell starts its background jobs with SIGINT ignored, and the test run may be one."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("in_the_foreground")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_command_says_how_to_resume(number, source, tmp_path, monkeypatch, capsys):
     record = local.LocalDraft.record_jobs
