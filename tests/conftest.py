@@ -15,7 +15,7 @@ transformers.logging.disable_progress_bar()
 def _no_warning_about_tokenizers():
     """No tiny model has one. tests/pipeline/test_whole_model.py turns the warning back on."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("reloom.pipeline.planning.lacks_tokenizer", lambda model: False)
+        patch.setattr("reloom.conversion.planning.lacks_tokenizer", lambda model: False)
         yield
 
 

@@ -7,6 +7,8 @@ from reloom.errors import ReloomError
 
 if TYPE_CHECKING:
     from reloom import nn
+    from reloom.compare.diff import diff
+    from reloom.conversion.report import Report
     from reloom.converting import convert
     from reloom.fusion import can_fuse, fuse, fusion_report, unfuse
     from reloom.live.load import load
@@ -14,9 +16,7 @@ if TYPE_CHECKING:
     from reloom.live.stream import stream
     from reloom.live.verify import verify
     from reloom.model.model import Model
-    from reloom.pipeline.compare.diff import diff
-    from reloom.pipeline.report import Report
-    from reloom.pipeline.source import open
+    from reloom.opening.checkpoints import open
 
 __all__ = [
     "Model",
@@ -39,15 +39,15 @@ __all__ = [
 # Imported on first use, so that the command starts quickly and converting never needs torch.
 _HOMES = {
     "Model": "reloom.model.model",
-    "Report": "reloom.pipeline.report",
+    "Report": "reloom.conversion.report",
     "can_fuse": "reloom.fusion",
     "convert": "reloom.converting",
-    "diff": "reloom.pipeline.compare.diff",
+    "diff": "reloom.compare.diff",
     "fuse": "reloom.fusion",
     "fusion_report": "reloom.fusion",
     "load": "reloom.live.load",
     "load_into": "reloom.live.load_into",
-    "open": "reloom.pipeline.source",
+    "open": "reloom.opening.checkpoints",
     "stream": "reloom.live.stream",
     "unfuse": "reloom.fusion",
     "verify": "reloom.live.verify",

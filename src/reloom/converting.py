@@ -3,10 +3,10 @@
 import sys
 from typing import Any, Literal, overload
 
-from reloom.pipeline import convert as stored
-from reloom.pipeline.report import Report
-from reloom.pipeline.runs import Iterations
-from reloom.pipeline.source import PathLike
+from reloom.conversion import convert as stored
+from reloom.conversion.report import Report
+from reloom.conversion.runs import Iterations
+from reloom.opening.checkpoints import PathLike
 
 
 @overload

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from reloom.families.decoder import UNUSED, decoder_family
+from reloom.families.tables.decoder import UNUSED, decoder_family
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Derived, Key, Usually
 from reloom.model.packing import Pack, Rule

@@ -15,7 +15,7 @@ with atheris.instrument_imports(include=["reloom", "zipfile", "yaml"]):
     import yaml  # noqa: F401
 
     import reloom.containers.plain_yaml
-    import reloom.pipeline.convert  # noqa: F401
+    import reloom.conversion.convert  # noqa: F401
     from tests.damage import specimens
 from tests.damage.bounds import survives
 

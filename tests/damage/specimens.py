@@ -15,6 +15,7 @@ import torch.distributed.checkpoint
 import yaml
 
 import reloom
+from reloom.compare.inspection import describe
 from reloom.containers.dcp import read_dcp
 from reloom.containers.inert import Global, Object
 from reloom.containers.numpy_pickle import array_record
@@ -27,8 +28,7 @@ from reloom.containers.tf_bundle import bundle_files, read_bundle
 from reloom.containers.tf_messages import message, parse
 from reloom.containers.torch_file import flatten, read_torch_file
 from reloom.layouts.shards import read_shards
-from reloom.pipeline.inspection import describe
-from reloom.pipeline.source import open_source
+from reloom.opening.checkpoints import open_source
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
 from reloom.tensor.stored import from_array

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import reloom
 from reloom import ReloomError
 from reloom.containers.dcp_writing import Chunked, dcp_files
-from reloom.pipeline.planning import plan_conversion
+from reloom.conversion.planning import plan_conversion
 from reloom.tensor.dtypes import BYTE
 from reloom.tensor.lazy import Zeros
 from tests.damage.bounds import bounded
@@ -198,7 +198,7 @@ def test_a_source_that_shrinks_after_it_was_opened(layout, copy_of, tmp_path, mo
             os.truncate(file, file.stat().st_size // 2)
         return planned
 
-    monkeypatch.setattr("reloom.pipeline.convert.plan_conversion", plan_and_shrink)
+    monkeypatch.setattr("reloom.conversion.convert.plan_conversion", plan_and_shrink)
     with pytest.raises(ReloomError, match="cut short"):
         reloom.convert(folder, tmp_path / "out")
     assert not (tmp_path / "out").exists()

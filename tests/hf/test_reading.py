@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import reloom
-from reloom.pipeline.hub import locate
+from reloom.opening.hub import locate
 from tests.files import assert_same_tensors, config_of, editing_json, editing_tensors, tensors_in
 from tests.models import LLAMA3, build, first_output, loaded, saved
 

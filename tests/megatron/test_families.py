@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import save_file
 
 import reloom
+from reloom.layouts.megatron.formats.stacking import unstack
 from reloom.layouts.megatron.plain_form import in_plain_form
-from reloom.layouts.megatron.stacking import unstack
 from reloom.model.ledger import Ledger
 from reloom.tensor.computed import affine
 from reloom.tensor.dtypes import FLOAT32

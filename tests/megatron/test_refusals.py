@@ -3,8 +3,8 @@
 import pytest
 
 from reloom import ReloomError
-from reloom.layouts.megatron.refused import REFUSED
-from reloom.layouts.megatron.settings import structure_of
+from reloom.layouts.megatron.settings.args import structure_of
+from reloom.layouts.megatron.settings.refused import REFUSED
 from tests.megatron.runs import set_args, written
 from tests.megatron.test_reading import refused
 

@@ -92,7 +92,7 @@ def test_exit_code_1_means_different_alone(monkeypatch):
             for stdout, status in ((closed, 141), (full, 2)):
                 done = subprocess.run([*call, *arguments], stdout=stdout, stderr=subprocess.PIPE, text=True)
                 assert done.returncode == status and "Traceback" not in done.stderr
-    monkeypatch.setattr("reloom.pipeline.inspection.inspect", lambda *_: 1 / 0)
+    monkeypatch.setattr("reloom.compare.inspection.inspect", lambda *_: 1 / 0)
     assert run_main("inspect", RUN)[0] == 3
 
 

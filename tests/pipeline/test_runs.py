@@ -9,8 +9,8 @@ import torch
 
 import reloom
 from reloom import ReloomError
-from reloom.pipeline import runs
-from reloom.pipeline.inspection import inspect
+from reloom.compare.inspection import inspect
+from reloom.conversion import runs
 from tests.deepspeed.zero import save_zero
 from tests.files import GOLDEN, run_main
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import reloom
-from reloom.pipeline.inspection import inspect
-from reloom.pipeline.tokens import NO_TOKENIZER, highest_token_id, lacks_tokenizer
+from reloom.compare.inspection import inspect
+from reloom.model.tokens import NO_TOKENIZER, highest_token_id, lacks_tokenizer
 from tests.files import editing_json, editing_tensors, run_main
 
 TRAVELLING = {
@@ -32,7 +32,7 @@ def write(folder, files):
 
 
 def test_each_file_travels_or_is_listed(hf_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("reloom.pipeline.planning.lacks_tokenizer", lacks_tokenizer)
+    monkeypatch.setattr("reloom.conversion.planning.lacks_tokenizer", lacks_tokenizer)
     source = hf_folder("llama-tied")
     assert NO_TOKENIZER in reloom.convert(source, tmp_path / "out", dry_run=True).warnings
     write(

@@ -8,7 +8,7 @@ import torch
 
 import reloom
 from reloom import ReloomError
-from reloom.pipeline import readback
+from reloom.compare import check as readback
 from tests.files import editing_json, editing_tensors
 from tests.proving.cases import WRITTEN, flip, flip_a_weight, source_for
 

@@ -7,9 +7,9 @@ import torch
 
 import reloom
 from reloom import ReloomError
+from reloom.compare import sweep
+from reloom.compare.inspection import inspect
 from reloom.containers.torch_file import read_torch_file
-from reloom.pipeline.compare import sweep
-from reloom.pipeline.inspection import inspect
 from reloom.storage.local import LocalFiles
 from reloom.storage.location import Location
 from reloom.tensor import checks

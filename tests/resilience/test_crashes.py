@@ -11,7 +11,7 @@ import pytest
 import reloom
 from reloom import ReloomError
 from reloom.cli.main import main
-from reloom.pipeline import readback
+from reloom.compare import check as readback
 from reloom.publish import local
 from reloom.publish.jobs import Task
 from tests.resilience.helpers import Stop, at_change, contents, die, was_killed

@@ -14,7 +14,7 @@ import pytest
 
 import reloom
 from reloom import ReloomError
-from reloom.pipeline import convert as converting
+from reloom.conversion import convert as converting
 from reloom.storage.local import LocalFiles
 from tests.files import GOLDEN, editing_json, editing_tensors
 from tests.resilience.helpers import Stop, at_change, contents, die, was_killed

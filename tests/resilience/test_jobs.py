@@ -6,7 +6,7 @@ import pytest
 
 from reloom import ReloomError
 from reloom.containers.torch_file import torch_file_parts
-from reloom.pipeline.destination import draft_for
+from reloom.conversion.destination import draft_for
 from reloom.publish.jobs import in_waves, plan_jobs
 from reloom.publish.parts import plan_equal_jobs
 from reloom.publish.s3 import S3Draft

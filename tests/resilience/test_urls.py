@@ -9,10 +9,10 @@ import pytest
 
 import reloom
 from reloom import ReloomError
+from reloom.conversion.planning import plan_conversion
 from reloom.layouts.base import Options
 from reloom.layouts.registry import layout_named
-from reloom.pipeline.planning import plan_conversion
-from reloom.pipeline.source import open_source
+from reloom.opening.checkpoints import open_source
 from reloom.storage.local import LocalFiles
 from reloom.storage.location import noting_files
 from reloom.storage.urls import without_credentials

@@ -3,11 +3,11 @@ import time
 
 import pytest
 
-from reloom.pipeline.executor import Demand, Threads, spread
-from reloom.pipeline.pacing import Pace
 from reloom.storage.location import Location
 from reloom.tensor.dtypes import BFLOAT16
 from reloom.tensor.stored import stored
+from reloom.workers.pacing import Pace
+from reloom.workers.threads import Demand, Threads, spread
 
 
 def counts_on(seconds_of_an_item, cpu_of_an_item, cores):

@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from reloom.families.hf_names import hf_named
-from reloom.pipeline.resuming import open_with_state
+from reloom.steps.optimizer_state import open_with_state
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(path.name for kind in ("fsdp", "state", "universal") for path in GOLDEN.glob(f"{kind}-*"))

@@ -27,8 +27,8 @@ from reloom.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from reloom.pipeline.report import Report
-    from reloom.pipeline.runs import Export
+    from reloom.conversion.report import Report
+    from reloom.conversion.runs import Export
 
 
 _LAYOUT_OPTIONS = "reloom.layout_options"
@@ -103,7 +103,7 @@ def convert(
     json: Json = False,
 ) -> None:
     """Convert a checkpoint to another layout, sharding or dtype."""
-    from reloom.pipeline.convert import Conversion
+    from reloom.conversion.convert import Conversion
     from reloom.storage.urls import without_credentials
 
     conversion = Conversion.of(
@@ -144,7 +144,7 @@ def convert(
 
 def _follow(exports: Iterator["Export"], watch: bool, dry_run: bool, json: bool) -> None:
     """Prints each save's outcome as it comes. In JSON, --watch prints a line for each, and otherwise one list."""
-    from reloom.pipeline.runs import require_all_exported
+    from reloom.conversion.runs import require_all_exported
 
     outcomes: dict[str, Export] = {}
     started = time.perf_counter()

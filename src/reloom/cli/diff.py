@@ -12,7 +12,7 @@ from reloom.cli.output import DIFFERENT, printable, progress_bar, say, say_json,
 from reloom.errors import some
 
 if TYPE_CHECKING:
-    from reloom.pipeline.compare.result import Diff, TensorDifference
+    from reloom.compare.result import Diff, TensorDifference
 
 _LISTED = 20
 
@@ -41,7 +41,7 @@ def diff(
     Exits with 0 if they are the same model, 1 if they differ or either is damaged, and 2 if either is
     refused. An option's value applies to both, unless it starts with a: or b:.
     """
-    from reloom.pipeline.compare.diff import diff as run
+    from reloom.compare.diff import diff as run
 
     reading = sides.reading_keywords(from_, config, set, drop)
     with progress_bar() as progress:

@@ -21,8 +21,8 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show a checkpoint's layout, architecture, sharding and tensors."""
-    from reloom.pipeline.compare.sides import Reading
-    from reloom.pipeline.inspection import inspect as run
+    from reloom.compare.inspection import inspect as run
+    from reloom.compare.sides import Reading
 
     reading = Reading(from_=from_, config=config, set=parse_settings(set), drop=drop or ())
     with progress_bar() as progress:

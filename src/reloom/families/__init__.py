@@ -1,6 +1,6 @@
 """Each family's Hugging Face names and config keys."""
 
-from reloom.families import (
+from reloom.families.models import (
     bailing,
     bert,
     deepseek,

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from reloom.errors import ReloomError, StorageError
 from reloom.families import ALWAYS_BY_ROLE
-from reloom.families.family import Family, declared_classes
-from reloom.families.holders import unwrap, value_head_as_classifier
 from reloom.families.live_names import unfuse_experts, unwrapped
+from reloom.families.name_checks import doubts, refuse_adapters, remove_attribute, require_values
 from reloom.families.placing import UNUSED, Packed, pack, stored_name, take_tensors, with_stored_parts
 from reloom.families.plugins import family_named
-from reloom.families.scrutiny import doubts, refuse_adapters, remove_attribute, require_values
+from reloom.families.wrappers import unwrap, value_head_as_classifier
 from reloom.model.config import Config
+from reloom.model.family import Family, declared_classes
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
 from reloom.model.packing import Rule

@@ -6,7 +6,7 @@ Checkpoints that are saved straight from memory have these names too.
 import re
 
 from reloom.errors import ReloomError
-from reloom.families.family import Family
+from reloom.model.family import Family
 from reloom.model.ledger import Ledger
 from reloom.model.packing import Pack, Rule
 from reloom.model.structure import Structure

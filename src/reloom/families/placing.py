@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from reloom.errors import ReloomError, ValuesInMotion, some
-from reloom.families.family import Family
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import MAX_LABELS, Config
+from reloom.model.family import Family
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.offsets import recentred

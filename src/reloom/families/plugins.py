@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from reloom.errors import ReloomError
 from reloom.families import FAMILIES
-from reloom.families.family import Family
+from reloom.model.family import Family
 
 GROUP = "reloom.families"
 

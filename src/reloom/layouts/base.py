@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from reloom.containers.text import read_json
-from reloom.families.settings import Settings
+from reloom.families.request import Settings
 from reloom.layouts.options import Option
 from reloom.layouts.options import Options as Options
 from reloom.layouts.saves import Save

@@ -5,11 +5,11 @@ from typing import Any
 
 from reloom.containers.text import json_bytes, read_json
 from reloom.errors import ReloomError, some
-from reloom.families.family import Family
 from reloom.families.placing import stored_name
-from reloom.families.settings import Settings
+from reloom.families.request import Settings
 from reloom.model.config import Config
 from reloom.model.differences import describe_losses, differences
+from reloom.model.family import Family
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
 from reloom.model.roles import TOKEN_TYPES, WORDS, Part

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from reloom.errors import ReloomError
-from reloom.families.bert import BERT
-from reloom.families.bert_kin import BERT_KIN
-from reloom.families.family import declared_classes
 from reloom.families.hf_names import read_by_role
-from reloom.families.roberta_prelayernorm import FIRST_POSITION
+from reloom.families.models.bert import BERT
+from reloom.families.models.bert_kin import BERT_KIN
+from reloom.families.models.roberta_prelayernorm import FIRST_POSITION
 from reloom.layouts.bert_config import POSITIONS, of_family
+from reloom.model.family import declared_classes
 from reloom.model.ledger import Ledger, Remarks
 from reloom.model.model import Model
 from reloom.model.roles import TOKEN_TYPES

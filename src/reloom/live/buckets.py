@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import distributed
 
-from reloom.live.holding import Held, Live, as_bytes, sending_device, views_in
+from reloom.live.placeholders import Held, Live, as_bytes, sending_device, views_in
 from reloom.tensor.lazy import Tensor
 
 _ALIGNMENT = 16  # so that any dtype can be viewed in a bucket's bytes

@@ -14,14 +14,14 @@ import transformers
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
+from reloom.compare.source_checks import Integrity
 from reloom.errors import ReloomError, some
-from reloom.families.family import declared_classes
 from reloom.families.hf_names import fit_to_class, hf_named
 from reloom.kernels.arrays import to_torch
+from reloom.model.family import declared_classes
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
-from reloom.pipeline.integrity import Integrity
-from reloom.pipeline.source import PathLike, Source, open_source
+from reloom.opening.checkpoints import PathLike, Source, open_source
 from reloom.tensor.computed import Dequantised, cast
 from reloom.tensor.dtypes import FLOAT32, DType, parse_float_dtype
 from reloom.tensor.lazy import Tensor

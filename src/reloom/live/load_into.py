@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from reloom.compare.source_checks import Integrity
 from reloom.errors import ReloomError, some
 from reloom.families.live_names import unwrapped
 from reloom.live.copying import Filling, copy_into, fitted
 from reloom.live.megatron.chunks import MegatronPart, is_megatron
 from reloom.live.megatron.filling import fill
 from reloom.model.ledger import Remarks
-from reloom.pipeline.integrity import Integrity
-from reloom.pipeline.source import PathLike, Source, open_source
+from reloom.opening.checkpoints import PathLike, Source, open_source
 from reloom.tensor.checks import same_bits
 from reloom.tensor.lazy import Tensor
 

@@ -7,7 +7,7 @@ import torch
 
 from reloom.errors import ReloomError
 from reloom.kernels.arrays import to_torch
-from reloom.live.holding import Held, views_in
+from reloom.live.placeholders import Held, views_in
 from reloom.tensor.boxes import slices
 from reloom.tensor.computed import Computed
 from reloom.tensor.dtypes import DType

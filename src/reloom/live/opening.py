@@ -8,18 +8,18 @@ from typing import Any
 from torch import nn
 
 from reloom.containers.text import read_json
+from reloom.conversion.convert import LIVE
 from reloom.errors import ReloomError
-from reloom.families.settings import Settings
+from reloom.families.request import Settings
 from reloom.layouts.base import Layout
-from reloom.live.holding import Holdings, Live, placeholders
 from reloom.live.megatron.chunks import MegatronPart, is_megatron
+from reloom.live.placeholders import Holdings, Live, placeholders
 from reloom.live.transformers_part import TransformersPart, transformers_model_in
 from reloom.model.ledger import Ledger
-from reloom.pipeline.companions import companions_in
-from reloom.pipeline.convert import LIVE
-from reloom.pipeline.hub import locate
-from reloom.pipeline.source import PathLike, Source
-from reloom.pipeline.tokens import highest_token_id
+from reloom.model.tokens import highest_token_id
+from reloom.opening.checkpoints import PathLike, Source
+from reloom.opening.companions import companions_in
+from reloom.opening.hub import locate
 from reloom.storage.location import Location, noting_files
 
 

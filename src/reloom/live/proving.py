@@ -10,13 +10,13 @@ from typing import Any
 import torch
 import transformers
 
+from reloom.conversion.convert import Conversion
 from reloom.families import FAMILIES
-from reloom.families.family import Family
 from reloom.families.plugins import GROUP, family_named
 from reloom.layouts.optimizers.order import in_order
+from reloom.model.family import Family
 from reloom.model.model import Model
-from reloom.pipeline.convert import Conversion
-from reloom.pipeline.source import open_source
+from reloom.opening.checkpoints import open_source
 
 TOLERANCE = 5e-5
 Judge = Callable[[Path, list[str], dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]

@@ -3,14 +3,14 @@
 from contextlib import nullcontext
 from typing import Any
 
+from reloom.conversion.convert import Conversion
+from reloom.conversion.destination import destination_at
+from reloom.conversion.report import Report
 from reloom.errors import ReloomError
-from reloom.live.crew import Crew
-from reloom.live.holding import taken_stock
 from reloom.live.opening import live_part, open_live
-from reloom.pipeline.convert import Conversion
-from reloom.pipeline.destination import destination_at
-from reloom.pipeline.report import Report
-from reloom.pipeline.source import PathLike, Source
+from reloom.live.placeholders import taken_stock
+from reloom.live.rank_workers import Crew
+from reloom.opening.checkpoints import PathLike, Source
 
 _FOR_FILES = ("from_", "base", "optimizer", "resume", "ray", "iterations", "watch")
 

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import distributed
 
+from reloom.compare.source_checks import Integrity
 from reloom.errors import ReloomError
 from reloom.families.hf_names import fit_to_class, hf_centred, hf_named
 from reloom.kernels.arrays import to_torch
@@ -19,16 +20,15 @@ from reloom.layouts.hf.writing import recipe_for
 from reloom.layouts.options import MAX_SHARD_SIZE
 from reloom.layouts.registry import layout_named, options_for
 from reloom.live.buckets import Bucket, Exchange, in_buckets
-from reloom.live.holding import Holdings, Live, taken_stock
 from reloom.live.on_device import OnDevice
 from reloom.live.opening import live_part, open_live
+from reloom.live.placeholders import Holdings, Live, taken_stock
 from reloom.live.quantising import quantised
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.offsets import recentred
-from reloom.pipeline.hub import locate
-from reloom.pipeline.integrity import Integrity
-from reloom.pipeline.source import PathLike, Source, open_source
+from reloom.opening.checkpoints import PathLike, Source, open_source
+from reloom.opening.hub import locate
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT32, FLOATS, DType, parse_float_dtype
 from reloom.tensor.lazy import Tensor

@@ -10,9 +10,9 @@ from torch import nn
 
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
-from reloom.families.settings import Settings
-from reloom.live.holding import Live, Parameter, plain
+from reloom.families.request import Settings
 from reloom.live.peft_layers import Tuning, read_tuned, tuning_of
+from reloom.live.placeholders import Live, Parameter, plain
 from reloom.live.world import World
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model

@@ -9,17 +9,17 @@ import torch
 import transformers
 from rich.filesize import decimal
 
+from reloom.compare.result import as_json
+from reloom.compare.settings import SettingDifference, setting_differences
+from reloom.compare.sides import Reading, Side, open_sides
+from reloom.compare.values import Tolerance, block_gap
 from reloom.errors import ReloomError, some
 from reloom.layouts.options import require_count
 from reloom.live.load import build, refusing
 from reloom.live.memory import available_bytes
 from reloom.live.verify_trace import Trace, random_inputs, trace
 from reloom.model.model import Model
-from reloom.pipeline.compare.result import as_json
-from reloom.pipeline.compare.settings import SettingDifference, setting_differences
-from reloom.pipeline.compare.sides import Reading, Side, open_sides
-from reloom.pipeline.compare.values import Tolerance, block_gap
-from reloom.pipeline.source import PathLike, Source
+from reloom.opening.checkpoints import PathLike, Source
 from reloom.tensor.dtypes import DType, parse_float_dtype
 
 USUAL_TOKENS = 128

@@ -17,7 +17,7 @@ from reloom.tensor.dtypes import FLOAT32, FLOATS, DType
 from reloom.tensor.lazy import Tensor
 
 if TYPE_CHECKING:
-    from reloom.families.family import Family
+    from reloom.model.family import Family
 
 
 class _ByRole(Mapping[str, Tensor]):

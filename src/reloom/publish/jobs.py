@@ -14,9 +14,9 @@ from reloom.storage.location import ByteSource
 from reloom.tensor.boxes import cover
 from reloom.tensor.checksums import ChecksumKind, checksum, join_checksums
 from reloom.tensor.dtypes import BYTE, raw
-from reloom.tensor.foresight import reading
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 from reloom.tensor.output import OutputFile, Payload, Trailer
+from reloom.tensor.read_ahead import reading
 from reloom.tensor.stored import Stored, dense_parts, stored
 from reloom.tensor.tally import Tally, is_tallied
 

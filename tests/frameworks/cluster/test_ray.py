@@ -7,10 +7,10 @@ from ray.cluster_utils import Cluster
 
 import reloom
 from reloom import ReloomError
-from reloom.pipeline.cluster import LOCAL_NODE, on_loopback
-from reloom.pipeline.tokens import NO_TOKENIZER
+from reloom.model.tokens import NO_TOKENIZER
 from reloom.storage.local import LocalFiles
 from reloom.storage.remote import RemoteFiles
+from reloom.workers.ray_cluster import LOCAL_NODE, on_loopback
 from tests.files import command, editing_tensors
 from tests.frameworks.cluster.objects import objects, same
 from tests.resilience.helpers import Stop, contents

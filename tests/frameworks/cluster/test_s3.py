@@ -9,7 +9,7 @@ import s3fs
 import reloom
 from benchmarks.s3_server import PROGRAMS
 from reloom import ReloomError
-from reloom.pipeline import readback
+from reloom.compare import check as readback
 from reloom.publish import lease
 from reloom.publish import s3 as s3_drafts
 from reloom.storage.remote import RemoteFiles

@@ -2,10 +2,10 @@
 
 import functools
 
-from reloom.layouts.megatron.forks import KNOWN, may_bear_on_arithmetic, unknown_settings
-from reloom.layouts.megatron.harmless import HARMLESS
-from reloom.layouts.megatron.refused import require_neutral
-from reloom.layouts.megatron.settings import MAPPED
+from reloom.layouts.megatron.settings.args import MAPPED
+from reloom.layouts.megatron.settings.forks import KNOWN, may_bear_on_arithmetic, unknown_settings
+from reloom.layouts.megatron.settings.harmless import HARMLESS
+from reloom.layouts.megatron.settings.refused import require_neutral
 from tests.frameworks.megatron.judge import megatron_fields
 
 fields = functools.cache(megatron_fields)

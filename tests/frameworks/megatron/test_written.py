@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reloom
-from reloom.pipeline.hub import locate
+from reloom.opening.hub import locate
 from tests.files import GOLDEN, editing_tensors, stored_outputs
 from tests.frameworks.megatron.judge import NEWEST, OLDER, megatron_outputs
 from tests.frameworks.megatron.test_judge import LOCAL, TOLERANCE

@@ -7,8 +7,8 @@ from reloom.containers.dcp_safetensors import SHARD, read_sharded_safetensors
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
-from reloom.families.scrutiny import stop_at_adapter
-from reloom.families.settings import Settings
+from reloom.families.name_checks import stop_at_adapter
+from reloom.families.request import Settings
 from reloom.layouts.dcp.folders import TRAINER_MODEL, TRAINER_OPTIMIZER, recognise, weights_folder
 from reloom.layouts.dcp.keys import read_keys, training_in, under_keys
 from reloom.layouts.optimizers.adam import no_state

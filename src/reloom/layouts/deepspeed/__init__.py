@@ -3,8 +3,8 @@
 from functools import partial
 
 from reloom.families import FAMILIES
-from reloom.families.bert_kin import BERT_KIN
 from reloom.families.hf_names import hf_centred
+from reloom.families.models.bert_kin import BERT_KIN
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
 from reloom.layouts.deepspeed import bert_writing, folders, reading, universal_writing

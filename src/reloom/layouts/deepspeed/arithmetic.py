@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from reloom.errors import ReloomError
-from reloom.families.bert import BERT
-from reloom.families.roberta_prelayernorm import ROBERTA_PRELAYERNORM
+from reloom.families.models.bert import BERT
+from reloom.families.models.roberta_prelayernorm import ROBERTA_PRELAYERNORM
 from reloom.layouts.bert_config import GELUS, as_family
 from reloom.layouts.deepspeed.names import Layers
 from reloom.layouts.plain_bert import as_plain_bert, counting_positions_from_zero

@@ -5,9 +5,9 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.families.hf_names import tidy_names
+from reloom.families.models.roberta_prelayernorm import BERT_POSITIONS
 from reloom.families.placing import read_model
-from reloom.families.roberta_prelayernorm import BERT_POSITIONS
-from reloom.families.settings import Guess, Settings
+from reloom.families.request import Guess, Settings
 from reloom.layouts.bert_config import implied_sizes, of_family, recorded_config, within_family
 from reloom.layouts.deepspeed.arithmetic import (
     FAMILY_BY_NORM_PLACE,

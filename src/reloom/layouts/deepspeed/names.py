@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Literal, TypeAlias
 
-from reloom.families.bert import HEADS
+from reloom.families.models.bert import HEADS
 from reloom.model.packing import Pack, Rule
 from reloom.model.schema import Schema, within
 

@@ -5,8 +5,8 @@ from functools import partial
 
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
-from reloom.families.scrutiny import stop_at_adapter
-from reloom.families.settings import Settings
+from reloom.families.name_checks import stop_at_adapter
+from reloom.families.request import Settings
 from reloom.layouts.bert_config import recorded_config
 from reloom.layouts.deepspeed.bert_reading import read_bert
 from reloom.layouts.deepspeed.folders import bare_file, recognise_engine, root_of, tag_folder

@@ -8,7 +8,7 @@ from reloom.containers.dtensor import Share, joined, share_in
 from reloom.containers.torch_file import read_torch_file, require_backed
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
-from reloom.families.settings import Settings
+from reloom.families.request import Settings
 from reloom.layouts.dcp.reading import config_near
 from reloom.layouts.fsdp_ranks.flat import unflattened, units_of
 from reloom.layouts.fsdp_ranks.folders import HF_FILES, rank_files, ranks_folder

@@ -10,8 +10,8 @@ from reloom.containers.text import read_json
 from reloom.containers.torch_file import flatten, is_torch_file, read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
-from reloom.families.scrutiny import stop_at_adapter
-from reloom.families.settings import Settings
+from reloom.families.name_checks import stop_at_adapter
+from reloom.families.request import Settings
 from reloom.layouts.optimizers.trainer import with_trainer_state
 from reloom.layouts.shards import INDEX, lack_refusal, read_shards
 from reloom.model.ledger import Ledger

@@ -7,14 +7,14 @@ from typing import Any
 from reloom.containers.oneflow import container_kind, read_oneflow
 from reloom.containers.torch_file import flatten, is_torch_file, read_torch_file
 from reloom.errors import ReloomError, some
-from reloom.families.family import Family
+from reloom.families.models.t5 import MT5, T5
 from reloom.families.placing import read_model
-from reloom.families.settings import Guess, Settings
-from reloom.families.t5 import MT5, T5
+from reloom.families.request import Guess, Settings
 from reloom.layouts.libai.config import MLPS, RELATIVE_DISTANCE, SCALED, read_run_config, refuse_python
 from reloom.layouts.libai.folders import CONFIG, WEIGHTS, run_folder, weights_at
 from reloom.layouts.libai.names import T5_PREFIX, schema
 from reloom.model.config import setting
+from reloom.model.family import Family
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.roles import OUTPUT, WORDS

@@ -2,7 +2,7 @@
 
 from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
-from reloom.layouts.megatron import dist_reading, dist_writing, folders, rank_reading, rank_writing
+from reloom.layouts.megatron.formats import dist_reading, dist_writing, folders, rank_reading, rank_writing
 from reloom.layouts.megatron.optimizer.writing import GLOBAL_BATCH_SIZE
 from reloom.layouts.megatron.options import OPTIONS
 from reloom.layouts.megatron.writing import centred_norms

@@ -6,7 +6,8 @@ the attention and one for the feed-forward block.
 
 import re
 
-from reloom.layouts.megatron.names import (
+from reloom.layouts.megatron.formats.stacking import unstack
+from reloom.layouts.megatron.placement.names import (
     INNER_HEAD,
     INNER_LAYER,
     LANGUAGE_MODEL,
@@ -14,8 +15,7 @@ from reloom.layouts.megatron.names import (
     OUTPUT_LAYER,
 )
 from reloom.layouts.megatron.providers import PROVIDER, provider_of
-from reloom.layouts.megatron.settings import structure_of
-from reloom.layouts.megatron.stacking import unstack
+from reloom.layouts.megatron.settings.args import structure_of
 from reloom.layouts.megatron.tables.experts import EXPERTS
 from reloom.layouts.megatron.tables.mamba2 import OLDER_PATTERN, PATTERN, PREDICTION_PATTERN, pattern_in
 from reloom.model.config import Config

@@ -7,28 +7,28 @@ from typing import Any
 from reloom.containers.inert import Object
 from reloom.errors import ReloomError
 from reloom.families import FAMILIES
-from reloom.families.family import TEXT_CONFIG, Family
 from reloom.families.placing import take_tensors, with_stored_parts
 from reloom.families.plugins import all_families, family_named
-from reloom.families.settings import Settings
-from reloom.families.tokens import held_to_tokens
-from reloom.layouts.megatron.caveats import caveats
-from reloom.layouts.megatron.forks import hugging_face_keys, unknown_settings
-from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
-from reloom.layouts.megatron.placement import Placement
+from reloom.families.request import Settings
+from reloom.families.vocabulary import held_to_tokens
+from reloom.layouts.megatron.placement.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
+from reloom.layouts.megatron.placement.parameters import Placement
+from reloom.layouts.megatron.placement.sharding import Ranks
 from reloom.layouts.megatron.plain_form import in_plain_form
 from reloom.layouts.megatron.providers import plain_args, provider_of
-from reloom.layouts.megatron.settings import has_centred_norms, structure_of
-from reloom.layouts.megatron.sharding import Ranks
-from reloom.layouts.megatron.spellings import in_usual_spelling
+from reloom.layouts.megatron.settings.args import has_centred_norms, structure_of
+from reloom.layouts.megatron.settings.caveats import caveats
+from reloom.layouts.megatron.settings.forks import hugging_face_keys, unknown_settings
+from reloom.layouts.megatron.settings.spellings import in_usual_spelling
+from reloom.layouts.megatron.settings.training import training_keys
+from reloom.layouts.megatron.settings.vocabulary import held_to_the_run, recorded_size
 from reloom.layouts.megatron.tables.model import REPEATED, distinct_predictions
-from reloom.layouts.megatron.training import training_keys
 from reloom.layouts.megatron.value_head import take_value_head, with_value_head
-from reloom.layouts.megatron.vocabulary import held_to_the_run, recorded_size
 from reloom.layouts.plain_bert import with_token_types
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, setting
 from reloom.model.differences import describe_losses
+from reloom.model.family import TEXT_CONFIG, Family
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales

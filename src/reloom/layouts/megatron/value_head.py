@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from reloom.layouts.megatron.names import OUTPUT_LAYER, WORD_EMBEDDINGS
+from reloom.layouts.megatron.placement.names import OUTPUT_LAYER, WORD_EMBEDDINGS
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.structure import Structure

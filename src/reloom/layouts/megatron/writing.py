@@ -6,20 +6,20 @@ from typing import Any
 
 from reloom.containers.inert import Global, Object
 from reloom.errors import ReloomError, some
-from reloom.families.family import TEXT_CONFIG
 from reloom.layouts.base import Options
-from reloom.layouts.megatron.caveats import caveats, writing_caveats
-from reloom.layouts.megatron.consumers import CONSUMERS, Consumer
-from reloom.layouts.megatron.flags import flags_for
+from reloom.layouts.megatron.placement.sharding import Sharding, sharding_for
 from reloom.layouts.megatron.providers import PROVIDER, provider_of
 from reloom.layouts.megatron.providers.base import Provider
-from reloom.layouts.megatron.settings import CENTRED, args_for, structure_of, tables_for
-from reloom.layouts.megatron.sharding import Sharding, sharding_for
+from reloom.layouts.megatron.settings.args import CENTRED, args_for, structure_of, tables_for
+from reloom.layouts.megatron.settings.caveats import caveats, writing_caveats
+from reloom.layouts.megatron.settings.consumers import CONSUMERS, Consumer
+from reloom.layouts.megatron.settings.flags import flags_for
+from reloom.layouts.megatron.settings.training import training_args
 from reloom.layouts.megatron.tables.base import Cut
-from reloom.layouts.megatron.training import training_args
 from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.mamba2 import Mamba2
 from reloom.model.differences import describe_losses, differences
+from reloom.model.family import TEXT_CONFIG
 from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales

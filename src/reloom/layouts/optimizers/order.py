@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from reloom.errors import ReloomError, some
 from reloom.families import parameter_orders
-from reloom.families.family import Family
+from reloom.model.family import Family
 
 # Trainer spares these names, and every torch LayerNorm whatever its name.
 _SPARED_NAMES = r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)"

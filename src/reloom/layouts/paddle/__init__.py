@@ -1,6 +1,6 @@
 """PaddleNLP: config.json, and .pdparams or safetensors files, single or sharded."""
 
-from reloom.families.bert_kin import BERT_KIN
+from reloom.families.models.bert_kin import BERT_KIN
 from reloom.layouts.base import Layout
 from reloom.layouts.options import MAX_SHARD_SIZE
 from reloom.layouts.paddle.folders import CONFIGS, FILES, recognise

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.family import declared_classes
 from reloom.layouts.paddle.folders import VERSION_KEY
 from reloom.model.config import Config, setting
+from reloom.model.family import declared_classes
 from reloom.model.ledger import Remarks
 
 _SECOND_SPELLINGS = {

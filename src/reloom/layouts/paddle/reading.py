@@ -10,15 +10,15 @@ from reloom.containers.safetensors import is_safetensors, read_safetensors
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
 from reloom.families import FAMILIES
-from reloom.families.family import declared_classes
 from reloom.families.placing import read_model, stored_name
-from reloom.families.settings import Guess, Settings
+from reloom.families.request import Guess, Settings
 from reloom.layouts.paddle.config import flattened, in_hf_keys, is_own, require_neutral, without_own_keys
 from reloom.layouts.paddle.folders import config_file, weights_at, weights_in
 from reloom.layouts.paddle.names import CLASSES, FUSED_MLP, FUSED_QKV, encoder_schema, llama_schema
 from reloom.layouts.paddle.padding import with_zero_padding
 from reloom.layouts.shards import read_shards
 from reloom.model.config import Config, setting
+from reloom.model.family import declared_classes
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.roles import OUTPUT, TOKEN_TYPES, WORDS

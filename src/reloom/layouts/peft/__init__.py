@@ -1,8 +1,8 @@
 """A PEFT folder: adapter_config.json and the adapter's tensors, which are read together with a base model."""
 
 from reloom.families import FAMILIES
-from reloom.families.scrutiny import AdapterFound
-from reloom.families.settings import Settings
+from reloom.families.name_checks import AdapterFound
+from reloom.families.request import Settings
 from reloom.layouts.base import Layout
 from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, recognise
 from reloom.layouts.peft.writing import write

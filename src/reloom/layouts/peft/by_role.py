@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.family import Family
 from reloom.layouts.peft.config import AdapterConfig
 from reloom.layouts.peft.factors import Factors, alpha_for, fused
 from reloom.layouts.peft.merging import PARAMETERS, factors_by_name, schema_for
 from reloom.layouts.peft.reading import Adapter, Update
+from reloom.model.family import Family
 from reloom.model.model import Model
 from reloom.model.packing import Binding
 from reloom.model.structure import Structure

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.families.family import Family
 from reloom.families.hf_names import hf_centred, read_hf_names
 from reloom.families.placing import pack
 from reloom.layouts.peft.factors import Factors
 from reloom.layouts.peft.reading import Adapter, Update
 from reloom.layouts.peft.updates import Merger
+from reloom.model.family import Family
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
 from reloom.families.live_names import unwrapped
-from reloom.families.scrutiny import require_values
+from reloom.families.name_checks import require_values
 from reloom.layouts.hf.reading import read_weights_file
 from reloom.layouts.peft.config import AdapterConfig
 from reloom.model.config import Config

@@ -1,6 +1,6 @@
 """Google's BERT on TensorFlow 1, and whatever kept its variable names."""
 
-from reloom.families.bert_kin import BERT_KIN
+from reloom.families.models.bert_kin import BERT_KIN
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
 from reloom.layouts.options import MAX_SHARD_SIZE

@@ -8,9 +8,9 @@ from typing import Any
 from reloom.containers.tf_bundle import read_bundle
 from reloom.containers.tf_messages import parse
 from reloom.errors import ReloomError, some
-from reloom.families.bert import BERT
+from reloom.families.models.bert import BERT
 from reloom.families.placing import read_model
-from reloom.families.settings import Guess, Settings
+from reloom.families.request import Guess, Settings
 from reloom.layouts.bert_config import implied_sizes, of_family, recorded_config, within_family
 from reloom.layouts.tf_bert.folders import prefix_at
 from reloom.layouts.tf_bert.names import SCHEMA

@@ -1,7 +1,7 @@
 """Writes a folder like those that Google released, for `--init_checkpoint`."""
 
 from reloom.containers.tf_bundle import bundle_files
-from reloom.families.bert import BERT
+from reloom.families.models.bert import BERT
 from reloom.families.placing import pack
 from reloom.layouts.base import Options, Written
 from reloom.layouts.bert_config import GELUS, as_family, config_file, note_lacking

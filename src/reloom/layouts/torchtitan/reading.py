@@ -7,7 +7,7 @@ from reloom.containers.dcp import METADATA
 from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.placing import take_tensors, with_stored_parts
-from reloom.families.settings import Settings
+from reloom.families.request import Settings
 from reloom.layouts.dcp import folders
 from reloom.layouts.dcp.keys import read_keys, training_in, under_keys
 from reloom.layouts.dcp.reading import config_near, unnest

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from reloom.errors import ReloomError
-from reloom.layouts.megatron.gathering import Rank, States
+from reloom.layouts.megatron.placement.gathering import Rank, States
 from reloom.model.ledger import Ledger
 from reloom.tensor.lazy import Tensor, Zeros, concat
 from reloom.tensor.low_rank import Merged

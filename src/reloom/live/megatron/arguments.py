@@ -5,8 +5,8 @@ from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
 
-from reloom.layouts.megatron.bridge import model_args
-from reloom.layouts.megatron.spellings import args_from_config
+from reloom.layouts.megatron.settings.bridge_reading import model_args
+from reloom.layouts.megatron.settings.spellings import args_from_config
 from reloom.layouts.megatron.tables.positions import LLAMA3
 
 # What the model is built with beside its config, by the config field that Megatron-Bridge has for it.

@@ -9,16 +9,16 @@ import torch
 from torch import distributed, nn
 
 from reloom.errors import ReloomError
-from reloom.families.settings import Settings
-from reloom.layouts.megatron.gathering import Rank, gather
+from reloom.families.request import Settings
+from reloom.layouts.megatron.placement.gathering import Rank, gather
+from reloom.layouts.megatron.placement.sharding import Ranks
 from reloom.layouts.megatron.plain_form import in_plain_form
 from reloom.layouts.megatron.reading import model_from
-from reloom.layouts.megatron.settings import structure_of
-from reloom.layouts.megatron.sharding import Ranks
-from reloom.live.holding import Live, Parameter, plain
+from reloom.layouts.megatron.settings.args import structure_of
 from reloom.live.megatron.adapters import Scales, adapters_in, merged
 from reloom.live.megatron.arguments import live_args
 from reloom.live.megatron.wide_norms import with_whole_norms
+from reloom.live.placeholders import Live, Parameter, plain
 from reloom.live.world import World
 from reloom.model.differences import describe_losses, differences
 from reloom.model.ledger import Ledger

@@ -5,24 +5,24 @@ from typing import Any
 
 import torch
 
+from reloom.compare.source_checks import Integrity
 from reloom.errors import ReloomError, some
-from reloom.layouts.megatron.gathering import Rank
-from reloom.layouts.megatron.names import INNER_LAYER, NEWER_INNER_LAYER
-from reloom.layouts.megatron.placement import Placement
-from reloom.layouts.megatron.settings import has_centred_norms
-from reloom.layouts.megatron.sharding import Sharding
+from reloom.layouts.megatron.placement.gathering import Rank
+from reloom.layouts.megatron.placement.names import INNER_LAYER, NEWER_INNER_LAYER
+from reloom.layouts.megatron.placement.parameters import Placement
+from reloom.layouts.megatron.placement.sharding import Sharding
+from reloom.layouts.megatron.settings.args import has_centred_norms
 from reloom.live.copying import Filling, copy_into, fitted
-from reloom.live.holding import taken_stock
 from reloom.live.megatron.adapters import ADAPTER
 from reloom.live.megatron.chunks import MegatronPart
 from reloom.live.megatron.wide_norms import with_cut_norms
+from reloom.live.placeholders import taken_stock
 from reloom.model.differences import describe_losses, differences
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales, recentred
 from reloom.model.roles import VOCABULARY_ROLES
 from reloom.model.structure import Structure
-from reloom.pipeline.integrity import Integrity
-from reloom.pipeline.source import Source
+from reloom.opening.checkpoints import Source
 from reloom.tensor.lazy import Tensor
 
 

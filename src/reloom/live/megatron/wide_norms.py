@@ -1,6 +1,6 @@
 """Norms across all heads of queries or keys. Checkpoints hold them whole, but a live rank has only its own heads'."""
 
-from reloom.layouts.megatron.gathering import Rank, States
+from reloom.layouts.megatron.placement.gathering import Rank, States
 from reloom.layouts.megatron.providers import provider_of
 from reloom.model.config import Config
 from reloom.tensor.lazy import Tensor, concat

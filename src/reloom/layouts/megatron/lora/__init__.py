@@ -5,7 +5,8 @@ import re
 from reloom.containers.dcp import METADATA
 from reloom.layouts.base import Layout
 from reloom.layouts.dcp.folders import has_keys
-from reloom.layouts.megatron import MEGATRON, folders
+from reloom.layouts.megatron import MEGATRON
+from reloom.layouts.megatron.formats import folders
 from reloom.layouts.megatron.lora.writing import write
 from reloom.layouts.megatron.options import OPTIONS
 from reloom.layouts.peft import refuse_alone

@@ -6,15 +6,15 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from reloom.errors import ReloomError, some
-from reloom.layouts.megatron.dist_reading import read_stored
-from reloom.layouts.megatron.folders import iteration_folder
-from reloom.layouts.megatron.gathering import gathered_name
+from reloom.layouts.megatron.formats.dist_reading import read_stored
+from reloom.layouts.megatron.formats.folders import iteration_folder
 from reloom.layouts.megatron.lora.runs import Run, bridge_run, swift_run
-from reloom.layouts.megatron.names import schema
+from reloom.layouts.megatron.placement.gathering import gathered_name
+from reloom.layouts.megatron.placement.names import schema
 from reloom.layouts.megatron.plain_form import in_plain_form, joined_name, may_split_layers
 from reloom.layouts.megatron.providers import BY_TOWER
 from reloom.layouts.megatron.reading import args_in, describes_model
-from reloom.layouts.megatron.settings import has_centred_norms, structure_of
+from reloom.layouts.megatron.settings.args import has_centred_norms, structure_of
 from reloom.layouts.megatron.tables.base import Cut
 from reloom.layouts.megatron.tables.experts import EXPERTS
 from reloom.layouts.peft.by_role import adapter_of, tabled

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from reloom.containers.text import read_yaml
 from reloom.errors import ReloomError, some
-from reloom.layouts.megatron.bridge import RUN_CONFIG, bridge_args
+from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG, bridge_args
 from reloom.model.config import Config, setting
 from reloom.model.ledger import Remarks
 from reloom.storage.location import Location

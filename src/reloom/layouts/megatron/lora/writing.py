@@ -12,15 +12,15 @@ from reloom.containers.text import json_bytes
 from reloom.containers.torch_file import torch_file_parts
 from reloom.errors import ReloomError, some
 from reloom.layouts.base import Options, Written
-from reloom.layouts.megatron.bridge import RUN_CONFIG
-from reloom.layouts.megatron.consumers import CONSUMERS
-from reloom.layouts.megatron.dist_writing import BACKENDS, NO_STATE, extra_state
-from reloom.layouts.megatron.folders import tracker_file
+from reloom.layouts.megatron.formats.dist_writing import BACKENDS, NO_STATE, extra_state
+from reloom.layouts.megatron.formats.folders import tracker_file
+from reloom.layouts.megatron.formats.stacking import stacked_key, stacks_layers
 from reloom.layouts.megatron.lora.reading import ends_in_a_norm, stored_adapter, turns_of_up
 from reloom.layouts.megatron.lora.runs import Run
-from reloom.layouts.megatron.names import schema
-from reloom.layouts.megatron.settings import args_for
-from reloom.layouts.megatron.stacking import stacked_key, stacks_layers
+from reloom.layouts.megatron.placement.names import schema
+from reloom.layouts.megatron.settings.args import args_for
+from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG
+from reloom.layouts.megatron.settings.consumers import CONSUMERS
 from reloom.layouts.peft.by_role import factors_by_role, tabled
 from reloom.layouts.peft.config import AdapterConfig
 from reloom.layouts.peft.factors import Factors, alpha_for, fused

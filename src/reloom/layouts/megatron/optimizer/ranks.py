@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from reloom.errors import ReloomError, some
-from reloom.layouts.megatron.gathering import Rank
 from reloom.layouts.megatron.optimizer.records import KINDS
-from reloom.layouts.megatron.placement import Placement
-from reloom.layouts.megatron.sharding import Ranks, Sharding, recorded_sharding
+from reloom.layouts.megatron.placement.gathering import Rank
+from reloom.layouts.megatron.placement.parameters import Placement
+from reloom.layouts.megatron.placement.sharding import Ranks, Sharding, recorded_sharding
 from reloom.layouts.megatron.tables.mamba2 import PATTERN, pattern_in
 from reloom.model.config import Config, setting
 from reloom.model.model import Model

@@ -8,7 +8,8 @@ from reloom.containers.dcp import Dcp
 from reloom.containers.torch_file import read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.placing import take_tensors
-from reloom.layouts.megatron.gathering import Rank
+from reloom.layouts.megatron.formats.rank_files import RankFiles
+from reloom.layouts.megatron.formats.stacking import unstack
 from reloom.layouts.megatron.optimizer.buffers import Buffer, locate
 from reloom.layouts.megatron.optimizer.ranks import (
     States,
@@ -18,11 +19,10 @@ from reloom.layouts.megatron.optimizer.ranks import (
     placement_of,
 )
 from reloom.layouts.megatron.optimizer.records import KINDS, MASTER, require_adamw, with_state
-from reloom.layouts.megatron.placement import Placement
+from reloom.layouts.megatron.placement.gathering import Rank
+from reloom.layouts.megatron.placement.parameters import Placement
+from reloom.layouts.megatron.placement.sharding import Ranks
 from reloom.layouts.megatron.plain_form import in_plain_form
-from reloom.layouts.megatron.rank_files import RankFiles
-from reloom.layouts.megatron.sharding import Ranks
-from reloom.layouts.megatron.stacking import unstack
 from reloom.layouts.optimizers.adam import no_state, require_adam
 from reloom.layouts.optimizers.attaching import as_roles, require_values_as_stored
 from reloom.model.config import Config

@@ -5,8 +5,8 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.base import Options
-from reloom.layouts.megatron.flags import flags_for
 from reloom.layouts.megatron.optimizer.records import MASTER, SCHEDULE_ARGS, decays
+from reloom.layouts.megatron.settings.flags import flags_for
 from reloom.layouts.megatron.writing import Target
 from reloom.layouts.optimizers import adam
 from reloom.layouts.options import count

@@ -3,7 +3,7 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families import compressed_attention as layers
+from reloom.families.tables import compressed_attention as layers
 from reloom.layouts.megatron.providers.base import UNSTRETCHED, Provider
 from reloom.layouts.megatron.tables.mamba2 import PATTERN, pattern_in
 from reloom.model.blocks.compressed_attention import CompressedAttention

@@ -1,8 +1,8 @@
 """The providers of EXAONE 4 and K-EXAONE."""
 
 from reloom.errors import ReloomError
-from reloom.families import exaone_prediction
-from reloom.families.windows import FULL, SLIDING, layer_types
+from reloom.families.tables import exaone_prediction
+from reloom.families.tables.windows import FULL, SLIDING, layer_types
 from reloom.layouts.megatron.providers.base import Provider, expert_layers
 from reloom.model.blocks.attention import Attention
 from reloom.model.blocks.mlp import Mlp

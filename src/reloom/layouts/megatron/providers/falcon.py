@@ -3,7 +3,7 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.falcon_h1 import MULTIPLIERS
+from reloom.families.models.falcon_h1 import MULTIPLIERS
 from reloom.layouts.megatron.providers.base import UNSTRETCHED, Provider
 from reloom.layouts.megatron.tables import mamba2
 from reloom.model.blocks.attention_and_mamba import AttentionAndMamba

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.windows import of_both_kinds
+from reloom.families.tables.windows import of_both_kinds
 from reloom.layouts.megatron.providers.base import (
     UNSTRETCHED,
     Provider,

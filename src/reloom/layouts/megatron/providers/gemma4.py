@@ -3,8 +3,8 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families import sharing_attention as sharing
-from reloom.families.windows import of_both_kinds
+from reloom.families.tables import sharing_attention as sharing
+from reloom.families.tables.windows import of_both_kinds
 from reloom.layouts.megatron.providers import gemma
 from reloom.layouts.megatron.providers.base import (
     UNSTRETCHED,

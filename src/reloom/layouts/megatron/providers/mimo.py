@@ -3,8 +3,8 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.mimo_attention import by_kind
-from reloom.families.windows import of_both_kinds
+from reloom.families.tables.mimo_attention import by_kind
+from reloom.families.tables.windows import of_both_kinds
 from reloom.layouts.megatron.providers.base import (
     UNSTRETCHED,
     Provider,

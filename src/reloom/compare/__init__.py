@@ -1,0 +1,1 @@
+"""Reads checkpoints without writing any: `diff`, `--check` and `inspect`."""

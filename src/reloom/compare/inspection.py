@@ -1,0 +1,133 @@
+"""`reloom inspect`: what a checkpoint holds, as plain data."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import MISSING, fields
+from typing import Any
+
+from reloom.compare.finite_values import examine
+from reloom.compare.listing import Listing, tensors_in_files
+from reloom.compare.sides import Reading
+from reloom.errors import ReloomError, StorageError
+from reloom.layouts.registry import saves_in
+from reloom.model.architecture import Architecture
+from reloom.opening.checkpoints import PathLike, Source, detect, open_source
+from reloom.opening.hub import locate
+from reloom.steps.optimizer_state import resumability
+from reloom.storage.location import Location
+from reloom.tensor.lazy import Tensor
+from reloom.workers.threads import Progress, Threads
+
+_MOST_SAVES_OPENED = 20
+_NOTHING: dict[str, Any] = {
+    **dict.fromkeys(
+        ["layout", "model_type", "architectures", "obstacle", "architecture", "iteration", "resumable"]
+    ),
+    **{key: {} for key in ("details", "left_behind", "not_weights", "tensors")},
+    **{key: [] for key in ("companions", "changes", "warnings")},
+}
+
+
+def inspect(
+    path: PathLike, reading: Reading, values: bool = False, progress: Progress | None = None
+) -> dict[str, Any]:
+    """Shows whatever can be opened. What stands in the way of converting it is under `refusal`."""
+    location, ledger = locate(path, download=values), Listing()
+    found: dict[str, Any] = _NOTHING | {"path": str(location)}
+    refusal = None
+    try:
+        source = open_source(location, **reading, download=False, ledger=ledger)
+        found = describe(source)
+        tensors = dict(source.model.tensors) | ledger.tensors
+        ledger.close()
+        found["resumable"] = resumability(source, **reading, download=False)
+    except StorageError:
+        raise
+    except ReloomError as error:
+        refusal = error
+    saves = _saves(location, found.get("iteration"), refusal is None)
+    if refusal:
+        if found["layout"] is None:
+            tensors = ledger.stored or ({} if saves else tensors_in_files(location))
+            if not tensors and not saves:
+                raise refusal
+            with suppress(ReloomError):
+                found["layout"] = detect(location, reading.get("from_"))[0].name
+            found |= {"details": ledger.facts, "not_weights": ledger.dropped, "warnings": ledger.warnings}
+        found |= _sizes(tensors)
+        found["tensors"] = {
+            name: found["tensors"].get(name) or _entry(t, [name]) for name, t in tensors.items()
+        }
+    found |= {"saves": saves, "refusal": refusal and {"code": refusal.code, "message": str(refusal)}}
+    if values:
+        found["values"] = examine(
+            tensors, [*ledger.checks, *ledger.thorough_checks], Threads(places=[location]), progress
+        )
+    return found
+
+
+def _saves(run: Location, opened: str | None, is_sound: bool) -> list[dict[str, Any]]:
+    saves = saves_in(run)
+    problems = {save.name: save.unfinished for save in saves}
+    for save in saves[-_MOST_SAVES_OPENED:]:
+        if not save.unfinished and not (is_sound and save.name == opened):
+            ledger = Listing()
+            try:
+                open_source(save.path, ledger=ledger)
+            except ReloomError as refusal:  # with its tensors listed, only settings are wanting
+                problems[save.name] = "" if ledger.stored else str(refusal).splitlines()[0]
+    return [
+        {
+            "name": s.name,
+            "iteration": s.number,
+            "complete": not problems[s.name],
+            "problem": problems[s.name] or None,
+        }
+        for s in saves
+    ]
+
+
+def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    dtypes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        dtypes[tensor.dtype.name] += tensor.size
+    nbytes = sum(tensor.nbytes for tensor in tensors.values())
+    return {"parameters": dtypes.total(), "bytes": nbytes, "dtypes": dict(dtypes.most_common())}
+
+
+def _entry(tensor: Tensor, stored_as: Iterable[str]) -> dict[str, Any]:
+    return {"shape": list(tensor.shape), "dtype": tensor.dtype.name, "stored_as": list(stored_as)}
+
+
+def describe(source: Source) -> dict[str, Any]:
+    model, ledger = source.model, source.ledger
+    config = model.hf_config()
+    return {
+        "path": str(source.path),
+        "layout": source.layout.name,
+        "model_type": config.get("model_type"),
+        "architectures": config.get("architectures"),
+        "obstacle": model.obstacle or None,
+        "architecture": model.architecture and _notable_settings(model.architecture),
+        "details": ledger.facts,
+        "iteration": source.iteration,
+        "resumable": None,
+        **_sizes(model.tensors),
+        "companions": list(model.companions),
+        "left_behind": source.left_behind(),
+        "not_weights": ledger.dropped,
+        "changes": ledger.changes,
+        "warnings": ledger.warnings,
+        "tensors": {role: _entry(tensor, model.origins[role]) for role, tensor in model.tensors.items()},
+    }
+
+
+def _notable_settings(arch: Architecture) -> dict[str, Any]:
+    """All but those that are at their default, which mostly means that the model has no such thing."""
+    values = {entry.name: (getattr(arch, entry.name), entry.default) for entry in fields(arch)}
+    return {
+        name: sorted(value) if isinstance(value, frozenset | tuple) else value
+        for name, (value, default) in values.items()
+        if (value != {} if default is MISSING else value != default)
+    }

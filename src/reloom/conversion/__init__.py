@@ -1,0 +1,1 @@
+"""A conversion: its plan, its execution and resumption, a run's saves, and the report."""

@@ -1,0 +1,1 @@
+"""The tables of the model types. Close kin share a file."""

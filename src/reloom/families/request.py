@@ -1,0 +1,135 @@
+"""Where a model's settings come from, and which source wins."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from reloom.errors import ReloomError, some
+from reloom.families import ALWAYS_BY_ROLE
+from reloom.families.overrides import mended, require_loadable
+from reloom.families.plugins import family_named
+from reloom.model.config import Config, Key, Setting
+from reloom.model.family import TEXT_CONFIG, Family, declared_classes
+from reloom.model.ledger import Remarks
+from reloom.model.model import Model
+
+# Keys that any family's config may have.
+_GENERAL_KEYS = {"architectures", "model_type", "id2label", "label2id", "problem_type", "use_cache"}
+_GENERAL_KEYS |= {f"{token}_token_id" for token in ("bos", "eos", "pad", "sep", "decoder_start")}
+_SECTIONS = (TEXT_CONFIG, "vision_config")  # of a vision model's config
+
+
+@dataclass(frozen=True)
+class Guess:
+    value: Any
+    why: str  # a sentence; the warning adds the `--set` that settles it
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is known of a model from outside its checkpoint, in Hugging Face's keys."""
+
+    overrides: Config = field(default_factory=dict)  # --set
+    given: Config = field(default_factory=dict)  # --config
+    saved: Config = field(default_factory=dict)  # reloom.json
+    highest_token_id: Callable[[int], int | None] = lambda below: (
+        None
+    )  # of the tokenizer, which takes a while to read
+
+    base: Model | None = None  # --base, which has the tower that a run may lack
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "overrides", mended(self.overrides))
+
+    def stated(self, key: str) -> Any:
+        """The value of `key` from any of these sources, or None."""
+        layers = (self.saved, self.given, self.overrides)
+        return _merged(*({**_inner(layer, TEXT_CONFIG), **layer} for layer in layers)).get(key)
+
+    def resolve(
+        self, recorded: Config, remarks: Remarks, guesses: Mapping[str, Guess] = {}
+    ) -> dict[str, Any]:
+        """One config from, in rising order: guesses, reloom.json, what the checkpoint records, --config, --set."""
+        layers = [self.saved, recorded, self.given, self.overrides]
+        model_type = next((layer["model_type"] for layer in reversed(layers) if "model_type" in layer), None)
+        family = family_named(model_type)
+        if self.saved.get("model_type") != model_type:
+            layers[0] = {k: v for k, v in self.saved.items() if k in _GENERAL_KEYS - {"architectures"}}
+        if family:
+            layers = [_with_usual_keys(family.respelt(layer), family.settings) for layer in layers]
+        saved, recorded, given, overrides = layers
+        config = _merged(saved, recorded, given)
+        if family:
+            remarks.warnings += _disagreements(family.keys - set(_SECTIONS), recorded, given, overrides)
+        for name in _SECTIONS if family and family.text else ():
+            inner = [_inner(layer, name) for layer in (recorded, given, overrides)]
+            remarks.warnings += _disagreements(set(inner[0]), *inner)
+        known = _GENERAL_KEYS | config.keys() | guesses.keys() | (family.keys if family else overrides.keys())
+        if unknown := overrides.keys() - known:
+            complaint = f"--set {some(sorted(unknown))}: a {model_type} config has no such key."
+            if model_type in ALWAYS_BY_ROLE:
+                raise ReloomError(complaint)
+            remarks.warnings.append(f"{complaint} It is written all the same.")
+        unchecked = {
+            k: v
+            for k, v in overrides.items()
+            if k.endswith("_token_id") or not family or k not in family.keys
+        }
+        require_loadable(
+            unchecked | {k: overrides[k] for k in overrides.keys() & {"vocab_size"}},
+            config,
+            {**config, **overrides},
+        )
+        config = _with_loadable_classes(_merged(config, overrides), family, config.get("model_type"))
+        for key, guess in guesses.items():
+            if key not in config:
+                config[key] = guess.value
+                remarks.warnings.append(f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it.")
+        return config
+
+
+def _with_loadable_classes(
+    config: dict[str, Any], family: Family | None, former_type: object
+) -> dict[str, Any]:
+    """Without the prefix that FSDP2 gives a class, in its family's spelling, and following a change of family."""
+    own = {name.lower(): name for name in family.classes} if family else {}
+    if family and (former := family_named(former_type)) and former is not family:
+        same_parts = (
+            (old, new)
+            for old, parts in former.classes.items()
+            for new in family.classes
+            if family.classes[new] == parts
+        )
+        own |= {old.lower(): new for old, new in same_parts}
+    names = [re.sub("^FSDP(?=[A-Z])", "", name) for name in declared_classes(config)]
+    return config | {"architectures": [own.get(name.lower(), name) for name in names]} if names else config
+
+
+def _inner(config: Config, name: str) -> Config:
+    return inner if isinstance(inner := config.get(name), dict) else {}
+
+
+def _merged(*layers: Config) -> dict[str, Any]:
+    """A later layer wins, key by key within a section too."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        sections = [name for name in _SECTIONS if isinstance(layer.get(name), dict)]
+        merged |= {**layer, **{name: {**_inner(merged, name), **layer[name]} for name in sections}}
+    return merged
+
+
+def _disagreements(keys: set[str], recorded: Config, given: Config, overrides: Config) -> list[str]:
+    return [
+        f"--config has {key} = {given[key]!r} and is followed; the checkpoint says {recorded[key]!r}."
+        for key in sorted(keys & given.keys() & recorded.keys() - overrides.keys())
+        if given[key] != recorded[key] and recorded[key] is not None
+    ]
+
+
+def _with_usual_keys(config: dict[str, Any], settings: Sequence[Setting]) -> dict[str, Any]:
+    """With a key's second spelling changed to its first, so that either overrides the other."""
+    for setting in settings:
+        if isinstance(setting, Key) and setting.keys[0] not in config and setting.keys[-1] in config:
+            config[setting.keys[0]] = config.pop(setting.keys[-1])
+    return config

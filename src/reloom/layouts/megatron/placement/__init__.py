@@ -1,0 +1,1 @@
+"""Says where each value lies on Megatron's ranks."""

@@ -1,0 +1,1 @@
+"""Translates between a run's `args` and a model's settings."""

@@ -1,0 +1,1 @@
+"""Leads from what the user typed to a `Model`."""

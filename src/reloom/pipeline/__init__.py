@@ -1,1 +1,0 @@
-"""Detect, plan, execute, compare and report, for any layout."""

@@ -1,0 +1,1 @@
+"""What runs jobs and checks: threads, or a Ray cluster."""
