@@ -13,9 +13,9 @@ transformers.logging.disable_progress_bar()
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_warning_about_tokenizers():
-    """No tiny model has one. tests/pipeline/test_whole_model.py turns the warning back on."""
+    """No tiny model has one. tests/conversion/test_whole_model.py turns the warning back on."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("reloom.conversion.planning.lacks_tokenizer", lambda model: False)
+        patch.setattr("reloom.layouts.hf.writing.lacks_tokenizer", lambda *_: False)
         yield
 
 

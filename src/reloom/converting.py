@@ -1,26 +1,75 @@
-"""`reloom.convert`, which takes a stored checkpoint or a model in memory. Only the second needs torch."""
+"""`reloom.convert`, which takes a stored checkpoint or a model in memory. Only a torch model needs torch."""
 
 import sys
-from typing import Any, Literal, overload
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, TypedDict, Unpack, overload
 
-from reloom.conversion import convert as stored
+from reloom.conversion.convert import READING, Conversion
 from reloom.conversion.report import Report
-from reloom.conversion.runs import Iterations
-from reloom.opening.checkpoints import PathLike
+from reloom.conversion.runs import Iterations, require_all_exported
+from reloom.errors import ReloomError
+from reloom.model.model import Model
+from reloom.model.source import PathLike
+from reloom.opening.arrays import open_arrays
+
+
+class Keywords(TypedDict, total=False):
+    """The flags of `reloom convert`, and `progress`."""
+
+    from_: str | None
+    config: PathLike | None
+    base: PathLike | None
+    set: Mapping[str, Any] | None
+    drop: Iterable[str]
+    accept: Iterable[str]
+    dtype: object
+    optimizer: bool
+    check: bool
+    dry_run: bool
+    overwrite: bool
+    resume: bool
+    workers: int | None
+    ray: str | None
+    progress: Callable[[str, int, int], None] | None
+    max_shard_size: int | str | None
+    pad_vocab_multiple: int | None
+    quantize: str | None
+    like: PathLike | None
+    tp: int | None
+    pp: int | None
+    vpp: int | None
+    ep: int | None
+    etp: int | None
+    stage_layers: str | Sequence[int] | None
+    impl: str | None
+    grouped_gemm: bool | None
+    for_: str | None
+    global_batch_size: int | None
+    titan_release: str | None
 
 
 @overload
 def convert(
-    src: Any,
+    src: object,
     dst: PathLike,
     to: str = ...,
     *,
     iterations: None = None,
     watch: Literal[False] = False,
-    **keywords: Any,
+    **keywords: Unpack[Keywords],
 ) -> Report: ...
 @overload
-def convert(src: PathLike, dst: PathLike, to: str = ..., **keywords: Any) -> list[Report]: ...
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    to: str = ...,
+    *,
+    iterations: Iterations | None = None,
+    watch: bool = False,
+    **keywords: Unpack[Keywords],
+) -> list[Report]: ...
 def convert(
     src: Any,
     dst: PathLike,
@@ -28,21 +77,46 @@ def convert(
     *,
     iterations: Iterations | None = None,
     watch: bool = False,
-    **keywords: Any,
+    **keywords: Unpack[Keywords],
 ) -> Report | list[Report]:
-    """Converts the checkpoint at `src` into the folder `dst`, or raises ReloomError and leaves it as it was.
+    """Converts `src` into the folder `dst`, or raises ReloomError and leaves it as it was.
 
-    Either may be an fsspec URL. The keywords are the flags of `reloom convert`: `from_`, `config`, `base`, `set`,
-    `drop`, `dtype`, `optimizer`, `check`, `dry_run`, `overwrite`, `resume`, `workers`, `ray`, and those that each
-    layout declares, such as `tp`. `progress` is called with a step's name, the bytes done and the bytes in all.
+    `src` is a checkpoint's path, URL or Hub id, or what `reloom.open` returned, or a mapping of Hugging Face's names
+    to arrays or tensors, with `config=`. It may also be a live model, as for `stream`: every rank then makes the call,
+    and they write side by side. `progress` is called with a step's name, the bytes done and the bytes in all.
 
     With `iterations` or `watch`, `src` is a run, each save gets a folder in `dst`, and the result is a list.
-
-    `src` may also be a live model, as for `stream`. Every rank then makes the call, and they write side by side.
     """
-    torch = sys.modules.get("torch")  # without which there is no live model
-    if not (torch and isinstance(src, torch.nn.Module | list | tuple)):
-        return stored.convert(src, dst, to, iterations=iterations, watch=watch, **keywords)
-    from reloom.live.saving import save
+    given = {"iterations": iterations, "watch": watch, **keywords}
+    torch = sys.modules.get("torch")  # Without it there is no live model.
+    if torch and isinstance(src, torch.nn.Module | list | tuple):
+        from reloom.live.saving import save
 
-    return save(src, dst, to, iterations=iterations, watch=watch, **keywords)
+        return save(src, dst, to, **given)
+    conversion = Conversion.of(to, **keywords)
+    if isinstance(src, Model):
+        _refuse(given, "an open model", *READING, "iterations", "watch")
+        return conversion.write(lambda: src, dst)
+    if isinstance(src, Mapping):
+        _refuse(given, "tensors in memory", "from_", "optimizer", "resume", "ray", "iterations", "watch")
+        if torch:
+            from reloom.kernels.arrays import from_torch
+
+            src = {
+                name: from_torch(value) if torch.is_tensor(value) else value for name, value in src.items()
+            }
+        return conversion.write(partial(open_arrays, src, conversion.opening), dst)
+    if iterations is None and not watch:
+        return conversion.run(src, dst)
+    exports = {}
+    for export in conversion.run_on_saves(src, dst, iterations, watch):
+        if watch and export.refusal:
+            warnings.warn(f"{export.save.name} will be tried again: {export.refusal}", stacklevel=2)
+        exports[export.save.name] = export
+    require_all_exported(exports.values())
+    return [export.report for export in exports.values() if export.report]
+
+
+def _refuse(given: Mapping[str, object], source: str, *names: str) -> None:
+    for name in filter(given.get, names):
+        raise ReloomError(f"{name}= applies to a checkpoint, and not to {source}.", code="usage")

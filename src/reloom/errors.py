@@ -7,12 +7,14 @@ class ReloomError(Exception):
     """A refusal. The message names the cause and, where there is one, the remedy.
 
     `code` is for programs: it stays the same when the wording changes. docs/cli.md lists the codes.
+    With the code `differs`, `accept` lists the names that `--accept` would take.
     """
 
     code = "refused"
 
-    def __init__(self, *message: object, code: str | None = None) -> None:
+    def __init__(self, *message: object, code: str | None = None, accept: Iterable[str] = ()) -> None:
         super().__init__(*message)
+        self.accept = list(accept)
         if code:
             self.code = code
 
@@ -32,3 +34,9 @@ def some(names: Iterable[object], shown: int = 5) -> str:
     listed = list(names)
     rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
     return ", ".join(str(name).replace("\n", "\\n") for name in listed[:shown]) + rest
+
+
+def require_count(flag: str, value: object, most: int) -> int:
+    if type(value) is not int or not 1 <= value <= most:
+        raise ReloomError(f"{flag} must be a whole number from 1 to {most:,}, not {value!r}.", code="usage")
+    return value

@@ -28,7 +28,7 @@ from reloom.containers.tf_bundle import bundle_files, read_bundle
 from reloom.containers.tf_messages import message, parse
 from reloom.containers.torch_file import flatten, read_torch_file
 from reloom.layouts.shards import read_shards
-from reloom.opening.checkpoints import open_source
+from reloom.opening.checkpoints import Opening
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
 from reloom.tensor.stored import from_array
@@ -232,7 +232,7 @@ def layout(name, folder):
     make(folder := folder / "checkpoint")
 
     def read():
-        json_bytes(describe(open_source(folder)))
+        json_bytes(describe(Opening().model(folder)))
         for target in targets.split():
             reloom.convert(folder, folder.parent / "out", target, dry_run=True)
 

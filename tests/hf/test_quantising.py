@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import reloom
-from reloom.layouts.hf.quantising import _fp8, _in_form, _mxfp4
 from reloom.layouts.hf.reading import stored_tensors
-from reloom.layouts.hf.recipes import Form
+from reloom.quant.block_fp8 import BlockFp8
+from reloom.quant.compressed_tensors import Grouped
+from reloom.quant.mxfp4 import Mxfp4Experts
 from reloom.storage.location import Location
-from reloom.tensor.quantising import Fp8Scheme
 from tests.files import assert_same_tensors, config_of, editing_json, editing_tensors, run_main, tensors_in
 from tests.hf.test_fp8 import SCALE, UP, quantise
 from tests.models import build, loaded
@@ -127,18 +127,20 @@ def test_every_bfloat16_and_its_neighbours_round_as_in_torch(tmp_path):
     exact = torch.arange(0x43E1, dtype=torch.int32) << 16  # up to 448
     values = torch.cat([exact, exact[:-1] + 1, exact[1:] - 1]).view(torch.float32)
     save_file({"w": torch.stack([values, -values])}, tmp_path / "model.safetensors")
-    codes = _fp8("w", stored_tensors(Location.of(tmp_path))["w"], Fp8Scheme((2, len(values)))).stored[""]
+    codes = BlockFp8((2, len(values))).encode("w", stored_tensors(Location.of(tmp_path))["w"]).stored["w"]
     wanted = torch.stack([values, -values]).to(torch.float8_e4m3fn)
     assert np.array_equal(codes.read().view(np.uint8), wanted.view(torch.uint8))
 
 
 def test_any_window_of_codes_and_scales(tmp_path):
     tensors = stored_tensors(Location.of(saved(tmp_path / "in", "gpt_oss", **GPT_OSS)))
-    results = _mxfp4(DOWN, tensors[DOWN]), _fp8("head", tensors["lm_head.weight"], Fp8Scheme((7, 5)))
+    results = (
+        Mxfp4Experts().encode(DOWN, tensors[DOWN]),
+        BlockFp8((7, 5)).encode("head", tensors["lm_head.weight"]),
+    )
     forms = [(True, (1, 32)), (False, (1, 0)), (False, (0, 0))]
     results += tuple(
-        _in_form("head", tensors["lm_head.weight"], Form(*form, np.dtype("f2"), "_scale", 2, None))
-        for form in forms
+        Grouped(*form, np.dtype("f2")).encode("head", tensors["lm_head.weight"]) for form in forms
     )
     for tensor in (t for result in results for t in (result.values, *result.stored.values())):
         starts = tuple(size // 3 for size in tensor.shape)

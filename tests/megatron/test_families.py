@@ -264,7 +264,7 @@ def test_experts_stacked_by_layer_under_a_prefix_keep_their_places():
 def test_interleaved_experts_are_read_only_as_weights_that_0_21_saved():
     older = {"moe_mlp_glu_interleave_size": 4}
     newer = older | {"rmsnorm_weight_decay_mult": 1.0}
-    cases = [(newer, Ledger()), (newer, Ledger(optimizer=True)), (older, Ledger())]
+    cases = [(newer, Ledger()), (newer, Ledger(), True), (older, Ledger())]
     assert [in_plain_form(*case)["moe_mlp_glu_interleave_size"] for case in cases] == [None, 4, 4]
 
 

@@ -18,13 +18,13 @@ def failure(monkeypatch, tmp_path):
     """The complaint about a conversion whose files `fault` alters just before they are read back."""
 
     def of(fault, source, *arguments, **options):
-        real = readback.open_source
+        real = readback.check_output
 
-        def altered(path, **keywords):
-            fault(Path(str(path)))
-            return real(path, **keywords)
+        def altered(model, source, layout, folder, *rest):
+            fault(Path(str(folder)))
+            return real(model, source, layout, folder, *rest)
 
-        monkeypatch.setattr(readback, "open_source", altered)
+        monkeypatch.setattr(readback, "check_output", altered)
         before = set(tmp_path.iterdir())
         with pytest.raises(ReloomError, match="--check failed") as refusal:
             reloom.convert(source, tmp_path / "out", *arguments, check=True, **options)

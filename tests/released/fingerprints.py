@@ -1,10 +1,7 @@
 """Hashes of what reloom writes for each golden case and recipe.
 
-`released.json` holds those of the released version. To record it again, put that version's `src` on PYTHONPATH and run
-`python -m tests.released.fingerprints released.json`.
-
-`judged.json` holds those of the recipes that came later. Add one with `python -m tests.released.fingerprints
-judged.json RECIPE`, and only once the real Megatron has computed transformers' logits from it.
+Record one in `judged.json` with `python -m tests.released.fingerprints RECIPE`, and only once the real Megatron has
+computed transformers' logits from it.
 """
 
 import contextlib
@@ -21,14 +18,7 @@ from tests.files import GOLDEN, editing_tensors
 from tests.megatron.runs import load_written_file
 from tests.models import saved
 
-FOLDER = Path(__file__).parent
-
-# Corrections since the release. These are left out of the hashes, and each has a test of its own.
-ADDED_ARGS = {"attention_dropout", "hidden_dropout", "moe_aux_loss_coeff", "rank", "world_size"}
-CORRECTED_CONFIG_KEYS = {"attention_dropout", "attn_pdrop", "resid_pdrop", "router_aux_loss_coef"}
-CORRECTED_CONFIG_KEYS |= {"attention_probs_dropout_prob", "hidden_dropout_prob"}
-CORRECTED_CONFIG_KEYS |= {"scoring_func", "topk_method", "moe_layer_freq"}
-RENAMED_MODULE = ".mtp_model_layer."
+FILE = Path(__file__).parent / "judged.json"
 
 TARGETS = {
     "hf": {},
@@ -74,25 +64,21 @@ def fingerprint(source, options, target, folder):
 def _content(file, target):
     if target.startswith("megatron") and file.suffix == ".pt":
         state = load_written_file(file)
-        args = sorted(item for item in vars(state.pop("args")).items() if item[0] not in ADDED_ARGS)
+        args = sorted(vars(state.pop("args")).items())
         return repr((args, _described(state))).encode()
-    if file.name == "config.json":
-        config = json.loads(file.read_text())
-        (config.get("rope_scaling") or {}).pop("type", None)  # added beside `rope_type`
-        return json.dumps({key: config[key] for key in config if key not in CORRECTED_CONFIG_KEYS}).encode()
     return file.read_bytes()
 
 
 def _described(value):
     if isinstance(value, dict):
-        return {key: _described(value[key]) for key in sorted(value) if RENAMED_MODULE not in key}
+        return {key: _described(value[key]) for key in sorted(value)}
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, hashlib.sha256(value.flatten().view(torch.uint8).numpy()).hexdigest()
     return value
 
 
-def record(file, names):
-    found = recorded(file)
+def record(names):
+    found = recorded()
     for name in names or list(found):
         found[name] = {}
         with tempfile.TemporaryDirectory() as scratch:
@@ -103,17 +89,17 @@ def record(file, names):
     lines = [
         f'"{name} to {to}": {json.dumps(digests)}' for name in found for to, digests in found[name].items()
     ]
-    (FOLDER / file).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def recorded(file):
+def recorded():
     """By source, then by target."""
     by_source = {}
-    for conversion, digests in json.loads((FOLDER / file).read_text()).items():
+    for conversion, digests in json.loads(FILE.read_text()).items():
         name, target = conversion.split(" to ")
         by_source.setdefault(name, {})[target] = digests
     return by_source
 
 
 if __name__ == "__main__":
-    record(sys.argv[1], sys.argv[2:])
+    record(sys.argv[1:])

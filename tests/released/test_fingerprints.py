@@ -5,7 +5,7 @@ import pytest
 from tests.models import RECIPES
 from tests.released.fingerprints import fingerprint, recorded, source_of
 
-RECORDED = recorded("released.json") | recorded("judged.json")
+RECORDED = recorded()
 
 
 @pytest.mark.parametrize("name", RECORDED)

@@ -10,9 +10,7 @@ import pytest
 import reloom
 from reloom import ReloomError
 from reloom.conversion.planning import plan_conversion
-from reloom.layouts.base import Options
-from reloom.layouts.registry import layout_named
-from reloom.opening.checkpoints import open_source
+from reloom.opening.targets import target_for
 from reloom.storage.local import LocalFiles
 from reloom.storage.location import noting_files
 from reloom.storage.urls import without_credentials
@@ -55,7 +53,7 @@ def test_any_layout_converts_from_a_url(case, tmp_path):
 @pytest.mark.parametrize("case", CASES)
 def test_every_file_that_jobs_read_is_watched_for_changes(case, monkeypatch):
     with noting_files() as noted:
-        plan = plan_conversion(open_source(GOLDEN / case / "checkpoint"), layout_named("hf"), Options(), None)
+        plan = plan_conversion(reloom.open(GOLDEN / case / "checkpoint"), target_for("hf"))
     paths, read = set(), LocalFiles.read_ranges
     monkeypatch.setattr(LocalFiles, "read_ranges", lambda *a: (paths.add(a[1]), read(*a)))
     for part in (part for file in plan.files for part in file.parts if isinstance(part, Payload)):

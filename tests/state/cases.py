@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from reloom.families.hf_names import hf_named
-from reloom.steps.optimizer_state import open_with_state
+from reloom.opening.checkpoints import Opening
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(path.name for kind in ("fsdp", "state", "universal") for path in GOLDEN.glob(f"{kind}-*"))
@@ -37,7 +37,7 @@ def unrecorded(name):
 
 
 def assert_has_the_state_of(name, folder, **reading):
-    model, run = open_with_state(folder, **reading).model, described(name)["optimizer"]
+    model, run = Opening(optimizer=True, **reading).model(folder), described(name)["optimizer"]
     wanted = load_file(GOLDEN / name / "expected.safetensors")
     for kind, values in {"master": {}, **model.training.moments}.items():
         for stored, (tensor, _) in hf_named(model.holding(values)).items():

@@ -73,6 +73,9 @@ def convert(
     set: Set = None,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast to bf16, fp16, fp32 or fp64.")] = None,
     drop: Drop = None,
+    accept: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Take a difference that a refusal named. Repeatable.")
+    ] = None,
     optimizer: Annotated[
         bool, Option("--optimizer", help="Carry the training state too: master weights, moments, step.")
     ] = False,
@@ -113,6 +116,7 @@ def convert(
         base=base,
         set=parse_settings(set),
         drop=drop or (),
+        accept=accept or (),
         dtype=dtype,
         optimizer=optimizer,
         check=check,

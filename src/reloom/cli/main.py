@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated
 
@@ -92,7 +93,7 @@ def _run() -> int:
     except ReloomError as refusal:
         # Indented, so that a line feed in a file's text cannot start a line that seems to be another's.
         say(f"reloom: {refusal}".replace("\n", "\n  "), error=True)
-        _say_as_json(refusal.code, str(refusal))
+        _say_as_json(refusal.code, str(refusal), refusal.accept)
         return REFUSED
     except Exception as error:
         if isinstance(error, OSError) and error.filename is None and error.errno in _OF_PRINTING:
@@ -103,6 +104,6 @@ def _run() -> int:
     return 0
 
 
-def _say_as_json(code: str, message: str) -> None:
+def _say_as_json(code: str, message: str, accept: Sequence[str] = ()) -> None:
     if "--json" in sys.argv:
-        say_json_line({"error": message, "code": code})
+        say_json_line({"error": message, "code": code} | ({"accept": accept} if accept else {}))

@@ -1,47 +1,51 @@
 """`convert --check`: reads the written files as any user would, and holds them to the plan."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from reloom.compare.finite_values import NOT_FINITE, FiniteDuplicate
 from reloom.compare.settings import setting_differences
 from reloom.compare.sweep import failures
-from reloom.conversion.planning import Plan
 from reloom.errors import ReloomError, StorageError, some
+from reloom.layouts.base import Layout
 from reloom.model.model import Model
-from reloom.opening.checkpoints import open_source
-from reloom.steps.optimizer_state import open_with_state
+from reloom.model.source import Source
+from reloom.opening.checkpoints import Opening
 from reloom.storage.location import Location
 from reloom.tensor.checks import Duplicate
-from reloom.tensor.output import Payload
 from reloom.tensor.stored import whole_file
 from reloom.workers.threads import Progress, Workers
 
 
-def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progress) -> list[str]:
-    """Raises ReloomError unless `folder` holds `plan.model` bit for bit, and every checksum and every
+def check_output(
+    model: Model, source: Source, layout: Layout, folder: Location, workers: Workers, progress: Progress
+) -> list[str]:
+    """Raises ReloomError unless `folder` holds `model` bit for bit, and every checksum and every
     redundant copy, in it and in the source, is right. Returns warnings."""
+    base = source.base if layout.adapter == "with its base" else None
     try:
-        output = (open_with_state if plan.model.training else open_source)(folder, **_as_adapter(plan))
+        output = Opening(optimizer=bool(model.training), unmerged=layout.adapter, base=base).model(folder)
     except StorageError:
         raise
     except ReloomError as refusal:
         raise _failure(f"the output cannot be read back: {refusal}") from None
-    if output.layout.name != plan.layout.name:
-        raise _failure(f"the output reads back as {output.layout.name}, not as {plan.layout.name}.")
-    for problem in _structural_problems(plan.model, output.model):
+    if output.source.layout != layout.name:
+        raise _failure(f"the output reads back as {output.source.layout}, not as {layout.name}.")
+    for problem in _structural_problems(model, output):
         raise _failure(problem)
-    planned, found = ({**model.weights, **model.moments} for model in (plan.model, output.model))
+    planned, found = ({**each.weights, **each.moments} for each in (model, output))
     roles = list(planned)
     checks = [
         *(
             FiniteDuplicate(found[role], tensor, f"{role} reads back with other values.")
             for role, tensor in planned.items()
         ),
-        *_companions(plan, folder),
-        *output.ledger.checks,
-        *output.ledger.thorough_checks,
-        *plan.source.ledger.thorough_checks,
+        *(
+            Duplicate(whole_file(folder / name), file, f"{name} differs from the source's.")
+            for name, file in model.companions.items()
+        ),
+        *output.source.checks,
+        *output.source.thorough_checks,
+        *source.thorough_checks,
     ]
     not_finite = set()
     for index, complaint in failures(checks, "Reading back", workers, progress):
@@ -54,11 +58,6 @@ def check_output(plan: Plan, folder: Location, workers: Workers, progress: Progr
         if names
         else []
     )
-
-
-def _as_adapter(plan: Plan) -> dict[str, Any]:
-    unmerged = plan.layout.adapter
-    return {"unmerged": unmerged, "base": plan.source.base if unmerged == "with its base" else None}
 
 
 def _failure(problem: str) -> ReloomError:
@@ -89,12 +88,3 @@ def _structural_problems(planned: Model, found: Model) -> Iterator[str]:
                 f"{role} is {tensor.dtype.name} {list(tensor.shape)}, "
                 f"but reads back as {other.dtype.name} {list(other.shape)}."
             )
-
-
-def _companions(plan: Plan, folder: Location) -> Iterator[Duplicate]:
-    for file in plan.files:
-        match file.parts:
-            case [Payload(tensor=data)] if data is plan.model.companions.get(file.name):
-                yield Duplicate(
-                    whole_file(folder / file.name), data, f"{file.name} differs from the source's."
-                )

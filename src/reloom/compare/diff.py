@@ -16,7 +16,7 @@ from reloom.compare.sweep import failures, windows
 from reloom.compare.values import Gap, Measurement, Tolerance
 from reloom.errors import ReloomError
 from reloom.model.model import Model
-from reloom.opening.checkpoints import PathLike, Source
+from reloom.model.source import PathLike
 from reloom.storage.local import keeping_files_open
 from reloom.storage.threads import in_threads
 from reloom.tensor.checks import Check, Duplicate
@@ -52,19 +52,19 @@ def diff(
     workers = checked_workers(workers)
     warnings: list[str] = []
     both = Reading(from_=from_, config=config, set=set, drop=drop)
-    sources = open_sides((a, b), both, (for_a, for_b), warnings, accept_misfits=True, optimizer=optimizer)
-    models, idle = zip(
-        *(without_idle_pooler(s.model, other.model) for s, other in (sources, sources[::-1])), strict=True
-    )
+    opened = open_sides((a, b), both, (for_a, for_b), warnings, accept_misfits=True, optimizer=optimizer)
+    sources = [model.source for model in opened]
+    (first, idle_in_a), (second, idle_in_b) = without_idle_pooler(*opened), without_idle_pooler(*opened[::-1])
+    models = first, second
     left, right = keyed_alike(*models)
     state = _add_training_state(models[0], models[1], left, right) if optimizer else []
-    left.passed_over |= idle[0]
-    right.passed_over |= idle[1]
+    left.passed_over |= idle_in_a
+    right.passed_over |= idle_in_b
     pairs = {name: (t, right.tensors[name]) for name, t in left.tensors.items() if name in right.tensors}
     stored = [
         (letter, check)
         for letter, source in zip("AB", sources, strict=True)
-        for check in (*source.ledger.checks, *source.ledger.thorough_checks)
+        for check in (*source.checks, *source.thorough_checks)
     ]
     progress = progress or (lambda step, done, total: None)
     threads = Threads(workers, (file for source in sources for file in source.files))
@@ -82,8 +82,8 @@ def diff(
     )
     tensors = [_difference(name, left, right, gaps.get(name), causes.get(name)) for name in differing]
     return Diff(
-        a=_side(sources[0], left),
-        b=_side(sources[1], right),
+        a=_side(opened[0], left),
+        b=_side(opened[1], right),
         atol=atol,
         rtol=rtol,
         compared=len(pairs),
@@ -192,6 +192,6 @@ def _difference(
     )
 
 
-def _side(source: Source, keyed: Keyed) -> Side:
-    side = Side.of(source)
+def _side(model: Model, keyed: Keyed) -> Side:
+    side = Side.of(model)
     return replace(side, left_out=side.left_out | keyed.passed_over)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from reloom.errors import some
-from reloom.opening.companions import LEGAL, VOCABULARIES, is_among, parsed
+from reloom.model.tokens import VOCABULARIES, is_among, parsed
+from reloom.opening.companions import LEGAL
 from reloom.tensor.checks import same_bits
 from reloom.tensor.lazy import Tensor
 

@@ -12,9 +12,12 @@ from reloom.compare.sides import Reading
 from reloom.errors import ReloomError, StorageError
 from reloom.layouts.registry import saves_in
 from reloom.model.architecture import Architecture
-from reloom.opening.checkpoints import PathLike, Source, detect, open_source
+from reloom.model.model import Model
+from reloom.model.source import PathLike
+from reloom.model.training import TRAINING_STATE
+from reloom.opening.checkpoints import Opening, detect
+from reloom.opening.companions import left_behind
 from reloom.opening.hub import locate
-from reloom.steps.optimizer_state import resumability
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 from reloom.workers.threads import Progress, Threads
@@ -37,11 +40,11 @@ def inspect(
     found: dict[str, Any] = _NOTHING | {"path": str(location)}
     refusal = None
     try:
-        source = open_source(location, **reading, download=False, ledger=ledger)
-        found = describe(source)
-        tensors = dict(source.model.tensors) | ledger.tensors
+        model = Opening(**reading, download=False).model(location, ledger)
+        found = describe(model)
+        tensors = dict(model.tensors) | ledger.tensors
         ledger.close()
-        found["resumable"] = resumability(source, **reading, download=False)
+        found["resumable"] = _resumability(model, reading)
     except StorageError:
         raise
     except ReloomError as error:
@@ -54,7 +57,11 @@ def inspect(
                 raise refusal
             with suppress(ReloomError):
                 found["layout"] = detect(location, reading.get("from_"))[0].name
-            found |= {"details": ledger.facts, "not_weights": ledger.dropped, "warnings": ledger.warnings}
+            found |= {
+                "details": ledger.remarks.facts,
+                "not_weights": ledger.remarks.dropped,
+                "warnings": ledger.remarks.warnings,
+            }
         found |= _sizes(tensors)
         found["tensors"] = {
             name: found["tensors"].get(name) or _entry(t, [name]) for name, t in tensors.items()
@@ -67,6 +74,23 @@ def inspect(
     return found
 
 
+def _resumability(model: Model, reading: Reading) -> dict[str, Any] | None:
+    """It is None if the checkpoint holds no training state at all."""
+    if not any(
+        reason.startswith(TRAINING_STATE)
+        for reason in (*model.remarks.dropped.values(), *left_behind(model).values())
+    ):
+        return None
+    try:
+        training = Opening(**reading, download=False, optimizer=True).model(model.source.path).training
+    except StorageError:
+        raise
+    except ReloomError as refusal:
+        return {"step": None, "samples": None, "obstacle": str(refusal)}
+    assert training
+    return {"step": training.iteration, "samples": training.samples, "obstacle": None}
+
+
 def _saves(run: Location, opened: str | None, is_sound: bool) -> list[dict[str, Any]]:
     saves = saves_in(run)
     problems = {save.name: save.unfinished for save in saves}
@@ -74,7 +98,7 @@ def _saves(run: Location, opened: str | None, is_sound: bool) -> list[dict[str, 
         if not save.unfinished and not (is_sound and save.name == opened):
             ledger = Listing()
             try:
-                open_source(save.path, ledger=ledger)
+                Opening().model(save.path, ledger)
             except ReloomError as refusal:  # with its tensors listed, only settings are wanting
                 problems[save.name] = "" if ledger.stored else str(refusal).splitlines()[0]
     return [
@@ -100,25 +124,25 @@ def _entry(tensor: Tensor, stored_as: Iterable[str]) -> dict[str, Any]:
     return {"shape": list(tensor.shape), "dtype": tensor.dtype.name, "stored_as": list(stored_as)}
 
 
-def describe(source: Source) -> dict[str, Any]:
-    model, ledger = source.model, source.ledger
+def describe(model: Model) -> dict[str, Any]:
+    source, remarks = model.source, model.remarks
     config = model.hf_config()
     return {
         "path": str(source.path),
-        "layout": source.layout.name,
+        "layout": source.layout,
         "model_type": config.get("model_type"),
         "architectures": config.get("architectures"),
         "obstacle": model.obstacle or None,
         "architecture": model.architecture and _notable_settings(model.architecture),
-        "details": ledger.facts,
+        "details": remarks.facts,
         "iteration": source.iteration,
         "resumable": None,
         **_sizes(model.tensors),
         "companions": list(model.companions),
-        "left_behind": source.left_behind(),
-        "not_weights": ledger.dropped,
-        "changes": ledger.changes,
-        "warnings": ledger.warnings,
+        "left_behind": left_behind(model),
+        "not_weights": remarks.dropped,
+        "changes": [change.text for change in remarks.changes],
+        "warnings": remarks.warnings,
         "tensors": {role: _entry(tensor, model.origins[role]) for role, tensor in model.tensors.items()},
     }
 

@@ -8,7 +8,7 @@ from reloom.containers.dcp import METADATA, read_dcp
 from reloom.containers.pdparams import read_pdparams
 from reloom.containers.torch_file import read_torch_file
 from reloom.errors import ReloomError
-from reloom.layouts.hf.reading import read_weights_file
+from reloom.layouts.weight_files import read_weights_file
 from reloom.model.ledger import Ledger
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor

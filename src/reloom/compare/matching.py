@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from reloom.families.hf_names import fit_to_class, hf_named
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, WORDS
 from reloom.tensor.checks import same_bits
 from reloom.tensor.computed import Dequantised, cast

@@ -8,11 +8,12 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.families.plugins import family_named
-from reloom.model.architecture import Architecture, flat_view
 from reloom.model.config import Config
+from reloom.model.differences import differences
 from reloom.model.family import Family
 from reloom.model.model import Model
 from reloom.model.roles import Part
+from reloom.model.structure import Structure
 
 # These say how a model was saved, not what it is.
 _BOOKKEEPING = re.compile(r"_.*|dtype|torch_dtype|transformers_version")
@@ -37,35 +38,29 @@ def setting_differences(a: Model, b: Model) -> list[SettingDifference]:
     """Those that change the arithmetic come first."""
     configs = a.hf_config(), b.hf_config()
     found, mapped = [], set[str]()
-    if a.architecture and b.architecture:
-        found = [each for each in _between(a.architecture, b.architecture) if not _is_idle(each.name, a, b)]
+    if a.structure and b.structure:
+        found = _between(a.structure, b.structure)
         mapped = {key for model in (a, b) if model.family for key in model.family.keys}
-    elif family := _shared_family(*configs):  # the tensors have no table, but these settings do
+    elif family := _shared_family(*configs):  # The tensors have no table, but these settings do.
         with suppress(ReloomError):
-            found = _between(*(flat_view(family.structure(c).changed(parts=_WITH_HEAD)) for c in configs))
+            found = _between(*(family.structure(config).changed(parts=_WITH_HEAD) for config in configs))
             mapped = family.keys
-    unknown = a.architecture is None or b.architecture is None
+    unknown = a.structure is None or b.structure is None
     rest = ({key: value for key, value in _flat(config).items() if key not in mapped} for config in configs)
     for key, values in _unequal(*rest).items():
         found.append(SettingDifference(key, *values, unknown and not _NEVER_ARITHMETIC.fullmatch(key)))
     return sorted(found, key=lambda setting: not setting.arithmetic)
 
 
-def _is_idle(name: str, *models: Model) -> bool:
-    """It is a setting of a block that neither model has."""
-    structures = [model.structure for model in models if model.structure]
-    return any(name in each.idle for each in structures) and not any(name in each.used for each in structures)
-
-
 def _shared_family(a: Config, b: Config) -> Family | None:
     return family_named(a.get("model_type")) if a.get("model_type") == b.get("model_type") else None
 
 
-def _between(a: Architecture, b: Architecture) -> list[SettingDifference]:
-    arithmetic = a.differences(b)
+def _between(a: Structure, b: Structure) -> list[SettingDifference]:
+    arithmetic, lengths = differences(a, b), (a["max_positions"], b["max_positions"])
     found = [SettingDifference(name, *values, arithmetic=True) for name, values in arithmetic.items()]
-    if a.max_positions != b.max_positions and "max_positions" not in arithmetic:
-        found.append(SettingDifference("max_positions", a.max_positions, b.max_positions, arithmetic=False))
+    if lengths[0] != lengths[1] and "max_positions" not in arithmetic:
+        found.append(SettingDifference("max_positions", *lengths, arithmetic=False))
     return found
 
 

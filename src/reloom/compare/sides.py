@@ -6,8 +6,9 @@ from typing import Any, TypedDict
 
 from reloom.errors import ReloomError, some
 from reloom.families.plugins import family_named
-from reloom.opening.checkpoints import PathLike, Source, open_source
-from reloom.steps.optimizer_state import open_with_state
+from reloom.model.model import Model
+from reloom.model.source import PathLike
+from reloom.opening.checkpoints import Opening
 
 
 class Reading(TypedDict, total=False):
@@ -29,9 +30,9 @@ class Side:
     left_out: dict[str, str]  # stored names that were not compared, each with the reason
 
     @classmethod
-    def of(cls, source: Source) -> "Side":
-        dtype = source.model.dtype
-        return cls(str(source.path), source.layout.name, dtype and dtype.name, source.ledger.dropped)
+    def of(cls, model: Model) -> "Side":
+        dtype = model.dtype
+        return cls(str(model.source.path), model.source.layout, dtype and dtype.name, model.remarks.dropped)
 
 
 def open_sides(
@@ -42,9 +43,9 @@ def open_sides(
     *,
     accept_misfits: bool = False,
     optimizer: bool = False,
-) -> tuple[Source, Source]:
+) -> tuple[Model, Model]:
     """With `accept_misfits`, tensors that contradict their settings are read by name instead of refused."""
-    sources, shared_globs = [], _globs(both)
+    models, shared_globs = [], _globs(both)
     for letter, path, aimed in zip("AB", paths, own, strict=True):
         aimed = aimed or {}
         if unknown := aimed.keys() - Reading.__annotations__.keys():
@@ -57,16 +58,16 @@ def open_sides(
             "spare_drop": shared_globs,  # names differ between layouts, so one match is enough
         }
         try:
-            source = (open_with_state if optimizer else open_source)(path, **options)
+            model = Opening(optimizer=optimizer, **options).model(path)
         except ReloomError as refusal:
             misfit = _by_name(path, options) if accept_misfits and not optimizer else None
             if misfit is None:
                 raise ReloomError(f"{letter}: {refusal}", code=refusal.code) from None
-            source = misfit
+            model = misfit
             warnings.append(f"{letter} is compared by name: {str(refusal).splitlines()[0]}")
-        warnings += [f"{letter}: {warning}" for warning in source.ledger.warnings]
-        sources.append(source)
-    reasons = {reason for source in sources for reason in source.ledger.dropped.values()}
+        warnings += [f"{letter}: {warning}" for warning in model.remarks.warnings]
+        models.append(model)
+    reasons = {reason for model in models for reason in model.remarks.dropped.values()}
     if unused := [glob for glob in shared_globs if f"--drop {glob}" not in reasons]:
         raise ReloomError(f"--drop {some(unused)} matches no tensor of A or B.")
     for flag, given in (("--set", both.get("set")), ("--config", both.get("config"))):
@@ -75,7 +76,7 @@ def open_sides(
                 f"{flag} overrides both checkpoints, which hides any difference in what it sets. "
                 "Put a: or b: before its value to aim it at one."
             )
-    return sources[0], sources[1]
+    return models[0], models[1]
 
 
 def _globs(options: Reading) -> tuple[str, ...]:
@@ -83,12 +84,12 @@ def _globs(options: Reading) -> tuple[str, ...]:
     return (drop,) if isinstance(drop, str) else tuple(drop)
 
 
-def _by_name(path: PathLike, options: dict[str, Any]) -> Source | None:
+def _by_name(path: PathLike, options: dict[str, Any]) -> Model | None:
     """The checkpoint under its own names, if nothing but the fit of its tensors is wrong."""
     try:
-        source = open_source(path, by_name=True, **options)
-        if family := family_named(source.model.config.get("model_type")):
-            family.structure(source.model.config)
+        model = Opening(by_name=True, **options).model(path)
+        if family := family_named(model.config.get("model_type")):
+            family.structure(model.config)
     except ReloomError:
         return None
-    return source
+    return model

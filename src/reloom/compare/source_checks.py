@@ -7,7 +7,7 @@ from functools import cache
 from itertools import accumulate
 
 from reloom.compare.sweep import failures, summed_in
-from reloom.opening.checkpoints import Source
+from reloom.model.source import Source
 from reloom.storage.location import Location
 from reloom.tensor.checks import Check, Duplicate, Summed
 from reloom.tensor.lazy import Tensor
@@ -28,16 +28,17 @@ class Integrity:
         self._source = source
         self._workers = workers or Threads(places=source.files)
         self._progress = progress or (lambda step, done, total: None)
-        self._checksums = summed_in(source.ledger.thorough_checks)
+        self._checksums = summed_in(source.thorough_checks)
         on_threads = isinstance(self._workers, Threads)
         self.tally = Tally(
             {c.region.file: c.region.kind for c in self._checksums if on_threads}, shortest_run=1
         )
 
     def before(self) -> None:
-        ledger = self._source.ledger
-        replicas = [_affordable(check) for check in ledger.thorough_checks if isinstance(check, Duplicate)]
-        self._run([*ledger.checks, *replicas])
+        replicas = [
+            _affordable(check) for check in self._source.thorough_checks if isinstance(check, Duplicate)
+        ]
+        self._run([*self._source.checks, *replicas])
 
     def after(self, used: Iterable[Tensor]) -> None:
         """Verifies the checksums of the storages that `used` lie in. Bytes that the tally saw are not read again."""

@@ -4,9 +4,8 @@ from typing import Any
 
 import yaml
 
-from reloom.containers.text import MAX_NESTING
 from reloom.errors import ReloomError
-from reloom.storage.location import Location
+from reloom.storage.location import MAX_NESTING, Location
 
 MAX_YAML_BYTES = 1_000_000
 MAX_YAML_VALUES = 200_000  # with each alias counted as what it stands for

@@ -4,9 +4,8 @@ import json
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.storage.location import Location
+from reloom.storage.location import MAX_NESTING, Location
 
-MAX_NESTING = 32
 MAX_JSON_VALUES = 10_000_000  # a tensor takes about 8 in a safetensors header
 
 

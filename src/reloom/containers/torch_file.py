@@ -9,11 +9,10 @@ from typing import Any
 
 from reloom.containers.inert import Global, Object, Persistent
 from reloom.containers.pickling import Rows, pickle_bytes
-from reloom.containers.text import MAX_NESTING
 from reloom.containers.unpickle import unpickle
 from reloom.containers.zip_archive import Member, read_members, zip_parts
 from reloom.errors import ReloomError
-from reloom.storage.location import Location
+from reloom.storage.location import MAX_NESTING, Location
 from reloom.tensor.boxes import Shape, dense_strides
 from reloom.tensor.checks import Checksum
 from reloom.tensor.dtypes import BY_NAME, BYTE, DType

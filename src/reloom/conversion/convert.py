@@ -1,9 +1,8 @@
 """A conversion: plan the whole output, then stream it."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,55 +12,27 @@ from reloom.conversion.planning import plan_conversion
 from reloom.conversion.publishing import Publication, refusing_to_write
 from reloom.conversion.replacing import require_replaceable
 from reloom.conversion.report import Report
-from reloom.conversion.runs import Export, Iterations, export_saves, require_all_exported
+from reloom.conversion.runs import Export, Iterations, export_saves
 from reloom.errors import ReloomError
-from reloom.layouts.base import Layout, Options
-from reloom.layouts.registry import layout_named, options_for
-from reloom.opening.checkpoints import PathLike, Source, open_source
-from reloom.steps.optimizer_state import open_with_state
+from reloom.model.model import Model
+from reloom.model.source import LIVE, PathLike
+from reloom.opening.checkpoints import Opening
+from reloom.opening.targets import target_for
+from reloom.steps.base import Target
 from reloom.storage.location import Location, noting_files
-from reloom.tensor.dtypes import DType, parse_float_dtype
 from reloom.workers.threads import Cluster, Progress, Threads, checked_workers, default_workers
 
-LIVE = "live"  # the layout that a report names for a model in memory
-
-
-def convert(
-    src: PathLike,
-    dst: PathLike,
-    to: str = "hf",
-    *,
-    iterations: Iterations | None = None,
-    watch: bool = False,
-    **keywords: Any,
-) -> Report | list[Report]:
-    """`reloom.convert`, for a source that is stored."""
-    conversion = Conversion.of(to, **keywords)
-    if iterations is None and not watch:
-        return conversion.run(src, dst)
-    exports = {}
-    for export in conversion.run_on_saves(src, dst, iterations, watch):
-        if watch and export.refusal:
-            warnings.warn(f"{export.save.name} will be tried again: {export.refusal}", stacklevel=2)
-        exports[export.save.name] = export
-    require_all_exported(exports.values())
-    return [export.report for export in exports.values() if export.report]
+READING = ("from_", "config", "base", "set", "drop", "optimizer")
+_RUNNING = ("check", "dry_run", "overwrite", "resume", "ray", "progress")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
     """All that was asked for, but for the two places."""
 
-    layout: Layout
-    options: Options
-    dtype: DType | None
-    drop: list[str]
+    opening: Opening
+    target: Target
     workers: int | None
-    from_: str | None = None
-    config: PathLike | None = None
-    base: PathLike | None = None
-    set: Mapping[str, Any] | None = None
-    optimizer: bool = False
     check: bool = False
     dry_run: bool = False
     overwrite: bool = False
@@ -70,71 +41,49 @@ class Conversion:
     progress: Progress | None = None
 
     @classmethod
-    def of(
-        cls,
-        to: str,
-        *,
-        dtype: object = None,
-        drop: Iterable[str] = (),
-        workers: int | None = None,
-        **keywords: Any,
-    ) -> "Conversion":
-        layout = layout_named(to)
-        plain = {entry.name for entry in fields(cls) if entry.default is not MISSING}
-        return cls(
-            layout=layout,
-            options=options_for(
-                layout, {name: value for name, value in keywords.items() if name not in plain}
-            ),
-            dtype=None if dtype is None else parse_float_dtype(dtype),
-            drop=[drop] if isinstance(drop, str) else list(drop),
-            workers=checked_workers(workers),
-            **{name: value for name, value in keywords.items() if name in plain},
+    def of(cls, to: str, *, workers: int | None = None, **keywords: Any) -> "Conversion":
+        reading, running = (
+            {name: keywords.pop(name) for name in names if name in keywords} for names in (READING, _RUNNING)
         )
+        target = target_for(to, **keywords)
+        opening = Opening(**reading, download=not running.get("dry_run"), unmerged=target.layout.adapter)
+        return cls(opening=opening, target=target, workers=checked_workers(workers), **running)
 
     def run(self, src: PathLike | Location, dst: PathLike | Location) -> Report:
-        destination = destination_at(dst)
-        require_apart(destination, Location.of(src))
-        open_it = partial(
-            open_with_state if self.optimizer else open_source,
-            src,
-            from_=self.from_,
-            config=self.config,
-            base=self.base,
-            set=self.set,
-            drop=self.drop,
-            download=not self.dry_run,
-            unmerged=self.layout.adapter,
-        )
-        return self.write(open_it, destination, partial(_cluster, self.workers, self.ray))
+        require_apart(destination_at(dst), Location.of(src))
+        return self.write(partial(self.opening.model, src), dst)
 
     def write(
         self,
-        open_it: Callable[[], Source],
-        destination: Location,
-        cluster: Callable[[], AbstractContextManager[Cluster | None]],
+        open_it: Callable[[], Model],
+        dst: PathLike | Location,
+        cluster: AbstractContextManager[Cluster] | None = None,
     ) -> Report:
+        destination, target = destination_at(dst), self.target
         with refusing_to_write(destination):
             draft = draft_for(destination)
             # Before any download. Otherwise the journal or the stored report decides.
             if not (self.resume or draft.partial.is_dir()) and draft.is_occupied():
                 require_replaceable(destination, self.overwrite)
-        with noting_files():
-            source = open_it()
-            plan = plan_conversion(source, self.layout, self.options, self.dtype)
-        require_apart(destination, source.path, source.files)
-        choices = {
-            "to": self.layout.name,
-            "from": source.layout.name,
-            "dtype": self.dtype,
+        with noting_files() as files:
+            model = open_it()
+            files |= model.source.files
+            source = replace(model.source, files=files)
+            plan = plan_conversion(replace(model, source=source), target)
+        require_apart(destination, source.path, files)
+        options = {name: value for name, value in vars(target.options).items() if value is not None}
+        options |= {
+            "to": target.layout.name,
+            "from": source.layout,
+            "dtype": target.dtype,
             "check": self.check,
-        } | ({"optimizer": True} if self.optimizer else {})
-        options = vars(self.options) | choices | {"set": dict(self.set or {}), "drop": sorted(self.drop)}
-        stamps = {str(file): file.stamp() for file in source.files}
+            **source.options,
+        }
+        stamps = {str(file): file.stamp() for file in files}
         plan = plan.reporting(fingerprint=fingerprint(stamps, options))
         if self.dry_run:
             return plan.report
-        with cluster() as machines:
+        with cluster or _cluster(self.workers, self.ray) as machines:
             report = Publication(
                 plan=plan,
                 draft=draft,
@@ -143,11 +92,11 @@ class Conversion:
                 check=self.check,
                 overwrite=self.overwrite,
                 resume=self.resume,
-                workers=machines or Threads(self.workers, [destination, *source.files]),
+                workers=machines or Threads(self.workers, [destination, *files]),
                 progress=self.progress or (lambda step, done, total: None),
-                can_resume=source.layout.name != LIVE,
+                can_resume=source.layout != LIVE,
             ).run()
-        return plan.reworded(report)
+        return plan.measured(report)
 
     def run_on_saves(
         self, run: PathLike, dst: PathLike, iterations: Iterations | None, watch: bool

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from reloom.errors import ReloomError
-from reloom.opening.checkpoints import PathLike
+from reloom.model.source import PathLike
 from reloom.publish.base import Draft
 from reloom.publish.local import LocalDraft
 from reloom.storage.location import Location

@@ -13,6 +13,8 @@ from reloom.families.plugins import code_of_plugin
 from reloom.publish.jobs import Job
 from reloom.storage.location import Location
 
+_DECIDE_NO_FILE = {"__pycache__", "cli", "live", "fusion", "expert_choice", "kernels"}
+
 
 def fingerprint(source: Mapping[str, str], options: Mapping[str, object]) -> str:
     """Stored in the output, so that a retry knows it for its own. `--check` changes no byte."""
@@ -40,11 +42,10 @@ def identify(
 
 @cache
 def _code() -> bytes:
-    """Of all that decides an output's bytes. A version number stays the same from commit to commit."""
-    package = Path(__file__).parents[1]
-    rooms = (package / room for room in ("layouts", "families", "model", "containers", "tensor", "publish"))
+    """Hashes all the code that can decide an output's bytes. A version number stays the same from commit to commit."""
     code = hashlib.sha256()
-    for folder, _, names in sorted(entry for room in rooms for entry in os.walk(room)):
+    for folder, inner, names in os.walk(Path(__file__).parents[1]):
+        inner[:] = sorted(set(inner) - _DECIDE_NO_FILE)
         for name in sorted(name for name in names if name.endswith(".py")):
             with open(os.path.join(folder, name), "rb", buffering=0) as file:
                 code.update(file.read())

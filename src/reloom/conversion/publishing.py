@@ -10,8 +10,9 @@ from reloom.compare.source_checks import Integrity
 from reloom.conversion.identity import identify, is_of_this_version, require_same
 from reloom.conversion.planning import Plan
 from reloom.conversion.replacing import files_to_remove, require_replaceable
-from reloom.conversion.report import REPORT_FILE, Report, stored_report
+from reloom.conversion.report import Report
 from reloom.errors import ReloomError, StorageError
+from reloom.opening.stored_report import REPORT_FILE, stored_report
 from reloom.publish.base import Draft
 from reloom.publish.jobs import Job, Span, Task, in_waves
 from reloom.publish.journal import Done, Journal
@@ -145,7 +146,10 @@ class Publication:
         if self.check:
             from reloom.compare.check import check_output
 
-            self._warnings += check_output(self.plan, folder, self.workers, self.progress)
+            plan = self.plan
+            self._warnings += check_output(
+                plan.model, plan.source, plan.layout, folder, self.workers, self.progress
+            )
 
     def _write(self, jobs: Sequence[Job], total: int, tally: Tally | None = None) -> None:
         draft, on_cluster = self.draft, not isinstance(self.workers, Threads)

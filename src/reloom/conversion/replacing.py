@@ -5,12 +5,13 @@ import posixpath
 from collections.abc import Collection, Mapping
 
 from reloom.containers.text import read_json
-from reloom.conversion.report import REPORT_FILE, stored_report
 from reloom.errors import ReloomError, StorageError, some
 from reloom.layouts.base import Layout
 from reloom.layouts.registry import LAYOUTS
+from reloom.model.tokens import is_among
 from reloom.opening.checkpoints import detect
-from reloom.opening.companions import LEGAL, PATTERNS, companions_in, is_among
+from reloom.opening.companions import LEGAL, PATTERNS, companions_in
+from reloom.opening.stored_report import REPORT_FILE, stored_report
 from reloom.publish.base import PARTIAL
 from reloom.storage.location import Location
 from reloom.tensor.checks import same_bits

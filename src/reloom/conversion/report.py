@@ -6,12 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from reloom.containers.text import read_json
-from reloom.errors import ReloomError, StorageError
-from reloom.storage.location import Location
-
-REPORT_FILE = "reloom.json"
-FORMAT_VERSION = 1
+from reloom.opening.stored_report import FORMAT_VERSION
 
 _FOLDERS = re.compile(r"(?:(?<=file://)|(?<![^\s'\"(=]))(?:[A-Za-z]:)?/(?:[^\s/]+/)+")
 _ABSOLUTE_PATH = re.compile(r"(?:/|[A-Za-z]:[/\\])(?:[^/\\\n]+[/\\])+([^/\\\n]+)[/\\]?")
@@ -36,6 +31,7 @@ class Report:
     left_behind: dict[str, str] = field(
         default_factory=dict
     )  # the source's other files, each with the reason
+    accepted: list[str] = field(default_factory=list)  # the differences that `--accept` let pass
     fingerprint: str = ""  # of the source's files and the options
     checked: bool = field(default=False, compare=False)  # this call read the output back
     was_finished: bool = field(default=False, compare=False)  # this call had nothing left to write
@@ -78,29 +74,3 @@ def _without_paths(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_paths, value))
     return path[1] if isinstance(value, str) and (path := _ABSOLUTE_PATH.fullmatch(value)) else value
-
-
-def stored_report(folder: Location) -> dict[str, Any]:
-    """The reloom.json of an output. Empty if there is none, or it is not one."""
-    try:
-        match read_json(folder / REPORT_FILE) if (folder / REPORT_FILE).is_file() else None:
-            case {"format_version": int(), "layout": str(), "files": dict()} as report:
-                return dict(report or {})
-    except StorageError:
-        raise
-    except ReloomError:
-        pass
-    return {}
-
-
-def saved_config(root: Location) -> dict[str, Any]:
-    """The settings in a checkpoint's reloom.json, if it has one."""
-    file = root / REPORT_FILE
-    if not file.is_file():
-        return {}
-    match read_json(file):
-        case {"format_version": int(version)} if version > FORMAT_VERSION:
-            raise ReloomError(f"{file} has format version {version}, which needs a newer reloom.")
-        case {"format_version": int(), "config": dict(config)}:
-            return config
-    raise ReloomError(f"{file} is not a report that reloom wrote. The checkpoint can be read without it.")

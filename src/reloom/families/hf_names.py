@@ -2,49 +2,60 @@
 
 from collections import ChainMap
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from reloom.errors import ReloomError, StorageError
-from reloom.families import ALWAYS_BY_ROLE
 from reloom.families.live_names import unfuse_experts, unwrapped
 from reloom.families.name_checks import doubts, refuse_adapters, remove_attribute, require_values
 from reloom.families.placing import UNUSED, Packed, pack, stored_name, take_tensors, with_stored_parts
 from reloom.families.plugins import family_named
 from reloom.families.wrappers import unwrap, value_head_as_classifier
 from reloom.model.config import Config
+from reloom.model.differences import describe_losses
 from reloom.model.family import Family, declared_classes
-from reloom.model.ledger import Ledger, Remarks
+from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.packing import Rule
-from reloom.model.quantised import dequantise
+from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
 from reloom.model.schema import Schema
 from reloom.model.structure import Structure
+from reloom.quant import dequantise
 
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-def read_hf_names(ledger: Ledger, config: Config) -> Model:
-    """The model in `ledger`, whether or not reloom has a table for it."""
+def read_hf_names(ledger: Ledger, config: Config, by_name: bool = False) -> Model:
+    """Takes the model out of `ledger`. It keeps its names if it has no table, or is asked for `by_name`."""
     tidy_names(ledger)
-    config = dequantise(ledger, config)
+    config, changes = dequantise(ledger, config)
+    for change in changes:
+        ledger.remarks.change(change)
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise ReloomError("The config has no model_type. Give it with --set model_type=NAME or --config.")
     family = family_named(model_type)
-    if not ledger.by_name:
-        require_values(ledger)
-        refuse_adapters(ledger, has_table=family is not None)
+    obstacle = _obstacle(family, config)
+    if by_name:
+        return _as_named(ledger, config, obstacle or "its tensors do not fit its settings.")
+    require_values(ledger)
+    refuse_adapters(ledger, has_table=family is not None)
+    if family is None or obstacle:
+        remove_attribute(ledger)
+        ledger.remarks.note(*doubts(ledger.tensors, config))
+        return _as_named(ledger, config, obstacle)
+    own_names = dict(ledger.tensors)
+    model = replace(read_by_role(ledger, _with_fitting_names(family, ledger, config), config), family=family)
+    origins = ChainMap(dict(model.origins), {name: ledger.origin(name) for name in own_names})
+    return replace(model, own_names=own_names, origins=origins)
+
+
+def _obstacle(family: Family | None, config: Config) -> str:
     if family is None:
-        return _as_named(ledger, config, f"reloom has no table for the model type {model_type}.")
-    if ledger.by_name:
-        return _as_named(ledger, config, "its tensors do not fit its settings.")
+        return f"reloom has no table for the model type {config['model_type']}."
     if declared_classes(config) and not family.declared_class(config):
-        return _as_named(ledger, config, f"reloom has no table for the class {declared_classes(config)[0]}.")
-    if model_type in ALWAYS_BY_ROLE:
-        return read_by_role(ledger, family, config)
-    return _by_role_or_name(ledger, family, config)
+        return f"reloom has no table for the class {declared_classes(config)[0]}."
+    return ""
 
 
 def tidy_names(ledger: Ledger) -> None:
@@ -58,45 +69,28 @@ def tidy_names(ledger: Ledger) -> None:
 
 
 def _as_named(ledger: Ledger, config: Config, obstacle: str) -> Model:
-    if not ledger.by_name:
-        remove_attribute(ledger)
-        ledger.warnings += doubts(ledger.tensors, config)
     origins = {name: ledger.origin(name) for name in ledger.tensors}
     tensors = {name: ledger.take(name) for name in origins}
     return Model(structure=None, weights=tensors, origins=origins, config=config, obstacle=obstacle)
 
 
-def _by_role_or_name(ledger: Ledger, family: Family, config: Config) -> Model:
-    own_names = dict(ledger.tensors)
-    try:
-        model = _under_either_names(ledger, family, config)
-    except StorageError:
-        raise
-    except ReloomError as refusal:
-        obstacle = f"it does not fit the table for {family.model_type}. {refusal}"
-        ledger.warnings.append(f"The model keeps its own names, since {obstacle}")
-        return _as_named(ledger, config, obstacle)
-    origins = {origin[0]: origin for origin in model.origins.values() if origin and origin[0] in own_names}
-    origins |= {name: ledger.origin(name) for name in own_names if name not in origins}
-    return replace(model, own_names=own_names, origins=ChainMap(dict(model.origins), origins))
+def _with_fitting_names(family: Family, ledger: Ledger, config: Config) -> Family:
+    """Chooses the names that transformers stores, or else those that it has in memory, which trainers save."""
 
+    def places_all(named: Family) -> bool:
+        try:
+            read_by_role(trial := ledger.copy(), named, config)
+        except StorageError:
+            raise
+        except ReloomError:
+            return False
+        return not trial.tensors
 
-def _under_either_names(ledger: Ledger, family: Family, config: Config) -> Model:
-    """Those that transformers stores, or else those that it has in memory, which FSDP and DeepSpeed save."""
-
-    def whole(named: Family) -> Model:
-        with ledger.undone_if_refused():
-            model = read_by_role(ledger, named, config)
-            ledger.require_empty()
-        return replace(model, family=family)
-
-    try:
-        return whole(family)
-    except ReloomError as refusal:
-        if family.live_rules and not isinstance(refusal, StorageError):
-            with suppress(ReloomError):
-                return whole(replace(family, schema=family.live_schema))
-        raise
+    # Fused experts are found under either, so most families need no trial.
+    if all(rule.stacked for rule in family.live_rules) or places_all(family):
+        return family
+    live = replace(family, schema=family.live_schema)
+    return live if places_all(live) else family
 
 
 def read_by_role(ledger: Ledger, family: Family, config: Config) -> Model:
@@ -160,15 +154,23 @@ def fit_to_class(model: Model, remarks: Remarks) -> Model:
         raise ReloomError(model.obstacle)
     name = family.nearest_class(structure.parts, model.config)
     for part in sorted(family.classes[name] - structure.parts):
-        remarks.warnings.append(
-            f"{name} has a {part}, which the source lacks; transformers will initialise it."
-        )
+        remarks.note(f"{name} has a {part}, which the source lacks; transformers will initialise it.")
     kept = structure.changed(parts=structure.parts & family.classes[name])
     return (
         model.reduced_to(kept, remarks, f"{name} has no place for it")
         if kept.parts != structure.parts
         else model
     )
+
+
+def fit_to_transformers(model: Model, remarks: Remarks) -> Model:
+    """Also refuses a model whose settings would not read back from its config."""
+    model = fit_to_class(model, remarks)
+    if model.family and model.structure and (losses := model.family.losses(model.structure)):
+        raise ReloomError(
+            f"A {model.family.model_type} config cannot express this model:{describe_losses(losses)}"
+        )
+    return model
 
 
 def hf_centred(model: Model) -> frozenset[str]:
@@ -195,3 +197,13 @@ def hf_named(model: Model, live: bool = False) -> Packed:
         copies[schema.spellings(OUTPUT)[0]] = WORDS
     packed = pack(model, schema, "hf", hf_centred(model))
     return packed | {name: (model.weights[role], (role,)) for name, role in copies.items()}
+
+
+def hf_stored(model: Model) -> Packed:
+    """Gives `hf_named`, with the codes and scales of a quantised model in the place of its weights."""
+    named, stored = hf_named(model), model.quantised.stored if model.quantised else {}
+    return {
+        own: (part, roles)
+        for name, (tensor, roles) in named.items()
+        for own, part in stored.get(name, {name: tensor}).items()
+    }

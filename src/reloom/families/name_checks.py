@@ -2,20 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from reloom.errors import ReloomError, some
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.tensor.lazy import Tensor
 
-_ADAPTER_MARKS = (".lora_", ".base_layer.", ".modules_to_save.", ".ia3_l.")
+_OF_AN_ADAPTER = re.compile(r"\.(?:lora_|base_layer\.|modules_to_save\.|ia3_l\.)")
 _IN_A_LAYER = re.compile(r"((?:.*?\.)?(?:layers?|h|blocks?))\.([0-9]{1,4})\.(.*)", re.DOTALL)
 _BASES = ("model", "transformer")
-
-
-class AdapterFound(ReloomError):
-    """The tensors are an adapter's, and no model's. Whoever can find it a base catches this, and reads the ledger."""
 
 
 def require_values(ledger: Ledger) -> None:
@@ -29,21 +25,16 @@ def require_values(ledger: Ledger) -> None:
         )
 
 
-def stop_at_adapter(ledger: Ledger) -> None:
-    """Call this before asking for a config, which an adapter's save need not have."""
-    if not ledger.by_name and any(
-        ".lora_" in name and "base_model.model." in name for name in ledger.tensors
-    ):
-        refuse_adapters(ledger, has_table=True)
+def adapter_names(names: Iterable[str]) -> list[str]:
+    return list(filter(_OF_AN_ADAPTER.search, names))
 
 
 def refuse_adapters(ledger: Ledger, has_table: bool) -> None:
-    """A few published models have such names of their own, but never under PEFT's prefix."""
-    if marked := [name for name in ledger.tensors if any(mark in name for mark in _ADAPTER_MARKS)]:
+    if marked := adapter_names(ledger.tensors):
         found = f"The checkpoint holds an unmerged PEFT adapter: {some(marked, 2)}."
-        if has_table or "base_model.model." in marked[0]:
-            raise AdapterFound(f"{found} It cannot be the base of another, so merge it first.")
-        ledger.warnings.append(
+        if has_table:
+            raise ReloomError(f"{found} Merge it first.")
+        ledger.remarks.note(
             f"{found} Unless the model's own code has those names, transformers will not find its weights."
         )
 
@@ -60,7 +51,7 @@ def remove_attribute(ledger: Ledger) -> None:
     ):
         for name in sorted(inner, key=len):
             ledger.replace([name], {inner[name]: ledger.tensors[name]})
-        ledger.warnings.append(
+        ledger.remarks.note(
             f"Every name began with `{attribute}`, as under a training module. That is removed."
         )
 

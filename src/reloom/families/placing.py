@@ -75,7 +75,7 @@ def with_stored_parts(structure: Structure, ledger: Ledger, schema: Schema) -> S
     ):  # transformers ties these by their values, whatever the config says
         tied = True
         if "lm_head" in parts and not output and not structure.tied:
-            ledger.warnings.append("The config unties the LM head, but none is stored. It is taken as tied.")
+            ledger.remarks.note("The config unties the LM head, but none is stored. It is taken as tied.")
     if tied and output and not words:
         ledger.replace([output], {schema.spellings(WORDS)[0]: ledger.tensors[output]})
     elif tied and output and words:
@@ -88,7 +88,7 @@ def with_stored_parts(structure: Structure, ledger: Ledger, schema: Schema) -> S
         if tied:
             ledger.drop(output, f"a copy of {words}, to which it is tied")
         elif structure.kind != "encoder-decoder":
-            ledger.warnings.append(f"The config ties {output} to {words}, but they differ. Both are kept.")
+            ledger.remarks.note(f"The config ties {output} to {words}, but they differ. Both are kept.")
     return structure.changed(parts=frozenset(parts), labels=labels, tied=tied)
 
 
@@ -123,7 +123,7 @@ def take_tensors(
         origins |= dict.fromkeys(used := binding.used_roles, ledger.origin(name))
         if used is not binding.roles:
             rows = sum(slot.shape[0] for slot in binding.slots if slot.unused)
-            ledger.dropped[f"{rows:,} rows of {name}" if used else name] = UNUSED
+            ledger.remarks.dropped[f"{rows:,} rows of {name}" if used else name] = UNUSED
     if missing:
         unplaced = f"\nNo rule places these: {some(ledger.tensors)}." if ledger.tensors else ""
         if len(tensors) == len(structure.slots) - 1 and OUTPUT not in tensors and OUTPUT in structure.slots:
@@ -140,7 +140,7 @@ def take_tensors(
 def _without_padding(ledger: Ledger, name: str, tensor: Tensor, vocab_size: int) -> Tensor:
     if not tensor.shape or tensor.shape[0] <= vocab_size:
         return tensor
-    ledger.dropped[f"{name}[{vocab_size}:{tensor.shape[0]}]"] = "vocabulary padding"
+    ledger.remarks.dropped[f"{name}[{vocab_size}:{tensor.shape[0]}]"] = "vocabulary padding"
     return tensor.narrow(0, 0, vocab_size)
 
 

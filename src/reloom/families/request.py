@@ -1,18 +1,19 @@
-"""Where a model's settings come from, and which source wins."""
+"""What a reader is asked for, and which source of a model's settings wins."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.families import ALWAYS_BY_ROLE
 from reloom.families.overrides import mended, require_loadable
 from reloom.families.plugins import family_named
 from reloom.model.config import Config, Key, Setting
 from reloom.model.family import TEXT_CONFIG, Family, declared_classes
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
+from reloom.model.tokens import Tokens
+from reloom.storage.location import Location
 
 # Keys that any family's config may have.
 _GENERAL_KEYS = {"architectures", "model_type", "id2label", "label2id", "problem_type", "use_cache"}
@@ -26,18 +27,19 @@ class Guess:
     why: str  # a sentence; the warning adds the `--set` that settles it
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What is known of a model from outside its checkpoint, in Hugging Face's keys."""
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a reader is asked for, and what is known of the model from outside its checkpoint."""
 
     overrides: Config = field(default_factory=dict)  # --set
     given: Config = field(default_factory=dict)  # --config
     saved: Config = field(default_factory=dict)  # reloom.json
-    highest_token_id: Callable[[int], int | None] = lambda below: (
-        None
-    )  # of the tokenizer, which takes a while to read
-
-    base: Model | None = None  # --base, which has the tower that a run may lack
+    tokens: Tokens = field(default_factory=Tokens)
+    folders: Sequence[Location] = ()  # A run's own files are sought in these, the nearest first.
+    base: Model | None = None  # It has the vision tower that a run may lack.
+    optimizer: bool = False  # The training state is read too.
+    by_name: bool = False  # Hugging Face's names are kept even if there is a table.
+    unmerged: bool = False  # Of an adapter's save, only the adapter is wanted.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "overrides", mended(self.overrides))
@@ -61,16 +63,13 @@ class Settings:
         saved, recorded, given, overrides = layers
         config = _merged(saved, recorded, given)
         if family:
-            remarks.warnings += _disagreements(family.keys - set(_SECTIONS), recorded, given, overrides)
+            remarks.notes += _disagreements(family.keys - set(_SECTIONS), recorded, given, overrides)
         for name in _SECTIONS if family and family.text else ():
             inner = [_inner(layer, name) for layer in (recorded, given, overrides)]
-            remarks.warnings += _disagreements(set(inner[0]), *inner)
+            remarks.notes += _disagreements(set(inner[0]), *inner)
         known = _GENERAL_KEYS | config.keys() | guesses.keys() | (family.keys if family else overrides.keys())
         if unknown := overrides.keys() - known:
-            complaint = f"--set {some(sorted(unknown))}: a {model_type} config has no such key."
-            if model_type in ALWAYS_BY_ROLE:
-                raise ReloomError(complaint)
-            remarks.warnings.append(f"{complaint} It is written all the same.")
+            raise ReloomError(f"--set {some(sorted(unknown))}: a {model_type} config has no such key.")
         unchecked = {
             k: v
             for k, v in overrides.items()
@@ -85,7 +84,7 @@ class Settings:
         for key, guess in guesses.items():
             if key not in config:
                 config[key] = guess.value
-                remarks.warnings.append(f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it.")
+                remarks.note(f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it.")
         return config
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from reloom.errors import ReloomError
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.model.config import Config
-from reloom.model.ledger import Remarks
+from reloom.model.remarks import Remarks
 from reloom.tensor.dtypes import bits
 from reloom.tensor.lazy import Tensor
 
@@ -18,24 +18,22 @@ def special_ids(config: Config) -> Iterator[tuple[str, int]]:
             )
 
 
-def held_to_tokens(size: int, words: Tensor, config: Config, settings: Settings, remarks: Remarks) -> int:
+def held_to_tokens(size: int, words: Tensor, config: Config, request: Request, remarks: Remarks) -> int:
     """`size`, or as many more of the stored rows as the tokenizer and the special tokens use."""
     rows = words.shape[0]
     if size >= rows:
         return size
     users = {token: f"{key} {token:,}" for key, token in special_ids(config) if token < rows}
-    if (highest := settings.highest_token_id(rows)) is not None:
+    if (highest := request.tokens.highest_id(rows)) is not None:
         users[highest] = f"the tokenizer's token {highest:,}"
     token = max(users, default=-1)
     # Rows of zeros were never trained: some published tokenizers have a token that their model has no row for.
     if token < size or not any(bits(block).any() for block in words.narrow(0, size, token + 1).blocks()):
         return size
     user = users[token]
-    if "vocab_size" in settings.overrides:
+    if "vocab_size" in request.overrides:
         raise ReloomError(
             f"A vocabulary of {size:,} would cut the row of {user}. Give --set vocab_size={token + 1}."
         )
-    remarks.warnings.append(
-        f"The vocabulary has {token + 1:,} tokens and not {size:,}, since {user} has a row."
-    )
+    remarks.note(f"The vocabulary has {token + 1:,} tokens and not {size:,}, since {user} has a row.")
     return token + 1

@@ -32,6 +32,6 @@ def value_head_as_classifier(ledger: Ledger, family: Family) -> None:
         return
     if found[0].endswith("weight") and found[0] != "score.weight":
         ledger.replace(found, {"score.weight": ledger.tensors[found[0]]})
-        ledger.warnings.append(
+        ledger.remarks.note(
             f"{found[0]} becomes the `score` of a sequence classifier, which gives the value of the last token."
         )

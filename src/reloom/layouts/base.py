@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from reloom.containers.text import read_json
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.layouts.options import Option
 from reloom.layouts.options import Options as Options
 from reloom.layouts.saves import Save
-from reloom.model.ledger import Ledger, Remarks
+from reloom.model.ledger import Ledger
+from reloom.model.lora import Lora
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
 
@@ -28,13 +30,25 @@ class Written:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """What a layout reads where the tensors are an update to another model."""
+
+    on: Callable[[Model | None], Lora]  # It names the factors for a base.
+    needs_base: bool = False  # Even unmerged, they cannot be named without one.
+    recorded_base: object = None
+    revision: object = None
+    saved_base: Callable[[Request], Model] | None = None  # The save holds the frozen weights too.
+    own_keys: Sequence[str] = ()  # These keys of `--set` are the adapter's, and the rest its base's.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     name: str
     summary: str
     families: Sequence[str]  # model types; "*" for any that keeps Hugging Face's names
     # Given any folder, file or prefix that a user might point at: the checkpoint's top folder, or None.
     recognise: Callable[[Location], Location | None]
-    read: Callable[[Location, Settings, Ledger], Model]
+    read: Callable[[Location, Request, Ledger], Model | Adapter]
     write: Callable[[Model, Options, Remarks], Written] | None = None
     read_config: Callable[[Location], Mapping[str, Any]] = read_json  # --config, in Hugging Face's keys
     options: Sequence[Option] = ()
@@ -49,3 +63,5 @@ class Layout:
     companion_folders: Callable[[Location], Sequence[Location]] = lambda path: ()  # beside the top folder
     # The norms that `write` is to be given zero-centred.
     centred: Callable[[Model, Options], frozenset[str]] = lambda model, options: frozenset()
+    fit: Callable[[Model, Remarks], Model] = lambda model, remarks: model  # It drops what has no place.
+    borrows_tower: bool = False  # A run may lack its vision tower, which `--base` then gives.

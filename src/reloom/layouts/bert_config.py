@@ -6,12 +6,13 @@ from typing import Any
 from reloom.containers.text import json_bytes, read_json
 from reloom.errors import ReloomError, some
 from reloom.families.placing import stored_name
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.model.config import Config
 from reloom.model.differences import describe_losses, differences
 from reloom.model.family import Family
-from reloom.model.ledger import Ledger, Remarks
+from reloom.model.ledger import Ledger
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.roles import TOKEN_TYPES, WORDS, Part
 from reloom.model.schema import Schema
 from reloom.model.structure import Structure
@@ -77,10 +78,10 @@ def of_family(config: Config, family: Family) -> dict[str, Any]:
     return rest | {"model_type": family.model_type} | ({"architectures": classes} if fits else {})
 
 
-def within_family(settings: Settings, family: Family) -> Settings:
-    if (stated := settings.overrides.get("model_type", family.model_type)) != family.model_type:
+def within_family(request: Request, family: Family) -> Request:
+    if (stated := request.overrides.get("model_type", family.model_type)) != family.model_type:
         raise ReloomError(f"The tensors are those of the model type {family.model_type}, not {stated}.")
-    return replace(settings, given=of_family(settings.given, family))
+    return replace(request, given=of_family(request.given, family))
 
 
 def as_family(model: Model, family: Family, activation: str, target: str) -> Model:
@@ -99,7 +100,7 @@ def as_family(model: Model, family: Family, activation: str, target: str) -> Mod
 def note_lacking(structure: Structure, part: Part, schema: Schema, owner: str, remarks: Remarks) -> None:
     if part not in structure.parts:
         names = some(schema.spellings(f"{part}.{kind}")[0] for kind in ("weight", "bias"))
-        remarks.warnings.append(f"{owner} has a {part}, which the source lacks. Not written: {names}.")
+        remarks.note(f"{owner} has a {part}, which the source lacks. Not written: {names}.")
 
 
 def config_file(model: Model, **more: Any) -> OutputFile:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, require_count
+from reloom.storage.location import Location
 
 MAX_COUNT = 1 << 16  # of ranks on one axis, and of the multiple that a vocabulary is padded to
 
@@ -25,16 +26,25 @@ class Option:
         return flag_of(self.name)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """What a writer is given. An option that the user did not give is None."""
 
-    def __init__(self, **given: object) -> None:
-        vars(self).update(given)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return None
+    max_shard_size: int | None = None
+    pad_vocab_multiple: int | None = None
+    quantize: str | None = None
+    like: Location | None = None
+    tp: int | None = None
+    pp: int | None = None
+    vpp: int | None = None
+    ep: int | None = None
+    etp: int | None = None
+    stage_layers: tuple[int, ...] | None = None
+    impl: str | None = None
+    grouped_gemm: bool | None = None
+    for_: str | None = None
+    global_batch_size: int | None = None
+    titan_release: str | None = None
 
 
 def flag_of(name: str) -> str:
@@ -56,12 +66,6 @@ def choice(name: str, words: tuple[str, ...], help: str) -> Option:
         return value
 
     return Option(name, "NAME", help, parse)
-
-
-def require_count(flag: str, value: object, most: int) -> int:
-    if type(value) is not int or not 1 <= value <= most:
-        raise ReloomError(f"{flag} must be a whole number from 1 to {most:,}, not {value!r}.", code="usage")
-    return value
 
 
 def _parse_size(flag: str, size: int | str) -> int:

@@ -9,8 +9,9 @@ from reloom.families.models.bert_kin import BERT_KIN
 from reloom.families.models.roberta_prelayernorm import FIRST_POSITION
 from reloom.layouts.bert_config import POSITIONS, of_family
 from reloom.model.family import declared_classes
-from reloom.model.ledger import Ledger, Remarks
+from reloom.model.ledger import Ledger
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.roles import TOKEN_TYPES
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Zeros
@@ -34,8 +35,8 @@ def as_plain_bert(model: Model, layout: str, remarks: Remarks) -> Model:
     ledger.require_empty()
     for check in ledger.checks:  # of the copies of a bias
         check.run()
-    remarks.dropped |= ledger.dropped
-    remarks.warnings += ledger.warnings
+    remarks.dropped |= ledger.remarks.dropped
+    remarks.notes += ledger.remarks.warnings
     structure = read.described(layout)
     if family.prefix == "roberta." and "lm_head" in structure.parts and structure["activation"] != "gelu":
         raise ReloomError(f"RoBERTa's LM head has GELU, but a BERT's would have {structure['activation']}.")
@@ -58,7 +59,7 @@ def counting_positions_from_zero(model: Model, layout: str, remarks: Remarks) ->
     if not 0 < first < structure["max_positions"]:
         return model
     remarks.dropped[f"{model.origins[POSITIONS][0]}[0:{first}]"] = "rows before RoBERTa's first position"
-    remarks.warnings.append(
+    remarks.note(
         f"RoBERTa counts positions from {first} and skips padding tokens; the BERT of {layout} counts every token from "
         "0. The table is shifted to match, so the two agree on the real tokens of input that is padded on the right."
     )
@@ -75,7 +76,7 @@ def with_token_types(model: Model, remarks: Remarks) -> Model:
     structure = model.structure
     if structure is None or structure.kind != "encoder" or structure["token_types"]:
         return model
-    remarks.changes.append("a token-type table of zeros stands in for none, since every other BERT needs one")
+    remarks.change("a token-type table of zeros stands in for none, since every other BERT needs one")
     zeros = Zeros((2, structure["hidden_size"]), model.dtype or FLOAT32)
     return replace(
         model,

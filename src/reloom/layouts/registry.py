@@ -1,12 +1,14 @@
 """Every layout, in the order in which they are tried on a source."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, paddle, peft, tf_bert, torchtitan
 from reloom.layouts.base import Layout
 from reloom.layouts.megatron.lora import MEGATRON_LORA
-from reloom.layouts.options import Option, Options
+from reloom.layouts.options import Option
+from reloom.layouts.peft.reading import has_values
 from reloom.layouts.saves import Save
 from reloom.storage.location import Location
 
@@ -41,6 +43,17 @@ def layout_named(name: str) -> Layout:
     return LAYOUTS[name]
 
 
+def recognised(path: Location) -> tuple[Layout, Location] | None:
+    """Gives the layout of the checkpoint at `path`, by its content, and its top folder."""
+    found = ((layout, root) for layout in LAYOUTS.values() if (root := layout.recognise(path)))
+    first = next(found, None)
+    # Under ZeRO 3 and FSDP, a Trainer may leave the adapter's own file empty or unwritten, beside the shards.
+    if first == (peft.PEFT, path):
+        save = next((each for each in found if not each[0].adapter and each[0] is not hf.HF), None)
+        return save if save and not has_values(path) else first
+    return first
+
+
 def saves_in(run: Location) -> list[Save]:
     """The saves of a run of any layout, oldest first."""
     for find in dict.fromkeys(layout.saves for layout in LAYOUTS.values()):
@@ -58,7 +71,8 @@ def declared_options() -> dict[str, tuple[Option, list[str]]]:
     return found
 
 
-def options_for(layout: Layout, keywords: Mapping[str, object]) -> Options:
+def options_for(layout: Layout, keywords: Mapping[str, object]) -> dict[str, Any]:
+    """Gives the fields of `Options` that the user gave."""
     declared, own = declared_options(), {option.name: option for option in layout.options}
     if unknown := sorted(keywords.keys() - declared.keys()):
         raise TypeError(f"convert() got an unexpected keyword argument {unknown[0]!r}")
@@ -73,4 +87,4 @@ def options_for(layout: Layout, keywords: Mapping[str, object]) -> Options:
                 code="usage",
             )
         given[name] = own[name].parse(option.flag, value)
-    return Options(**given)
+    return given

@@ -16,14 +16,16 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from reloom.compare.source_checks import Integrity
 from reloom.errors import ReloomError, some
-from reloom.families.hf_names import fit_to_class, hf_named
+from reloom.families.hf_names import hf_named
 from reloom.kernels.arrays import to_torch
+from reloom.live.settling import settled
 from reloom.model.family import declared_classes
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
-from reloom.opening.checkpoints import PathLike, Source, open_source
-from reloom.tensor.computed import Dequantised, cast
-from reloom.tensor.dtypes import FLOAT32, DType, parse_float_dtype
+from reloom.model.source import PathLike
+from reloom.opening.checkpoints import Opening
+from reloom.opening.targets import target_for
+from reloom.steps import prepared
+from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.tally import Tally
 
@@ -41,6 +43,8 @@ def load(
     config: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
+    base: PathLike | None = None,
+    accept: Iterable[str] = (),
     dtype: object = None,
     **options: Any,
 ) -> PreTrainedModel:
@@ -49,33 +53,29 @@ def load(
     `dtype` defaults to the checkpoint's. Other keywords, such as `attn_implementation`, go to
     `from_pretrained`. Only classes that ship with transformers are built: a checkpoint's code never runs.
     """
-    wanted = None if dtype in (None, "auto") else parse_float_dtype(dtype)
-    source = open_source(path, from_=from_, config=config, set=set, drop=drop)
-    remarks = list(source.ledger.warnings)
-    model = build(source, wanted or source.model.dtype or FLOAT32, remarks, **options)
-    for remark in remarks:
-        warnings.warn(remark, stacklevel=2)
-    return model
+    target = target_for("hf", None if dtype == "auto" else dtype, accept)
+    opened = Opening(from_=from_, config=config, set=set, drop=drop, base=base).model(path)
+    model, notes = settled(prepared(opened, target), target.accept), list[str]()
+    built = build(opened, model, notes, **options)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return built
 
 
-def build(source: Source, dtype: DType, notes: list[str], **options: Any) -> PreTrainedModel:
-    """Adds to `notes` whatever of the checkpoint is not in the result, and the reverse."""
-    remarks = Remarks()
-    model = fit_to_class(source.model, remarks)
+def build(opened: Model, model: Model, notes: list[str], **options: Any) -> PreTrainedModel:
+    """`model` is `opened`, prepared for `hf`. Adds to `notes` whatever of it is not in the result, and the reverse."""
     settings = model.hf_config()
     model_class = _class_of(settings)
-    integrity = Integrity(source)
+    integrity = Integrity(model.source)
     integrity.before()
-    notes += remarks.warnings
-    if remarks.dropped:
-        notes.append(f"{model_class.__name__} has no place for {some(remarks.dropped)}.")
+    if dropped := [name for name in model.remarks.dropped if name not in opened.remarks.dropped]:
+        notes.append(f"{model_class.__name__} has no place for {some(dropped)}.")
     if settings.get("auto_map"):
         notes.append(f"The checkpoint's own code is not run; transformers' {model_class.__name__} stands in.")
 
     failures: list[ReloomError] = []
     state = {
-        name: _OnDemand(tensor, dtype, failures, integrity.tally)
-        for name, (tensor, _) in hf_named(model).items()
+        name: _OnDemand(tensor, failures, integrity.tally) for name, (tensor, _) in hf_named(model).items()
     }
     if model_class.can_generate() and (generation := _generation_config(model, notes)):
         options.setdefault("generation_config", generation)
@@ -85,7 +85,7 @@ def build(source: Source, dtype: DType, notes: list[str], **options: Any) -> Pre
                 None,
                 config=_config_for(model_class, settings),
                 state_dict=state,
-                dtype=getattr(torch, dtype.name),
+                dtype=getattr(torch, (model.dtype or FLOAT32).name),
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they can be refused by name
                 **options,
@@ -95,7 +95,7 @@ def build(source: Source, dtype: DType, notes: list[str], **options: Any) -> Pre
             raise failures[0]
     integrity.after(model.tensors.values())
     _account(model, model_class.__name__, loading, notes)
-    built.config.name_or_path = built.name_or_path = str(source.path)
+    built.config.name_or_path = built.name_or_path = str(model.source.path)
     return built  # type: ignore[no-any-return]
 
 
@@ -115,17 +115,13 @@ class _OnDemand:
     """Read when indexed, like the slices of a safetensors file, so no second copy of the model is held."""
 
     tensor: Tensor
-    dtype: DType
     failures: list[ReloomError]
     tally: Tally
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        tensor = self.tensor
         try:
-            if isinstance(tensor, Dequantised):
-                tensor = cast(tensor, self.dtype, tensor.name)
             with self.tally.in_use():
-                return to_torch(tensor)[index]
+                return to_torch(self.tensor)[index]
         except ReloomError as failure:
             self.failures.append(failure)
             raise

@@ -1,8 +1,6 @@
 """`reloom.load_into`: fills a live module, in its own naming, from a checkpoint of any layout."""
 
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +12,11 @@ from reloom.families.live_names import unwrapped
 from reloom.live.copying import Filling, copy_into, fitted
 from reloom.live.megatron.chunks import MegatronPart, is_megatron
 from reloom.live.megatron.filling import fill
-from reloom.model.ledger import Remarks
-from reloom.opening.checkpoints import PathLike, Source, open_source
+from reloom.live.settling import settled
+from reloom.model.model import Model
+from reloom.model.remarks import accepted_names
+from reloom.model.source import PathLike
+from reloom.opening.checkpoints import Opening
 from reloom.tensor.checks import same_bits
 from reloom.tensor.lazy import Tensor
 
@@ -29,6 +30,7 @@ def load_into(
     base: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
+    accept: Iterable[str] = (),
 ) -> Filling:
     """Copies a checkpoint's weights into a DeepSpeed BERT or a transformers model, or a module that holds one.
 
@@ -37,30 +39,25 @@ def load_into(
 
     It also fills a Megatron-Core model, or the list of its virtual stages. Every rank must then make the call.
     """
-    open_it = partial(open_source, path, from_=from_, config=config, base=base, set=set, drop=drop)
+    opening = Opening(from_=from_, config=config, base=base, set=set, drop=drop)
     if is_megatron(module):
-        filling, remarks = fill(MegatronPart(module), open_it)
-    elif isinstance(module, nn.Module):
-        filling, remarks = _fill_module(module, open_it)
-    else:
+        return fill(MegatronPart(module), lambda: settled(opening.model(path), accepted_names(accept)))
+    if not isinstance(module, nn.Module):
         raise ReloomError(
             f"A {type(module).__name__} is neither a module nor the stages of a Megatron model."
         )
-    for remark in remarks:
-        warnings.warn(remark, stacklevel=2)
-    return filling
+    _require_whole(module)
+    return _fill_module(module, opening.model(path), accepted_names(accept))
 
 
-def _fill_module(module: nn.Module, open_it: Callable[[], Source]) -> tuple[Filling, list[str]]:
+def _fill_module(module: nn.Module, model: Model, accept: frozenset[str]) -> Filling:
     from reloom.live.names import for_module  # which needs transformers
 
     live: dict[str, torch.Tensor] = {
         name: value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)
     }
-    _require_whole(module)
-    source, remarks = open_it(), Remarks()
     shapes = {unwrapped(name): tuple(value.shape) for name, value in live.items()}
-    found, base = for_module(module, shapes, source.model, remarks)
+    found, base = for_module(module, shapes, model, model.remarks)
 
     copies: dict[int, tuple[str, Tensor]] = {}  # by the identity of the target, which tied names share
     for name, target in live.items():
@@ -77,7 +74,8 @@ def _fill_module(module: nn.Module, open_it: Callable[[], Source]) -> tuple[Fill
             f"The checkpoint has nothing for {some(vital)}, so the module would be partly random. "
             "If transformers renames this model's tensors as it loads them, use reloom.load."
         )
-    integrity = Integrity(source)
+    settled(model, accept)
+    integrity = Integrity(model.source)
     integrity.before()
     integrity.after(
         [tensor for _, tensor in copies.values()]
@@ -85,12 +83,10 @@ def _fill_module(module: nn.Module, open_it: Callable[[], Source]) -> tuple[Fill
 
     for name, tensor in copies.values():
         copy_into(tensor, live[name])
-    source.require_unchanged()
+    model.source.require_unchanged()
     used = {role for _, roles in found.values() for role in roles}
-    origins = (
-        stored for role in source.model.tensors if role not in used for stored in source.model.origins[role]
-    )
-    return Filling(filled, left, list(dict.fromkeys(origins))), source.ledger.warnings + remarks.warnings
+    origins = (stored for role in model.tensors if role not in used for stored in model.origins[role])
+    return Filling(filled, left, list(dict.fromkeys(origins)))
 
 
 def _require_whole(module: nn.Module) -> None:

@@ -16,9 +16,9 @@ from reloom.layouts.bert_config import GELUS
 from reloom.layouts.deepspeed import names as deepspeed
 from reloom.layouts.deepspeed.arithmetic import as_deepspeed_bert
 from reloom.model.differences import describe_losses, differences
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.offsets import recentred
+from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, VOCABULARY_ROLES, WORDS
 from reloom.model.rope import with_flat_rope
 from reloom.model.schema import Schema
@@ -100,7 +100,7 @@ def _require_same(stored: Structure, live: Structure, remarks: Remarks) -> None:
     losses = differences(stored, live)
     if "activation" in losses and set(losses["activation"]) <= GELUS.keys():
         own, computed = losses.pop("activation")
-        remarks.warnings.append(
+        remarks.note(
             f"The checkpoint has the {GELUS[own]} GELU, but the module computes the "
             f"{GELUS[computed]} form, which moves the outputs slightly."
         )

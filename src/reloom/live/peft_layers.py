@@ -9,8 +9,8 @@ from torch import nn
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
 from reloom.families.live_names import unwrapped
-from reloom.layouts.peft.in_saves import adapter_in_save
-from reloom.layouts.peft.merging import merge
+from reloom.layouts.base import Adapter
+from reloom.layouts.peft.in_saves import adapter_in_save, with_saved_base
 from reloom.layouts.peft.reading import PREFIX
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
@@ -54,7 +54,7 @@ def tuning_of(model: nn.Module) -> Tuning | None:
     return Tuning("" if is_off else names[0], is_merged, config, scales)
 
 
-def read_tuned(tuning: Tuning, config: Config, ledger: Ledger) -> Model:
+def read_tuned(tuning: Tuning, config: Config, ledger: Ledger) -> Model | Adapter:
     is_pending = bool(tuning.adapter) and not tuning.is_merged
     for name in list(ledger.tensors):
         own = _OF_AN_ADAPTER.search(name)
@@ -75,6 +75,4 @@ def read_tuned(tuning: Tuning, config: Config, ledger: Ledger) -> Model:
             raise ReloomError(
                 f"The adapter of {module} has been rescaled to {scale}, which its config does not say."
             )
-    ledger.add({name: tensor for name, (_, tensor) in frozen.items()})
-    ledger.changes.append("the live model's LoRA merged")
-    return merge(adapter, read_hf_names(ledger, config), ledger)
+    return with_saved_base(adapter, frozen, lambda request: config, ledger)

@@ -10,7 +10,8 @@ import torch
 from torch import distributed, nn
 
 from reloom.errors import ReloomError, ValuesInMotion
-from reloom.families.request import Settings
+from reloom.families.request import Request
+from reloom.layouts.base import Adapter
 from reloom.live.world import World
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
@@ -68,8 +69,8 @@ class Live(ABC):
 
     @abstractmethod
     def model(
-        self, tensors: Mapping[Any, Tensor], notes: Sequence[Any], settings: Settings, ledger: Ledger
-    ) -> Model:
+        self, tensors: Mapping[Any, Tensor], notes: Sequence[Any], request: Request, ledger: Ledger
+    ) -> Model | Adapter:
         """From every rank's parameters and notes."""
 
     def settle(self) -> None:  # noqa: B027

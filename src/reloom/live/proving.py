@@ -16,7 +16,7 @@ from reloom.families.plugins import GROUP, family_named
 from reloom.layouts.optimizers.order import in_order
 from reloom.model.family import Family
 from reloom.model.model import Model
-from reloom.opening.checkpoints import open_source
+from reloom.opening.checkpoints import Opening
 
 TOLERANCE = 5e-5
 Judge = Callable[[Path, list[str], dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
@@ -42,7 +42,7 @@ def prove(
     with tempfile.TemporaryDirectory() as scratch:
         stored, ranks, back, twin = (Path(scratch, name) for name in ("stored", "ranks", "back", "twin"))
         model.save_pretrained(stored)
-        opened = open_source(stored).model
+        opened = Opening().model(stored)
         _require(opened.structure, f"The model does not fit its table: {opened.obstacle}")
         flags = Conversion.of("megatron-legacy", tp=tp).run(stored, ranks).load_flags
         Conversion.of("hf").run(ranks, back)

@@ -1,38 +1,29 @@
-"""Block FP8 and MXFP4 on a tensor's own device, with the bits that `convert` writes."""
+"""Quantises a live tensor to the bits that `convert` writes: block FP8 and MXFP4 on its own device."""
 
 import torch
 from torch.nn.functional import pad
 
 from reloom.errors import ReloomError
-from reloom.layouts.hf.recipes import SCALE, Recipe
+from reloom.kernels.arrays import from_torch, to_torch
 from reloom.live.on_device import torch_dtype
-from reloom.tensor.fp4 import GROUP, LARGEST_SAFE_SCALE, MAGNITUDES
-from reloom.tensor.quantising import Fp8Scheme
+from reloom.quant.base import Form
+from reloom.quant.block_fp8 import BlockFp8, scale_name
+from reloom.quant.mxfp4 import GROUP, LARGEST_SAFE_SCALE, MAGNITUDES, Mxfp4Experts
 
 _FP8 = torch.float8_e4m3fn
 
 
-def quantised(name: str, values: torch.Tensor, recipe: Recipe) -> dict[str, torch.Tensor]:
-    """The codes and the scales, under their names."""
-    if recipe.forms:
-        raise ReloomError("`stream` quantises to block FP8 and MXFP4 only. `convert` writes this scheme.")
-    is_fp8 = recipe.fp8 and name not in recipe.fp4
-    fits = values.dim() == (2 if recipe.fp8 else 3) and (is_fp8 or values.shape[1] % GROUP == 0)
-    if not fits or not values.is_floating_point():
-        raise ReloomError(
-            f"{name} is {values.dtype} {list(values.shape)}, which this scheme has no form for."
-        )
-    if name in recipe.fp4:
-        codes, exponents = _mxfp4(name, values)
-        scale = recipe.stored_name(name, SCALE)
-        return {name: codes.flatten(1).view(torch.int8), scale: exponents.view(torch.float8_e8m0fnu)}
-    if recipe.fp8:
-        return dict(zip((name, recipe.stored_name(name, SCALE)), _fp8(name, values, recipe.fp8), strict=True))
-    blocks, scales = zip(*(_mxfp4(name, expert.T) for expert in values), strict=True)
-    return {f"{name}_blocks": torch.stack(blocks), f"{name}_scales": torch.stack(scales)}
+def quantised(name: str, values: torch.Tensor, form: Form) -> dict[str, torch.Tensor]:
+    if isinstance(form, BlockFp8):
+        return dict(zip((name, scale_name(name, form.ending)), _fp8(name, values, form), strict=True))
+    if isinstance(form, Mxfp4Experts):
+        blocks, scales = zip(*(_mxfp4(name, expert.T) for expert in values), strict=True)
+        return {f"{name}_blocks": torch.stack(blocks), f"{name}_scales": torch.stack(scales)}
+    stored = form.encode(name, from_torch(values.cpu())).stored
+    return {own: to_torch(part).to(values.device) for own, part in stored.items()}
 
 
-def _fp8(name: str, values: torch.Tensor, scheme: Fp8Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+def _fp8(name: str, values: torch.Tensor, scheme: BlockFp8) -> tuple[torch.Tensor, torch.Tensor]:
     (rows, columns), (height, width) = values.shape, scheme.block
     blocks = pad(values.float(), (0, -columns % width, 0, -rows % height))
     blocks = blocks.view(-1, height, blocks.shape[1] // width, width)

@@ -1,6 +1,7 @@
 """`reloom.convert` for a live model. Rank 0 plans and publishes as for any source, and all ranks run the jobs."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from reloom.conversion.convert import Conversion
@@ -10,7 +11,7 @@ from reloom.errors import ReloomError
 from reloom.live.opening import live_part, open_live
 from reloom.live.placeholders import taken_stock
 from reloom.live.rank_workers import Crew
-from reloom.opening.checkpoints import PathLike, Source
+from reloom.model.source import PathLike
 
 _FOR_FILES = ("from_", "base", "optimizer", "resume", "ray", "iterations", "watch")
 
@@ -24,15 +25,14 @@ def save(model: object, dst: PathLike, to: str, **keywords: Any) -> Report:
         conversion, destination = Conversion.of(to, **keywords), destination_at(dst)
     everyone, crew = live.world.from_every_rank(holdings), Crew(live.world, values)
 
-    def open_it() -> Source:
-        return open_live(live, everyone, {}, conversion.config, conversion.set, conversion.drop)
-
     report = None
     with live.world.agreeing():
         if live.world.rank:
             crew.follow()
         else:
             with crew.leading():
-                report = conversion.write(open_it, destination, lambda: nullcontext(crew))
+                report = conversion.write(
+                    partial(open_live, live, everyone, {}, conversion.opening), destination, nullcontext(crew)
+                )
     result: Any = live.world.from_every_rank(report)[0]
     return result  # type: ignore[no-any-return]

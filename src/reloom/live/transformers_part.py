@@ -10,7 +10,8 @@ from torch import nn
 
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
-from reloom.families.request import Settings
+from reloom.families.request import Request
+from reloom.layouts.base import Adapter
 from reloom.live.peft_layers import Tuning, read_tuned, tuning_of
 from reloom.live.placeholders import Live, Parameter, plain
 from reloom.live.world import World
@@ -67,8 +68,8 @@ class TransformersPart(Live):
             )
 
     def model(
-        self, tensors: Mapping[Any, Tensor], notes: Sequence[Notes], settings: Settings, ledger: Ledger
-    ) -> Model:
+        self, tensors: Mapping[Any, Tensor], notes: Sequence[Notes], request: Request, ledger: Ledger
+    ) -> Model | Adapter:
         tiles: dict[str, list[Tile]] = {}
         for (name, starts, _), tensor in tensors.items():
             tiles.setdefault(name, []).append((starts, tensor))
@@ -76,7 +77,7 @@ class TransformersPart(Live):
         ledger.add({name: _joined(first, shape, tiles[first]) for name, (first, shape) in wholes.items()})
         inner = transformers_model_in(self.module)
         recorded = inner.config.to_dict() | {"architectures": [_class_name(inner)]}
-        config, tuning = settings.resolve(recorded, ledger), notes[0].tuning
+        config, tuning = request.resolve(recorded, ledger.remarks), notes[0].tuning
         return read_tuned(tuning, config, ledger) if tuning else read_hf_names(ledger, config)
 
 

@@ -13,13 +13,14 @@ from reloom.compare.result import as_json
 from reloom.compare.settings import SettingDifference, setting_differences
 from reloom.compare.sides import Reading, Side, open_sides
 from reloom.compare.values import Tolerance, block_gap
-from reloom.errors import ReloomError, some
-from reloom.layouts.options import require_count
+from reloom.errors import ReloomError, require_count, some
 from reloom.live.load import build, refusing
 from reloom.live.memory import available_bytes
 from reloom.live.verify_trace import Trace, random_inputs, trace
 from reloom.model.model import Model
-from reloom.opening.checkpoints import PathLike, Source
+from reloom.model.source import PathLike
+from reloom.opening.targets import target_for
+from reloom.steps import prepared
 from reloom.tensor.dtypes import DType, parse_float_dtype
 
 USUAL_TOKENS = 128
@@ -88,8 +89,7 @@ def verify(
         require_count("--tokens", tokens, MAX_TOKENS)
     warnings: list[str] = []
     both = Reading(from_=from_, config=config, set=set, drop=drop)
-    sources = open_sides((a, b), both, (for_a, for_b), warnings)
-    models = [source.model for source in sources]
+    models = open_sides((a, b), both, (for_a, for_b), warnings)
     length = tokens or min(USUAL_TOKENS, *(_longest_input(model) for model in models))
     for letter, model in zip("AB", models, strict=True):
         _require_room(letter, model, run_dtype, length)
@@ -102,7 +102,7 @@ def verify(
     token_types = min(_size(model, "token_types", "type_vocab_size") for model in models)
     inputs = random_inputs(min(vocabularies), token_types, length)
     classes, traces = zip(
-        *(_run(letter, s, run_dtype, inputs, warnings) for letter, s in zip("AB", sources, strict=True)),
+        *(_run(letter, s, run_dtype, inputs, warnings) for letter, s in zip("AB", models, strict=True)),
         strict=True,
     )
     if vocabularies[0] != vocabularies[1]:
@@ -125,7 +125,7 @@ def verify(
         f"{' and '.join(dict.fromkeys(classes))} on the CPU, in {run_dtype.name}, on {length:,} random tokens. "
         "No other framework ran."
     )
-    sides = Side.of(sources[0]), Side.of(sources[1])
+    sides = Side.of(models[0]), Side.of(models[1])
     return Verification(
         a=sides[0],
         b=sides[1],
@@ -168,13 +168,15 @@ def _require_room(letter: str, model: Model, dtype: DType, length: int) -> None:
 
 
 def _run(
-    letter: str, source: Source, dtype: DType, inputs: Mapping[str, torch.Tensor], warnings: list[str]
+    letter: str, opened: Model, dtype: DType, inputs: Mapping[str, torch.Tensor], warnings: list[str]
 ) -> tuple[str, Trace]:
     notes: list[str] = []
     try:
+        ready = prepared(opened, target_for("hf", dtype))
+        notes += [warning for warning in ready.remarks.warnings if warning not in opened.remarks.warnings]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # a part that both lack is then initialised alike
-            model = build(source, dtype, notes, experts_implementation="eager")
+            model = build(opened, ready, notes, experts_implementation="eager")
             name = type(model).__name__
             with refusing(f"{name} failed on {inputs['input_ids'].shape[1]:,} tokens"):
                 stages = trace(model, inputs)

@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 from reloom.model.blocks.base import declaration
 from reloom.model.blocks.experts import Experts
-from reloom.model.differences import Differences, plain_settings, same
+from reloom.model.differences import plain_settings
 from reloom.model.roles import Kind, Part
-from reloom.model.rope import effective_scaling
 from reloom.model.structure import Structure
 
 _KINDS_SHOWN = {"Attention", "LatentAttention", "Mlp", "Experts"}
@@ -86,26 +85,6 @@ class Architecture:
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts > 0 and min(layer, self.layers - 1) not in self.dense_layers
-
-    def differences(self, that: "Architecture") -> Differences:
-        """The fields by which the two compute different things, each with this value and that."""
-        mine, theirs = self._effective(), that._effective()
-        pairs = {name: (mine.get(name), theirs.get(name)) for name in mine | theirs}
-        return {name: pair for name, pair in pairs.items() if not same(*pair)}
-
-    def _effective(self) -> dict[str, Any]:
-        settings = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        settings["rope_scaling"] = effective_scaling(self.rope_scaling)
-        settings["parts"] = sorted(self.parts)
-        stretches = self.rope_scaling and self.rope_scaling["rope_type"] in ("dynamic", "longrope")
-        if self.positions != "learned" and not stretches:
-            settings["max_positions"] = None
-        if self.experts and not self.dense_layers:
-            settings["ffn_size"] = None
-        if "lm_head" not in self.parts:
-            settings["tied"] = settings["scaled_logits"] = None
-        other: Mapping[str, Any] = settings.pop("other")
-        return {**other, **settings}
 
 
 def flat_view(structure: Structure) -> Architecture:

@@ -9,13 +9,13 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.model.blocks.attention import Attention
 from reloom.model.blocks.mlp import Mlp
-from reloom.model.config import Config, Setting, read_settings, write_settings
+from reloom.model.config import Config, Key, Setting, read_settings, write_settings
 from reloom.model.differences import Differences, differences
 from reloom.model.packing import Rule
 from reloom.model.roles import Part
 from reloom.model.rope import with_flat_rope
 from reloom.model.schema import Schema
-from reloom.model.structure import Structure
+from reloom.model.structure import Structure, require_known
 from reloom.model.tower import LAYERS, PREDICTIONS
 
 DENSE = {"mixer": Attention, "feed": Mlp}
@@ -42,7 +42,14 @@ class Family:
     respelt: Callable[[Config], dict[str, Any]] = (
         with_flat_rope  # a config, in the spelling that `settings` read
     )
+    # For each `--quantize` that engines load it in, globs of the modules that its published form spares.
+    quantised: Mapping[str, Sequence[str]] = field(default_factory=lambda: {"fp8": ()})
     text: "Family | None" = None  # of the language model, in a family that has a vision tower
+
+    def __post_init__(self) -> None:
+        require_known(
+            [*self.fixed, *(name for row in self.settings if isinstance(row, Key) for name in row.names)]
+        )
 
     @cached_property
     def keys(self) -> set[str]:

@@ -1,13 +1,12 @@
 """The account of a conversion: every source tensor is placed, or dropped for a named reason."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
 
 from reloom.errors import ReloomError, some
+from reloom.model.remarks import Remarks
 from reloom.tensor.checks import Check, Duplicate
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import MAX_NAME_LENGTH
@@ -16,25 +15,12 @@ MAX_TENSORS = 1_000_000
 
 
 @dataclass
-class Remarks:
-    """All that a user should be told about reading or writing a checkpoint."""
+class Ledger:
+    """Holds the source tensors that have no place yet, and tells `remarks` of each that it drops."""
 
-    dropped: dict[str, str] = field(default_factory=dict)  # name to reason
-    changes: list[str] = field(default_factory=list)  # how values were changed, if any were
-    warnings: list[str] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)  # sharding, iteration and such; plain JSON values
-    # For one of `changes`, what to say instead once every value has been written.
-    rewordings: dict[str, Callable[[], str]] = field(default_factory=dict)
-
-
-@dataclass
-class Ledger(Remarks):
-    """The source tensors that have no place yet."""
-
+    remarks: Remarks = field(default_factory=Remarks)
     drop_globs: tuple[str, ...] = ()
     spare_globs: tuple[str, ...] = ()  # like `drop_globs`, but they need not match
-    by_name: bool = False  # keep Hugging Face's names even if there is a table for the model
-    optimizer: bool = False  # read the training state too
     tensors: dict[str, Tensor] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)  # run by every conversion
     thorough_checks: list[Check] = field(default_factory=list)  # run by `--check` and `diff` too
@@ -49,7 +35,7 @@ class Ledger(Remarks):
         for glob in (*self.drop_globs, *self.spare_globs):
             if name == glob or fnmatchcase(name, glob):
                 self._used_globs.add(glob)
-                self.dropped[name] = f"--drop {glob}"
+                self.remarks.dropped[name] = f"--drop {glob}"
                 return False
         return True
 
@@ -82,7 +68,7 @@ class Ledger(Remarks):
 
     def drop(self, name: str, reason: str) -> None:
         self.tensors.pop(name, None)
-        self.dropped[name] = reason
+        self.remarks.dropped[name] = reason
 
     def drop_matching(self, glob: str, reason: str) -> None:
         literal = max(glob.split("*"), key=len)  # a quick sieve, for a hundred thousand names
@@ -96,16 +82,15 @@ class Ledger(Remarks):
             "place for both. Choose which to lose with --drop."
         )
         self.checks.append(Duplicate(self.take(name), original, complaint))
-        self.dropped[name] = "a copy of a tensor that is kept"
+        self.remarks.dropped[name] = "a copy of a tensor that is kept"
 
-    @contextmanager
-    def undone_if_refused(self) -> Iterator[None]:
-        before = {name: copy(value) for name, value in vars(self).items()}
-        try:
-            yield
-        except ReloomError:
-            vars(self).update(before)
-            raise
+    def copy(self) -> "Ledger":
+        """Gives a ledger on which a reading can be tried."""
+        trial = copy(self)
+        vars(trial).update(
+            {name: copy(value) for name, value in vars(self).items()}, remarks=self.remarks.copy()
+        )
+        return trial
 
     def require_empty(self) -> None:
         if self.tensors:

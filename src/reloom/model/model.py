@@ -4,24 +4,24 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.model.architecture import Architecture, flat_view
-from reloom.model.ledger import Remarks
+from reloom.model.family import Family
+from reloom.model.remarks import Remarks
+from reloom.model.source import Source
 from reloom.model.structure import Structure
+from reloom.model.tokens import Tokens
 from reloom.model.training import Training
-from reloom.storage.location import Location
+from reloom.quant.base import Quantised
 from reloom.tensor.computed import affine
 from reloom.tensor.dtypes import FLOAT32, FLOATS, DType
 from reloom.tensor.lazy import Tensor
 
-if TYPE_CHECKING:
-    from reloom.model.family import Family
-
 
 class _ByRole(Mapping[str, Tensor]):
-    """Lists roles, and still finds the names that a program used before its model had a table."""
+    """Lists roles, and finds the stored names too."""
 
     def __init__(self, roles: Mapping[str, Tensor], names: Mapping[str, Tensor]) -> None:
         self._roles, self._names = roles, names
@@ -45,14 +45,16 @@ class Model:
     weights: Mapping[str, Tensor]  # with the values that are stored
     centred: frozenset[str] = frozenset()  # the norms among them that are stored less one
     config: Mapping[str, Any]  # in Hugging Face's keys, with those that change no arithmetic too
-    family: "Family | None" = None
+    family: Family | None = None
     obstacle: str = ""  # why `structure` or `family` is None
     origins: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # role to stored names
     own_names: Mapping[str, Tensor] = field(default_factory=dict)  # to which `tensors` answers too
     companions: Mapping[str, Tensor] = field(default_factory=dict)  # tokenizer files and such, as bytes
-    companion_folders: tuple[Location, ...] = ()  # where a layout keeps those, if not in its top folder
     training: Training | None = None  # read only on request
     base: "Model | None" = None  # of an unmerged adapter, whose `weights` have peft's names
+    quantised: Quantised | None = None  # With this, `weights` are the values that the codes stand for.
+    source: Source = field(default_factory=Source)
+    remarks: Remarks = field(default_factory=Remarks)  # of reading it, and of each step since
 
     def __repr__(self) -> str:
         return f"<Model {self.config.get('model_type')} of {len(self.weights)} tensors>"
@@ -60,6 +62,10 @@ class Model:
     @cached_property
     def architecture(self) -> Architecture | None:
         return flat_view(self.structure) if self.structure else None
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(self.companions)
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -71,11 +77,7 @@ class Model:
 
     @cached_property
     def dtype(self) -> DType | None:
-        """The floating-point dtype that most of the weights have."""
-        sizes: Counter[DType] = Counter()
-        for tensor in self.weights.values():
-            sizes[tensor.dtype] += tensor.size
-        return next((dtype for dtype, _ in sizes.most_common() if dtype in FLOATS), None)
+        return common_dtype(self.weights)
 
     def described(self, layout: str) -> Structure:
         """The structure, without which `layout` cannot be written."""
@@ -119,3 +121,11 @@ class Model:
             carried["label2id"] = {name: number for number, name in enumerate(names)}
             carried.pop("num_labels", None)
         return config | carried
+
+
+def common_dtype(tensors: Mapping[str, Tensor]) -> DType | None:
+    """Gives the floating-point dtype that most of the values have."""
+    sizes: Counter[DType] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.dtype] += tensor.size
+    return next((dtype for dtype, _ in sizes.most_common() if dtype in FLOATS), None)

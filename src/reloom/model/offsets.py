@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.tensor.computed import affine
 from reloom.tensor.dtypes import FLOAT32, DType
 from reloom.tensor.lazy import Tensor
@@ -41,7 +41,7 @@ def recentred(
         (-1.0, "one taken from {:,} norm weights"),
     ):
         if remarks is not None and (count := sum(shift == by for shift in shifts.values())):
-            remarks.changes.append(f"{words.format(count)}, in {dtype.name}")
+            remarks.change(f"{words.format(count)}, in {dtype.name}")
     return replace(model, weights={**model.weights, **shifted}, centred=wanted)
 
 

@@ -1,6 +1,6 @@
 """What a model computes, in terms that belong to no framework: towers of blocks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,15 @@ from reloom.model.blocks.layer_inputs import LayerInputs
 from reloom.model.blocks.opaque import Opaque
 from reloom.model.blocks.sharing_attention import SharingAttention
 from reloom.model.blocks.streams import StreamJoin
-from reloom.model.layering import PREDICTED, PerLayer, in_layer, layers_of, predictions_of, settings_of
+from reloom.model.layering import (
+    PLACES,
+    PREDICTED,
+    PerLayer,
+    in_layer,
+    layers_of,
+    predictions_of,
+    settings_of,
+)
 from reloom.model.roles import Kind, Part
 from reloom.model.tower import Site, Tower
 from reloom.model.vision import VISION
@@ -22,6 +30,7 @@ MAX_EXPERTS = 1 << 20  # in all layers together
 MAX_HEADS = 1 << 18  # likewise
 
 LAYER_COUNTS = ("layers", "decoder_layers", "prediction_layers")
+_OF_NO_BLOCK = ("other", "text_extras", "vision_extras")  # These carry keys of the source's own config.
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ class Structure:
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "Structure":
+        require_known(settings)
         shared = in_layer(settings, 0)
         _require_within_limits(shared)
         start = (RelativePositions.of(shared),) if shared["positions"] == "relative" else ()
@@ -134,6 +144,13 @@ class Structure:
             numbered = prefix.format(layer)
             slots |= {numbered + role: slot for role, slot in declared[id(block)]}
         return slots
+
+
+def require_known(names: Iterable[str]) -> None:
+    """A misspelt setting would otherwise stay at its default, and give another model."""
+    for name in {*names} - {*LAYER_COUNTS, *_OF_NO_BLOCK}:
+        if (own := name.removeprefix(PREDICTED)) not in PLACES:
+            declaration(own)
 
 
 def setting_type(name: str) -> Any:

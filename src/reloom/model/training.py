@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.model.ledger import Remarks
+from reloom.model.remarks import Remarks
 from reloom.tensor.dtypes import DType
 from reloom.tensor.lazy import Tensor
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+TRAINING_STATE = "training state"  # The reason for which any of it is left out begins so.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +76,7 @@ class Training:
         for had, words in ((True, "does not decay"), (False, "decays")):
             moved = [n for g in groups if bool(g.weight_decay) == had for n in g.members if decays(n) != had]
             if moved and rate:
-                remarks.warnings.append(f"Unlike the run so far, {target} {words} {some(moved)}.")
+                remarks.note(f"Unlike the run so far, {target} {words} {some(moved)}.")
         return replace(
             self,
             groups=tuple(

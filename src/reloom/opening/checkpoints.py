@@ -1,55 +1,28 @@
-"""Opens a checkpoint of any layout."""
+"""Opens a checkpoint of any layout, with the base that an adapter, or a run without its tower, needs."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reloom.families.name_checks import AdapterFound
-from reloom.layouts.base import Layout, Unmerged
+from reloom.errors import ReloomError
+from reloom.families.request import Request
+from reloom.layouts.base import Adapter, Layout, Unmerged
 from reloom.layouts.hf.folders import TRAINER_SAVE
-from reloom.layouts.peft import PEFT
-from reloom.layouts.registry import LAYOUTS, layout_named
+from reloom.layouts.peft.writing import unmerged
+from reloom.layouts.registry import layout_named, recognised
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.opening.bases import Opening, save_in_place_of_file
-from reloom.opening.bases import PathLike as PathLike
-from reloom.opening.companions import left_behind
+from reloom.model.source import LIVE, PathLike, Source
+from reloom.model.tokens import Tokens
+from reloom.opening.bases import recorded_base, recording_base
+from reloom.opening.companions import companions_in
 from reloom.opening.hub import is_hub_id, locate
 from reloom.opening.lookalikes import blaming_lfs_pointers, is_lfs_pointer, not_a_checkpoint
-from reloom.storage.location import FileSystem, Location, noting_files
-
-
-@dataclass(frozen=True)
-class Source:
-    layout: Layout
-    path: Location
-    root: Location  # the checkpoint's top folder
-    model: Model
-    ledger: Ledger
-    name: str  # as an output may record it: a Hub id, a URL, or the last parts of a local path
-    files: Mapping[Location, bool]  # from `noting_files`
-    other_folders: tuple[Location, ...] = ()  # that settings or companions came from
-    is_adapter: bool = False
-    base: PathLike | None = None  # that was opened for it
-
-    @property
-    def iteration(self) -> str | None:
-        """The name of the save, if the checkpoint is one of a run's."""
-        if TRAINER_SAVE.fullmatch(self.root.name):
-            return self.root.name
-        return self.ledger.facts.get("iteration") or self.ledger.facts.get("checkpoint")
-
-    def left_behind(self) -> dict[str, str]:
-        return left_behind(self.root, self.files, self.model.companions)
-
-    def require_unchanged(self) -> None:
-        """Call this after reading values: a file may have been rewritten while it was open."""
-        paths: dict[int, tuple[FileSystem, list[str]]] = {}
-        for file in (file for file, read_later in self.files.items() if read_later):
-            paths.setdefault(id(file.files), (file.files, []))[1].append(file.path)
-        for files, listed in paths.values():
-            files.require_unchanged(listed)
+from reloom.opening.stored_report import saved_config
+from reloom.steps.merge import merge
+from reloom.steps.tokens import with_own_files, with_special_ids
+from reloom.storage.local import keeping_files_open
+from reloom.storage.location import Location, noting_files
 
 
 def open(
@@ -61,73 +34,225 @@ def open(
     drop: Iterable[str] = (),
     base: PathLike | None = None,
 ) -> Model:
-    """The model in a checkpoint of any layout. No tensor is read until its values are asked for."""
-    return open_source(path, from_=from_, config=config, set=set, drop=drop, base=base).model
+    """Gives the model in a checkpoint of any layout. No tensor is read until its values are asked for."""
+    return Opening(from_=from_, config=config, set=set, drop=drop, base=base).model(path)
 
 
-def open_source(
-    path: PathLike | Location,
-    *,
-    from_: str | None = None,
-    config: PathLike | None = None,
-    set: Mapping[str, Any] | None = None,
-    drop: Iterable[str] = (),
-    spare_drop: Iterable[str] = (),
-    by_name: bool = False,
-    download: bool = True,
-    ledger: Ledger | None = None,
-    base: PathLike | None = None,
-    is_base: bool = False,
-    unmerged: Unmerged | None = None,
-) -> Source:
-    """A caller that gives its own `ledger` closes it itself. With `unmerged`, the source must be an adapter."""
-    location = locate(path, download=download)
-    account = ledger or Ledger()
-    account.drop_globs = (drop,) if isinstance(drop, str) else tuple(drop)
-    account.spare_globs, account.by_name = tuple(spare_drop), by_name
-    with noting_files() as files:
-        with blaming_lfs_pointers(location):
-            layout, root = detect(location, from_)
-            if layout is PEFT and from_ is None:
-                layout, root = save_in_place_of_file(location, root)
-        opening = Opening(
-            layout, location, root, account, config, set or {}, base, download, unmerged, open_source
+@dataclass(frozen=True, kw_only=True)
+class Opening:
+    """How a source is to be read."""
+
+    from_: str | None = None
+    config: PathLike | None = None
+    set: Mapping[str, Any] | None = None
+    drop: Iterable[str] = ()
+    base: PathLike | None = None
+    optimizer: bool = False
+    spare_drop: Iterable[str] = ()  # These are like `drop`, but need not match.
+    by_name: bool = False
+    download: bool = True
+    unmerged: Unmerged | None = None
+    is_base: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "drop", (self.drop,) if isinstance(self.drop, str) else tuple(self.drop))
+
+    def model(self, path: PathLike | Location, ledger: Ledger | None = None) -> Model:
+        """A caller that gives its own `ledger` closes it itself."""
+        location = locate(path, download=self.download)
+        with noting_files(), blaming_lfs_pointers(location):
+            layout, root = detect(location, self.from_)
+            name = (
+                location.path.removeprefix(root.parent.path).lstrip("/")
+                if location.is_local
+                else str(location)
+            )
+            source = Source(
+                layout=layout.name, path=location, root=root, name=str(path) if is_hub_id(path) else name
+            )
+            return self._read(layout, source, ledger)
+
+    def in_memory(self, name: str, read: Callable[[Request, Ledger], Model | Adapter]) -> Model:
+        place = Location.of(f"memory://{name}")
+        layout = Layout(
+            name=LIVE,
+            summary="",
+            families=(),
+            recognise=lambda path: None,
+            read=lambda _, *given: read(*given),
         )
-        model = None
-        with suppress(*() if is_base else (AdapterFound,)):
-            model = opening.model()
-        model = model or opening.adapter()
-    if ledger is None:
-        account.close()
-    for name in filter(lambda name: is_lfs_pointer(model.companions[name]), model.companions):
-        account.warnings.append(
-            f"{name} is only a Git LFS pointer, and is carried as one. `git lfs pull` fetches it."
+        return self._read(layout, Source(path=place, root=place, name=str(place)), None)
+
+    def _read(self, layout: Layout, source: Source, given: Ledger | None) -> Model:
+        ledger = given or Ledger()
+        ledger.drop_globs, ledger.spare_globs = tuple(self.drop), tuple(self.spare_drop)
+        with noting_files() as files, keeping_files_open():
+            base = self._lender(source) if self.base is not None and layout.borrows_tower else None
+            own = _tokens_in(*layout.companion_folders(source.path), source.root)
+            request, inherited, folders = self._request(layout, source, own, base)
+            found = layout.read(source.path, request, ledger)
+            source = replace(
+                source, files=files, checks=ledger.checks, thorough_checks=ledger.thorough_checks
+            )
+            if isinstance(found, Adapter):
+                model, base = self._adapted(found, layout, source, request, ledger)
+                inherited, source = Tokens(model.companions), replace(source, is_adapter=True)
+            else:
+                model = self._whole(replace(found, source=source, remarks=ledger.remarks), base, ledger)
+        if given is None:
+            ledger.close()
+        facts, has_folder = model.remarks.facts, base and base.source.name
+        source = replace(
+            source,
+            iteration=source.root.name
+            if TRAINER_SAVE.fullmatch(source.root.name)
+            else facts.get("iteration") or facts.get("checkpoint"),
+            checks=model.source.checks,
+            other_folders=[
+                *folders,
+                *([base.source.root, *base.source.other_folders] if base and has_folder else []),
+            ],
+            options={"set": dict(self.set or {}), "drop": sorted(self.drop)}
+            | ({"optimizer": True} if self.optimizer else {}),
+            base=base.source.base if base else None,
         )
-    source = Source(
-        layout, location, root, model, account, _name(path, location, root), files, tuple(opening.folders)
+        model = replace(model, source=source)
+        if self.unmerged and source.is_adapter:
+            return replace(model, companions=own.files)
+        for name in filter(lambda name: is_lfs_pointer(own.files[name]), own.files):
+            model.remarks.note(
+                f"{name} is only a Git LFS pointer, and is carried as one. `git lfs pull` fetches it."
+            )
+        return with_special_ids(with_own_files(model, inherited, own), request.overrides)
+
+    def _request(
+        self, layout: Layout, source: Source, own: Tokens, base: Model | None
+    ) -> tuple[Request, Tokens, Sequence[Location]]:
+        """Also gives the files that the source inherits, and the folder of `--config`."""
+        given: Mapping[str, Any] = base.hf_config() if base else {}
+        folders = [] if self.config is None else [locate(self.config, weights=False)]
+        for named in folders:
+            given = layout.read_config(named / "config.json" if named.is_dir() else named)
+        inherited = Tokens({**(base.companions if base else {}), **_tokens_in(*folders).files})
+        request = Request(
+            overrides=self.set or {},
+            given=given,
+            saved=saved_config(source.root),
+            tokens=Tokens({**inherited.files, **own.files}),
+            folders=[*layout.companion_folders(source.path), source.root, source.root.parent],
+            base=base,
+            optimizer=self.optimizer,
+            by_name=self.by_name,
+            unmerged=bool(self.unmerged),
+        )
+        return request, inherited, folders
+
+    def _lender(self, source: Source) -> Model:
+        assert self.base is not None
+        lender = Opening(download=self.download, is_base=True).model(self.base)
+        if not (lender.family and lender.family.text):
+            raise _needs_no_base(source)
+        return lender
+
+    def _whole(self, model: Model, lender: Model | None, ledger: Ledger) -> Model:
+        if self.optimizer and model.training is None:
+            raise ReloomError(f"reloom reads no optimizer state from the layout {model.source.layout}.")
+        if self.base is None:
+            return model
+        if not lender or not any(
+            tensor is lender.weights.get(role) for role, tensor in model.weights.items()
+        ):
+            raise _needs_no_base(model.source)
+        model.remarks.note(f"The run has no vision tower, so that of {lender.source.name} is taken.")
+        model.remarks.changes += lender.remarks.changes
+        model.remarks.differences += lender.remarks.differences
+        ledger.thorough_checks += lender.source.thorough_checks
+        return model
+
+    def _adapted(
+        self, adapter: Adapter, layout: Layout, source: Source, request: Request, ledger: Ledger
+    ) -> tuple[Model, Model | None]:
+        """Gives the adapter merged into its base, or else as `unmerged` gives it, and the base."""
+        if self.is_base:
+            raise ReloomError(
+                f"{source.path} is a PEFT adapter, so it cannot be the base of another. Merge it first, or name the "
+                "weights file of a model that lies beside it."
+            )
+        if self.optimizer:
+            raise ReloomError("reloom reads no optimizer state from the save of an adapter.")
+        # Special ids wait for the merge, which may grow the vocabulary.
+        of_base = {
+            k: v
+            for k, v in request.overrides.items()
+            if k not in adapter.own_keys and not k.endswith("_token_id")
+        }
+        base = None
+        if adapter.saved_base:
+            if self.config is None and self.base is not None:
+                ledger.remarks.note(
+                    "The save holds its own base, so --base gives only the config and the tokenizer."
+                )
+            request, inherited, _ = replace(self, config=self.config or self.base, set=of_base)._request(
+                layout, source, Tokens(), None
+            )
+            base = replace(
+                adapter.saved_base(request),
+                companions=inherited.files,
+                remarks=ledger.remarks,
+                source=Source(checks=ledger.checks),
+            )
+        elif self.unmerged != "alone" or self.base is not None or adapter.needs_base:
+            base = self._base_of(adapter, source, of_base, ledger)
+        lora = adapter.on(base)
+        ledger.require_empty()
+        if not self.unmerged:
+            assert base
+            return merge(base, lora), base
+        if base:
+            merge(base, lora)  # It refuses an adapter that does not fit.
+            # peft loads only a base in Hugging Face's layout.
+            if self.base is not None and (self.unmerged != "alone" or base.source.layout == "hf"):
+                lora = recording_base(lora, str(self.base))
+        return replace(unmerged(lora, base), source=source, remarks=ledger.remarks), base
+
+    def _base_of(
+        self, adapter: Adapter, source: Source, overrides: Mapping[str, Any], ledger: Ledger
+    ) -> Model:
+        name = recorded_base(adapter, source.root, ledger.remarks) if self.base is None else self.base
+        opening, facts = (
+            Opening(config=self.config, set=overrides, is_base=True, download=False),
+            dict(ledger.remarks.facts),
+        )
+        if self.unmerged:  # Only its headers are needed, and none of it is converted.
+            base = opening.model(name)
+        else:
+            base = replace(opening, download=self.download, drop=self.drop, spare_drop=self.spare_drop).model(
+                name, ledger
+            )
+        ledger.remarks.facts |= facts
+        return replace(base, source=replace(base.source, base=name))
+
+
+def _tokens_in(*folders: Location) -> Tokens:
+    return Tokens(
+        {name: file for folder in folders for name, file in companions_in(folder).items()}
+    )  # The last wins.
+
+
+def _needs_no_base(source: Source) -> ReloomError:
+    return ReloomError(
+        f"--base is for an adapter, or a Megatron run that lacks its vision tower. {source.path} is a whole model.",
+        code="usage",
     )
-    if under := opening.under:
-        folders = (*opening.folders, under.root, *under.other_folders)
-        source = replace(source, files={**files, **under.files}, other_folders=folders, base=opening.base)
-    return replace(source, is_adapter=opening.is_adapter)
-
-
-def _name(given: PathLike | Location, path: Location, root: Location) -> str:
-    if is_hub_id(given):
-        return str(given)
-    return path.path.removeprefix(root.parent.path).lstrip("/") if path.is_local else str(path)
 
 
 def detect(path: Location, layout_name: str | None = None) -> tuple[Layout, Location]:
-    """The layout of the checkpoint at `path`, from its content, and its top folder."""
-    if layout_name is not None:
-        layout = layout_named(layout_name)
-        if root := layout.recognise(path):
-            return layout, root
-        if path.is_file():  # a bare file may bear no mark of its layout
-            return layout, path.parent
-    else:
-        for layout in LAYOUTS.values():
-            if root := layout.recognise(path):
-                return layout, root
+    """Gives the layout of the checkpoint at `path`, and its top folder."""
+    if layout_name is None:
+        if found := recognised(path):
+            return found
+    elif root := layout_named(layout_name).recognise(path):
+        return layout_named(layout_name), root
+    elif path.is_file():  # A bare file may bear no mark of its layout.
+        return layout_named(layout_name), path.parent
     raise not_a_checkpoint(path, layout_name or "any layout that reloom reads")

@@ -1,29 +1,16 @@
 """Accounts for files as the ledger does for tensors: each travels with the weights, or is left for a reason."""
 
-import json
 import re
-from collections.abc import Collection, Iterator, Mapping
-from fnmatch import fnmatchcase
-from typing import Any
+from collections.abc import Iterator
 
+from reloom.model.model import Model
+from reloom.model.source import LIVE
+from reloom.model.tokens import VOCABULARIES, parsed
 from reloom.publish.base import PARTIAL
-from reloom.storage.location import MAX_TEXT_BYTES, Location
+from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import whole_file
 
-VOCABULARIES = (
-    "tokenizer.json",
-    "tokenizer.model*",
-    "*vocab*.json",
-    "vocab.txt",
-    "spiece.model",
-    "sentencepiece*.model",
-    "spm*.model",
-    "*.spm",
-    "tekken.json",
-    "*.tiktoken",
-    "tiktoken.model",
-)
 LEGAL = ("LICEN[CS]E*", "Licen[cs]e*", "licen[cs]e*", "NOTICE*", "Notice*", "COPYING*", "USE_POLICY*")
 MODULES = "modules.json"  # sentence-transformers' list of the steps that follow the encoder
 # Python files are copied as bytes and never run: a config's `auto_map` refers to them.
@@ -69,7 +56,9 @@ def companions_in(folder: Location) -> dict[str, Tensor]:
     for module in module_folders(folder):
         inside = (folder / module).matching(["*/" * depth + "*" for depth in range(_MODULE_DEPTH)])
         names += [f"{module}/{name}" for name in inside]
-    return {name: whole_file(folder / name) for name in [*names, *_code_named_in(folder, names)]}
+    if others := set(folder.matching(["*.py"])) - set(names):
+        names += sorted(others & code_named_in(folder))
+    return {name: whole_file(folder / name) for name in names}
 
 
 def module_folders(folder: Location) -> list[str]:
@@ -85,37 +74,27 @@ def module_folders(folder: Location) -> list[str]:
     return [path for path in paths if isinstance(path, str) and re.fullmatch(r"\w[\w .-]*", path)]
 
 
-def _code_named_in(folder: Location, names: list[str]) -> list[str]:
-    """Other Python files that a config names, or that the travelling ones import."""
-    others = set(folder.matching(["*.py"])) - set(names)
-    if not others:
-        return []
-    found = []
-    waiting = [name for name in names if name.endswith((".py", "config.json", MODULES))]
-    waiting += folder.matching(["config.json"])
+def code_named_in(folder: Location) -> set[str]:
+    """Gives the Python files that a config names, or that the travelling ones import, whether or not they exist."""
+    found: set[str] = set()
+    waiting = [
+        name
+        for name in folder.matching(["config.json", *PATTERNS])
+        if name.endswith((".py", "config.json", MODULES))
+    ]
     while waiting:
         for match in _NAMED_CODE.finditer((folder / waiting.pop()).read_all()):
-            if (name := match[match.lastindex or 0].decode() + ".py") in others:
-                others.remove(name)
-                found.append(name)
-                waiting.append(name)
+            if (name := match[match.lastindex or 0].decode() + ".py") not in found:
+                found.add(name)
+                waiting += [name] if (folder / name).is_file() else []
     return found
 
 
-def parsed(content: Tensor) -> Any:
-    """A companion's JSON, or None. One that is not JSON still travels, as the bytes that it is."""
-    try:
-        return json.loads(content.read().tobytes()) if content.size <= MAX_TEXT_BYTES else None
-    except (ValueError, RecursionError):
-        return None
-
-
-def is_among(name: str, globs: Collection[str]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)
-
-
-def left_behind(root: Location, used: Collection[Location], carried: Mapping[str, Tensor]) -> dict[str, str]:
-    """Each file or folder of a checkpoint that is neither read nor carried, with the reason."""
+def left_behind(model: Model) -> dict[str, str]:
+    """Gives each file or folder of the checkpoint that is neither read nor carried, with the reason."""
+    if model.source.layout == LIVE:
+        return {}
+    root, used, carried = model.source.root, model.source.files, model.companions
     read = {file.path.removeprefix(root.path.rstrip("/") + "/") for file in used} | carried.keys()
     entered = {name.rsplit("/", depth)[0] for name in read for depth in range(1, name.count("/") + 1)}
 

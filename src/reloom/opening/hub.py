@@ -1,26 +1,29 @@
 """Turns what a user typed into a location, downloading from the Hugging Face Hub if it is a model's id."""
 
-import glob
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from urllib.parse import quote
 
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError
 from reloom.layouts.hf.reading import WEIGHT_FILES
 from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES
-from reloom.opening.companions import PATTERNS, module_folders
+from reloom.model.tokens import is_among, mapping
+from reloom.opening.companions import PATTERNS, code_named_in, module_folders
 from reloom.storage.location import Location
+from reloom.storage.threads import in_threads
 from reloom.storage.urls import without_credentials
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
 _PADDLE_FILES = ("model_state.pdparams", "model_state.pdparams.index.json")
-# Every download asks for these too, since the Hub's client complains when nothing matches.
-_CONFIGS = ("config.json", "model_config.json", ADAPTER_CONFIG)
+_CONFIGS = ("config.json", ADAPTER_CONFIG, "model_config.json")
+_USUAL = """tokenizer.model vocab.json sentencepiece.bpe.model spm.model tokenizer_config.json chat_template.jinja
+    chat_template.json preprocessor_config.json processor_config.json video_preprocessor_config.json
+    sentence_bert_config.json LICENSE LICENSE.txt LICENSE.md NOTICE"""
+_AT_ONCE = 8
 
 
 def is_hub_id(path: object) -> bool:
@@ -37,23 +40,17 @@ def locate(
     """
     if not is_hub_id(path) or not (hub_id := _HUB_ID.fullmatch(str(path))):
         return _snapshot_in(Location.of(path))
-    from huggingface_hub import constants
+    from huggingface_hub import constants, list_repo_files, model_info
+    from huggingface_hub.errors import HfHubHTTPError
 
+    repo, revision = hub_id["repo"], hub_id["revision"]
     with _asking_the_hub(hub_id[0]):
         if not download and not constants.HF_HUB_OFFLINE:
-            return _on_the_hub(hub_id)
-        folder = _download(hub_id, ["*.py", *PATTERNS])
-        inner = [glob for glob in PATTERNS if "/" in glob] + [f"{name}/*" for name in module_folders(folder)]
-        _download(hub_id, inner)
-        is_adapter = (folder / ADAPTER_CONFIG).is_file()
-        wanted = ADAPTER_FILES if is_adapter else (*WEIGHT_FILES, *_PADDLE_FILES)
-        for name in wanted if weights else ():
-            if (_download(hub_id, [name], shown=not name.endswith(".json")) / name).is_file():
-                shards = read_json(folder / name).get("weight_map") if name.endswith(".json") else None
-                if isinstance(shards, dict):
-                    _download(hub_id, sorted({glob.escape(str(s)) for s in shards.values()}), shown=True)
-                break
-    return folder.afresh()
+            with suppress(HfHubHTTPError):  # Reading in place needs a tree listing, which some mirrors lack.
+                commit = model_info(repo, revision=revision).sha or "main"
+                list_repo_files(repo, revision=commit)
+                return Location.of(f"hf://{repo}@{quote(commit)}")
+        return _Snapshot(repo, revision).filled(weights)
 
 
 def _snapshot_in(path: Location) -> Location:
@@ -63,45 +60,75 @@ def _snapshot_in(path: Location) -> Location:
     return path
 
 
-def _on_the_hub(hub_id: re.Match[str]) -> Location:
-    from huggingface_hub import model_info
+class _Snapshot:
+    """One commit of a model in the Hub's cache. Its files are fetched by name, since a mirror may not list them."""
 
-    # By its commit, so that all files are of one revision. This also says why, if there is no such model.
-    commit = model_info(hub_id["repo"], revision=hub_id["revision"]).sha or "main"
-    return Location.of(f"hf://{hub_id['repo']}@{quote(commit)}")
+    def __init__(self, repo: str, revision: str | None) -> None:
+        from huggingface_hub import model_info
+        from huggingface_hub.errors import HfHubHTTPError
 
+        self.repo, self.revision = repo, revision
+        self.listed: list[str] | None = None
+        if not (config := next(filter(None, map(self._file, _CONFIGS)), None)):
+            raise FileNotFoundError(f"It has no {_CONFIGS[0]}, or cannot be reached.")
+        self.folder = Location.of(config).parent
+        self.revision = self.folder.name  # The cache names the folder after the commit.
+        try:
+            self.listed = [
+                file.rfilename for file in model_info(repo, revision=self.revision).siblings or ()
+            ] or None
+        except HfHubHTTPError:
+            pass
+        except Exception:  # Without a connection, what is cached must do, as it does for transformers.
+            self.listed = self.folder.matching(["*", "*/*"])
 
-def _download(hub_id: re.Match[str], patterns: Sequence[str], shown: bool = False) -> Location:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class OneBar(tqdm):
-        """Of the Hub's bars for files, bytes received and bytes stored, the last, and only on a terminal."""
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            is_wanted = (
-                shown and options.get("unit") == "B" and not options.get("name", "").endswith("transfer")
+    def filled(self, weights: bool) -> Location:
+        usual = [*(name for name in PATTERNS if not set("*[") & set(name)), *_USUAL.split()]
+        self._fetch([*_CONFIGS, *(name for name in self.listed or usual if is_among(name, PATTERNS))])
+        for module in module_folders(self.folder.afresh()):
+            usual = [f"{module}/{name}" for name in ("config.json", *WEIGHT_FILES)]
+            self._fetch(name for name in self.listed or usual if name.startswith(f"{module}/"))
+        asked: set[str] = set()
+        while code := code_named_in(self.folder.afresh()) - asked:
+            self._fetch(code)
+            asked |= code
+        is_adapter = (self.folder / ADAPTER_CONFIG).is_file()
+        wanted = ADAPTER_FILES if is_adapter else (*WEIGHT_FILES, *_PADDLE_FILES)
+        if weights and (name := next((name for name in wanted if self._fetch([name])), "")).endswith(".json"):
+            self._fetch(
+                {
+                    str(shard)
+                    for shard in mapping(read_json(self.folder.afresh() / name).get("weight_map")).values()
+                }
             )
-            options |= {"desc": "Downloading", "bar_format": None, "leave": False, "delay": 0.2}
-            super().__init__(*arguments, **options | {"disable": None if is_wanted else True})  # type: ignore[no-untyped-call]
-            bars.append(self)
+        return self.folder.afresh()
 
-        def set_description(self, *_: Any, **__: Any) -> None:
-            """The Hub announces the end with this, which would draw a bar for what was cached."""
+    def _fetch(self, names: Iterable[str]) -> bool:
+        wanted = [name for name in names if self.listed is None or name in self.listed]
+        return any([path for _, path in in_threads(self._file, wanted, _AT_ONCE)])  # noqa: C419
 
-    bars: list[Any] = []
-    try:
-        folder = snapshot_download(
-            hub_id["repo"],
-            revision=hub_id["revision"],
-            allow_patterns=[*patterns, *_CONFIGS],
-            ignore_patterns=None if all("/" in pattern for pattern in patterns) else "*/*",
-            tqdm_class=OneBar,
+    def _file(self, name: str) -> str | None:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import (
+            HfHubHTTPError,
+            LocalEntryNotFoundError,
+            RepositoryNotFoundError,
+            RevisionNotFoundError,
         )
-    finally:
-        for bar in bars:
-            bar.close()
-    return Location.of(folder)
+
+        try:
+            return hf_hub_download(self.repo, name, revision=self.revision)
+        except (RepositoryNotFoundError, RevisionNotFoundError):
+            raise
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            # A mirror's plain 404 comes as the cause of another error. Any other failure would lose a file.
+            answers = (getattr(each, "response", None) for each in (error, error.__cause__))
+            is_absent = any(answer is not None and answer.status_code == 404 for answer in answers)
+            if name in (self.listed or ()) or not (
+                is_absent or (name in _CONFIGS and isinstance(error, LocalEntryNotFoundError))
+            ):
+                raise
+            return None
 
 
 @contextmanager

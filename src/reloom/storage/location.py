@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 MAX_TEXT_BYTES = 100_000_000
+MAX_NESTING = 32  # of JSON and YAML
 
 
 class ByteSource(Protocol):

@@ -2,13 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Protocol, TypeAlias
 
+from reloom.tensor.boxes import Shape
 from reloom.tensor.buffers import new_buffer
-from reloom.tensor.dtypes import Array, bits
-
-if TYPE_CHECKING:
-    from reloom.tensor.lazy import Tensor
+from reloom.tensor.dtypes import Array, DType, bits
 
 _Target: TypeAlias = tuple[int, Array]  # a matrix's column, and where those from it on go, as rows
 
@@ -16,13 +14,23 @@ _REACH = 8192  # columns that are read at once
 _WIDEST_GAP = 2048  # unwanted columns that are cheaper to read through than around
 
 
-def fill_transposes(copies: Iterable[tuple["Tensor", Array]]) -> None:
+class Matrix(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+    def window(self, starts: Shape, sizes: Shape) -> "Matrix": ...
+    def strip(self) -> tuple[Hashable, int] | None: ...
+    def fill(self, out: Array) -> None: ...
+
+
+def fill_transposes(copies: Iterable[tuple[Matrix, Array]]) -> None:
     """Fills each array with the transpose of its matrix.
 
     Narrow strips of one stored matrix, such as its attention heads, are read together:
     each alone would cost a read for every row.
     """
-    neighbours: dict[Hashable, list[tuple[int, Tensor, Array]]] = defaultdict(list)
+    neighbours: dict[Hashable, list[tuple[int, Matrix, Array]]] = defaultdict(list)
     for matrix, out in copies:
         rows, column = matrix.strip() or (object(), 0)
         neighbours[rows].append((column, matrix, out))
@@ -39,7 +47,7 @@ def fill_transposes(copies: Iterable[tuple["Tensor", Array]]) -> None:
             del strips[: len(targets)]
 
 
-def _fill(matrix: "Tensor", targets: Sequence[_Target]) -> None:
+def _fill(matrix: Matrix, targets: Sequence[_Target]) -> None:
     (rows, columns), itemsize = matrix.shape, matrix.dtype.itemsize
     band, reach = min(rows, 512 // itemsize), min(columns, _REACH)
     # Staged in rows of an odd number of cache lines: with a power-of-two stride a column's

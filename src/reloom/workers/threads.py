@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Generic, NamedTuple, Protocol, TypeAlias
 
-from reloom.layouts.options import require_count
+from reloom.errors import require_count
 from reloom.storage.location import Location
 from reloom.storage.threads import Item, Result
 from reloom.tensor.buffers import reusing_buffers, room_for

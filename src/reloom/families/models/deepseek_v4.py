@@ -39,6 +39,7 @@ _FAMILY = decoder_family(
     ],
     defaults={"num_key_value_heads": 1, "head_dim": 512, "max_position_embeddings": 1048576}
     | dict.fromkeys(("intermediate_size", "rope_theta", "rope_scaling"), UNUSED),
+    quantised={},
     mixer=CompressedAttention,
     feed=StreamExperts,
     router_normalised=True,

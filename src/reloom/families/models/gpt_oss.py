@@ -44,6 +44,9 @@ GPT_OSS = decoder_family(
         "rope_scaling": _YARN,
     },
     live=(),
+    quantised={
+        "mxfp4": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    },
     feed=Experts,
     attention_sinks=True,
     activation="quick_gelu",

@@ -50,6 +50,7 @@ def decoder_family(
     centred: Sequence[str] = (),
     rope_types: Sequence[str] | None = None,
     parameter_order: str = "",
+    quantised: Mapping[str, Sequence[str]] = {"fp8": ()},
     **fixed: Any,
 ) -> Family:
     """Llama, but for what is given.
@@ -95,6 +96,7 @@ def decoder_family(
         copies=copies,
         centred=centred,
         parameter_order=parameter_order,
+        quantised=quantised,
     )
 
 

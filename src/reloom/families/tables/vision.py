@@ -105,6 +105,7 @@ def with_vision(
         spellings = dict.fromkeys((rule.name, *map(in_checkpoint, rule.also), *rule.also))
         return replace(rule, name=in_checkpoint(rule.name), also=tuple(spellings))
 
+    towers = {in_checkpoint(f"model.{rule.name.partition('.')[0]}.*") for rule in rules}
     return replace(
         text,
         model_type=model_type,
@@ -113,6 +114,7 @@ def with_vision(
         schema=Schema(*map(as_stored, whole(text.schema).rules)),
         live_rules=[*whole(text.live_schema).rules, *within("model.", VISION, live)],
         copies={in_checkpoint(in_memory(name)): role for name, role in text.copies.items()},
+        quantised={name: [*spared, *towers] for name, spared in text.quantised.items()},
         respelt=respelt,
         text=text,
     )

@@ -8,6 +8,7 @@ from typing import Any
 from reloom.containers.dcp import METADATA, Dcp, read_dcp
 from reloom.errors import ReloomError, some
 from reloom.families.live_names import unwrapped
+from reloom.families.request import Request
 from reloom.layouts.optimizers import adam
 from reloom.model.ledger import Ledger
 from reloom.model.training import Training
@@ -21,18 +22,18 @@ _OTHER_STATE = re.compile(
 )
 
 
-def read_keys(folder: Location, ledger: Ledger) -> Dcp:
+def read_keys(folder: Location, request: Request, ledger: Ledger) -> Dcp:
     """Puts the weights in the ledger. Without `--optimizer`, the state's chunks are not even listed."""
     if not (folder / METADATA).is_file():
         raise ReloomError(
             f"{folder / METADATA} is missing. Either the save did not finish, or a copy of `*` left it behind."
         )
-    dcp = read_dcp(folder, skip=lambda key: not ledger.optimizer and bool(_OTHER_STATE.match(key)))
+    dcp = read_dcp(folder, skip=lambda key: not request.optimizer and bool(_OTHER_STATE.match(key)))
     weights = {key: tensor for key, tensor in dcp.tensors.items() if not _OTHER_STATE.match(key)}
     for key in (*dcp.skipped, *dcp.objects, *dcp.tensors.keys() - weights.keys()):
         if not (state := _OTHER_STATE.match(key)):
             ledger.drop(key, "not a tensor")
-        elif not (ledger.optimizer and re.search("opt|schedul|progress", state[1])):
+        elif not (request.optimizer and re.search("opt|schedul|progress", state[1])):
             ledger.drop(state[0], "training state, not read")
     ledger.add(weights)
     ledger.thorough_checks += dcp.chunks

@@ -4,12 +4,11 @@ from typing import Any
 
 from reloom.containers.dcp_writing import Chunked, dcp_files
 from reloom.containers.text import json_bytes
-from reloom.families.hf_names import fit_to_class
 from reloom.layouts.base import Options, Written
 from reloom.layouts.optimizers import adam, live
 from reloom.layouts.shards import DEFAULT_SHARD_BYTES
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.training import Training
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import OutputFile
@@ -18,9 +17,8 @@ _CHUNK_BYTES = 64 << 20  # a rank loads the whole of each chunk that it needs a 
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
-    model = fit_to_class(model, remarks)
     if model.structure is None:
-        remarks.warnings.append(
+        remarks.note(
             "The tensors keep their stored names, as reloom has no table for this model. "
             "transformers may rename, fuse or tie some in memory, and torch's loader would then miss them."
         )
@@ -28,7 +26,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     tensors = {f"model.{name}": tensor for name, (tensor, _) in named.items()}
     objects: dict[str, Any] = {}
     if model.training:
-        remarks.warnings += adam.about_the_schedule(model.training, "the training script")
+        remarks.notes += adam.about_the_schedule(model.training, "the training script")
         model = live.within_transformers(model, remarks)
         training = live.by_parameter(model)
         for name in training.members:

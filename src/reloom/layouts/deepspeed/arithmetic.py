@@ -8,8 +8,8 @@ from reloom.families.models.roberta_prelayernorm import ROBERTA_PRELAYERNORM
 from reloom.layouts.bert_config import GELUS, as_family
 from reloom.layouts.deepspeed.names import Layers
 from reloom.layouts.plain_bert import as_plain_bert, counting_positions_from_zero
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.structure import Structure
 
 FAMILY_BY_NORM_PLACE = {"post": BERT, "pre": ROBERTA_PRELAYERNORM}
@@ -31,7 +31,7 @@ def as_deepspeed_bert(model: Model, layers: Layers, remarks: Remarks) -> Model:
         replace(model, structure=structure), FAMILY_BY_NORM_PLACE[structure["norm_place"]], activation, layout
     )
     if activation != own:
-        remarks.warnings.append(
+        remarks.note(
             f"The model has the {GELUS[own]} GELU, but DeepSpeed's {layers} layers compute the "
             f"{GELUS[activation]} form, which moves the outputs slightly."
         )
@@ -47,4 +47,4 @@ def compare_heads(structure: Structure, deepspeeds: str, remarks: Remarks) -> No
     contrast = f"The LM head's activation is {deepspeeds} in DeepSpeed, but {transformers} in transformers"
     if deepspeeds not in GELUS or transformers not in GELUS:
         raise ReloomError(f"{contrast}. To convert the rest, name the head's tensors with --drop GLOB.")
-    remarks.warnings.append(f"{contrast}, so its logits differ slightly between the two.")
+    remarks.note(f"{contrast}, so its logits differ slightly between the two.")

@@ -7,7 +7,7 @@ from reloom.errors import ReloomError
 from reloom.families.hf_names import tidy_names
 from reloom.families.models.roberta_prelayernorm import BERT_POSITIONS
 from reloom.families.placing import read_model
-from reloom.families.request import Guess, Settings
+from reloom.families.request import Guess, Request
 from reloom.layouts.bert_config import implied_sizes, of_family, recorded_config, within_family
 from reloom.layouts.deepspeed.arithmetic import (
     FAMILY_BY_NORM_PLACE,
@@ -24,17 +24,17 @@ from reloom.storage.location import Location
 _UNRECORDED_VOCABULARY = "No config or vocab.txt tells how many of the embedding's last rows are padding."
 
 
-def read_bert(layers: Layers, folders: list[Location], settings: Settings, ledger: Ledger) -> Model:
+def read_bert(layers: Layers, folders: list[Location], request: Request, ledger: Ledger) -> Model:
     tidy_names(ledger)
     place = norm_place_in(ledger.tensors)
     family, names = FAMILY_BY_NORM_PLACE[place], schema(layers, place)
     for glob in family.stale:
         ledger.drop_matching(glob, "stale: transformers ignores it")
-    ledger.facts |= {"layers": layers, "norms": f"{place}-LN"}
+    ledger.remarks.facts |= {"layers": layers, "norms": f"{place}-LN"}
     sizes = implied_sizes(ledger, names)
     rows = sizes.pop("vocab_size")
     recorded = sizes | _model_config(recorded_config(*folders))
-    given = _model_config(settings.given)
+    given = _model_config(request.given)
     stated = recorded | given
     if setting(stated, "pre_layer_norm", bool, place == "pre") != (place == "pre"):
         raise ReloomError(
@@ -45,7 +45,7 @@ def read_bert(layers: Layers, folders: list[Location], settings: Settings, ledge
     fixed: dict[str, Any] = {"hidden_act": "gelu_new"} if layers == "kernel" else {}
     if place == "pre":
         fixed |= BERT_POSITIONS
-        if settings.overrides.get("pad_token_id", -1) != -1:
+        if request.overrides.get("pad_token_id", -1) != -1:
             raise ReloomError(
                 "pad_token_id must stay -1: transformers' pre-LN class counts positions from it."
             )
@@ -53,10 +53,12 @@ def read_bert(layers: Layers, folders: list[Location], settings: Settings, ledge
         recorded["vocab_size"] = words
     own_keys = (PADDED_KEY, "pre_layer_norm", *fixed)
     recorded, given = ({k: v for k, v in c.items() if k not in own_keys} for c in (recorded, given))
-    config = within_family(replace(settings, given=given), family).resolve(
-        of_family(recorded | fixed, family), ledger, {"vocab_size": Guess(rows, _UNRECORDED_VOCABULARY)}
+    config = within_family(replace(request, given=given), family).resolve(
+        of_family(recorded | fixed, family),
+        ledger.remarks,
+        {"vocab_size": Guess(rows, _UNRECORDED_VOCABULARY)},
     )
-    if "vocab_size" not in settings.overrides:
+    if "vocab_size" not in request.overrides:
         _require_only_padding(setting(config, "vocab_size", int), rows, stated)
 
     model = read_model(ledger, names, family, config, padded_vocabulary=True)
@@ -64,9 +66,9 @@ def read_bert(layers: Layers, folders: list[Location], settings: Settings, ledge
     head_activation = (
         setting(stated, "hidden_act", str, "gelu") if layers == "kernel" else structure["activation"]
     )
-    compare_heads(structure, head_activation, ledger)
+    compare_heads(structure, head_activation, ledger.remarks)
     if "sequence_head" in structure.parts and not family.declared_class(config):
-        ledger.warnings.append(
+        ledger.remarks.note(
             "A token classifier has the same names as a classifier of sequences. Assuming the latter; "
             f"""--set 'architectures=["{family.nearest_class(["token_head"], {})}"]' makes it the former."""
         )

@@ -9,8 +9,8 @@ from reloom.layouts.bert_config import config_file, note_lacking
 from reloom.layouts.deepspeed.arithmetic import PADDED_KEY, VOCAB_MULTIPLE, as_deepspeed_bert
 from reloom.layouts.deepspeed.folders import MODEL_FILE, TRACKER
 from reloom.layouts.deepspeed.names import Layers, schema
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, VOCABULARY_ROLES, WORDS
 from reloom.tensor.output import OutputFile
 

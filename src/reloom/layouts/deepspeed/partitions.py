@@ -38,10 +38,10 @@ class _Rank:
 
 
 def read_masters(
-    files: Sequence[Location], header: dict[Any, Any], model_file: Location, ledger: Ledger
+    files: Sequence[Location], header: dict[Any, Any], model_file: Location, optimizer: bool, ledger: Ledger
 ) -> tuple[dict[str, Tensor], Training | None]:
-    """The weights that the optimizer trains and, if the ledger asks, its state. `header` is in `model_file`."""
-    ranks = [_read_rank(file, len(files), ledger) for file in files]
+    """Gives the weights that the optimizer trains and, if asked, its state. `header` is in `model_file`."""
+    ranks = [_read_rank(file, len(files), optimizer, ledger) for file in files]
     first = ranks[0]
     for file, rank in zip(files, ranks, strict=True):
         if rank.stage != first.stage or [g.dtype for g in rank.groups] != [g.dtype for g in first.groups]:
@@ -51,11 +51,11 @@ def read_masters(
             )
     _require_one_step(files, ranks)
     _compare_with_model_file(first, header, model_file, ledger)
-    ledger.facts |= {"stage": first.stage, "ranks": len(ranks)}
+    ledger.remarks.facts |= {"stage": first.stage, "ranks": len(ranks)}
     recorded = header.get("param_shapes") or first.old_shapes
     masters = _by_name(ranks, files, recorded, model_file)
-    if not ledger.optimizer:
-        ledger.dropped["optimizer_state_dict"] = "training state, but for the master weights"
+    if not optimizer:
+        ledger.remarks.dropped["optimizer_state_dict"] = "training state, but for the master weights"
         return masters, None
     flat = [flat_states(rank.optimizer, rank.groups, file) for file, rank in zip(files, ranks, strict=True)]
     step = one_step((step for state in flat for step in state.steps), model_file.parent)
@@ -91,7 +91,7 @@ def _by_name(
     return masters
 
 
-def _read_rank(file: Location, count: int, ledger: Ledger) -> _Rank:
+def _read_rank(file: Location, count: int, optimizer: bool, ledger: Ledger) -> _Rank:
     saved = read_torch_file(file)
     state = saved.content.get("optimizer_state_dict") if isinstance(saved.content, dict) else None
     if not isinstance(state, dict):
@@ -125,7 +125,7 @@ def _read_rank(file: Location, count: int, ledger: Ledger) -> _Rank:
         raise ReloomError(f"{file} is damaged: {key} has several dtypes.", code="damaged")
     require_backed(groups, file)
     checksums = saved.checksums(of=groups)
-    ledger.thorough_checks += saved.checksums() if ledger.optimizer else checksums
+    ledger.thorough_checks += saved.checksums() if optimizer else checksums
     paddings, old_shapes = state.get("param_alignment_paddings"), saved.content.get("param_shapes")
     base = state.get("base_optimizer_state") or state.get("optimizer_state_dict")
     sums = tuple(checksum.expected for checksum in checksums)
@@ -177,7 +177,7 @@ def _compare_with_model_file(rank: _Rank, header: dict[Any, Any], file: Location
         rank.progress.get("step"),
     )
     if is_count(taken) and is_count(skipped) and step is not None and step not in (taken, taken - skipped):
-        ledger.warnings.append(
+        ledger.remarks.note(
             f"{file.name} is of step {taken}, but the optimizer's files are of step {step:.0f}. Unless the optimizer "
             "was reset during the run, they are not of one save, and buffers and frozen weights may be stale."
         )

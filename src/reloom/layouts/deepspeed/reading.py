@@ -5,27 +5,28 @@ from functools import partial
 
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
-from reloom.families.name_checks import stop_at_adapter
-from reloom.families.request import Settings
+from reloom.families.request import Request
+from reloom.layouts.base import Adapter
 from reloom.layouts.bert_config import recorded_config
 from reloom.layouts.deepspeed.bert_reading import read_bert
 from reloom.layouts.deepspeed.folders import bare_file, recognise_engine, root_of, tag_folder
 from reloom.layouts.deepspeed.names import Layers, layers_in
 from reloom.layouts.deepspeed.state import add_bare_file, add_engine_state
 from reloom.layouts.optimizers.attaching import with_hf_state
+from reloom.layouts.peft.in_saves import saved_adapter
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
 from reloom.storage.location import Location
 
 
-def read(path: Location, settings: Settings, ledger: Ledger, layers: Layers | None = None) -> Model:
+def read(path: Location, request: Request, ledger: Ledger, layers: Layers | None = None) -> Model | Adapter:
     valueless: list[str] = []
     state = None
     if recognise_engine(path):
         tag = tag_folder(path)
         folders = [tag, root_of(tag)]
-        valueless, state = add_engine_state(tag, ledger)
+        valueless, state = add_engine_state(tag, request.optimizer, ledger)
     else:
         file = bare_file(path)
         folders = [file.parent]
@@ -34,22 +35,25 @@ def read(path: Location, settings: Settings, ledger: Ledger, layers: Layers | No
     if layers and found != layers:
         instead = f"It is of the layout deepspeed-{found}." if found else f"It holds: {some(ledger.tensors)}."
         raise ReloomError(f"{path} is not a DeepSpeed BERT with {layers} layers. {instead}")
+    if adapter := saved_adapter(request, ledger):
+        return adapter
     stored = dict(ledger.tensors)
-    model = (partial(read_bert, found) if found else _with_hf_names)(folders, settings, ledger)
+    model = (partial(read_bert, found) if found else _with_hf_names)(folders, request, ledger)
     _require_tied(valueless, model, ledger)
     return with_hf_state(model, stored, state, model.config, ledger) if state and not found else model
 
 
-def _with_hf_names(folders: list[Location], settings: Settings, ledger: Ledger) -> Model:
-    stop_at_adapter(ledger)
+def _with_hf_names(folders: list[Location], request: Request, ledger: Ledger) -> Model:
     recorded = recorded_config(*folders)
-    if not recorded and not settings.stated("model_type"):
+    if not recorded and not request.stated("model_type"):
         raise ReloomError(
             f"{folders[-1] / 'config.json'} is missing, as DeepSpeed saves none. Name the model's config with --config."
         )
-    if "model_type" not in recorded and "hidden_act" in recorded and not settings.stated("model_type"):
+    if "model_type" not in recorded and "hidden_act" in recorded and not request.stated("model_type"):
         recorded["model_type"] = "bert"  # only BERT's config was ever written without one
-    return read_hf_names(ledger, replace(settings, saved={}).resolve(recorded, ledger))
+    return read_hf_names(
+        ledger, replace(request, saved={}).resolve(recorded, ledger.remarks), request.by_name
+    )
 
 
 def _require_tied(valueless: list[str], model: Model, ledger: Ledger) -> None:
@@ -62,4 +66,4 @@ def _require_tied(valueless: list[str], model: Model, ledger: Ledger) -> None:
             f"The checkpoint names {some(lost)}, but holds no values for them: no optimizer had them, or an old "
             "DeepSpeed saved them as tied or frozen. If they are tied to others, name them with --drop GLOB."
         )
-    ledger.dropped |= dict.fromkeys(valueless, "not stored, and tied by the config")
+    ledger.remarks.dropped |= dict.fromkeys(valueless, "not stored, and tied by the config")

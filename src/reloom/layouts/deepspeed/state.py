@@ -26,7 +26,7 @@ _DESCRIBES_WEIGHTS = (
 
 
 def add_bare_file(file: Location, ledger: Ledger) -> None:
-    ledger.facts["weights"] = file.name
+    ledger.remarks.facts["weights"] = file.name
     if is_safetensors(file):
         ledger.add(read_safetensors(file).tensors)
         return
@@ -36,7 +36,7 @@ def add_bare_file(file: Location, ledger: Ledger) -> None:
     ledger.add(module)
 
 
-def add_engine_state(tag: Location, ledger: Ledger) -> tuple[list[str], Training | None]:
+def add_engine_state(tag: Location, optimizer: bool, ledger: Ledger) -> tuple[list[str], Training | None]:
     """Returns the names of the parameters for which stage 3 saved no values, and the state if the ledger asks."""
     files = tag_files(tag)
     file, saved = files.models[0], read_torch_file(files.models[0])
@@ -45,30 +45,31 @@ def add_engine_state(tag: Location, ledger: Ledger) -> tuple[list[str], Training
         raise ReloomError(f"{file} has no state dict under 'module', where DeepSpeed's engine puts it.")
     _require_data_parallel(file, header)
     module, is_stage_3 = _module(file, saved, ledger), file.name.startswith("zero")
-    ledger.facts["checkpoint"] = tag.name
+    ledger.remarks.facts["checkpoint"] = tag.name
 
     whole: dict[str, Tensor] = {}
     training = None
     if is_universal(tag):
-        whole, training = read_universal(tag, header, file, ledger)
+        whole, training = read_universal(tag, header, file, optimizer, ledger)
     elif files.optimizers:
-        whole, training = read_masters(files.optimizers, header, file, ledger)
-        if is_stage_3 != (ledger.facts["stage"] == 3):
+        whole, training = read_masters(files.optimizers, header, file, optimizer, ledger)
+        if is_stage_3 != (ledger.remarks.facts["stage"] == 3):
             raise ReloomError(
-                f"{tag} mixes two saves: {file.name} is not of stage {ledger.facts['stage']}.", code="damaged"
+                f"{tag} mixes two saves: {file.name} is not of stage {ledger.remarks.facts['stage']}.",
+                code="damaged",
             )
     elif is_stage_3:
         raise ReloomError(f"{tag} has no *_optim_states.pt files, which in stage 3 hold the weights.")
     elif header.get("param_shapes"):
-        ledger.warnings.append(
+        ledger.remarks.note(
             f"{tag} has no *_optim_states.pt files, which hold the float32 master weights. "
             "The module's own, in the training dtype, are read instead."
         )
-    if ledger.optimizer:
+    if optimizer:
         if training is None:
             raise no_state(tag, "it has no ZeRO partitions, and reloom reads no other state of DeepSpeed's")
         training = with_progress(training, header)
-        ledger.dropped.pop("lr_scheduler", None)
+        ledger.remarks.dropped.pop("lr_scheduler", None)
     if is_stage_3:
         whole |= frozen_parameters(files.models, saved, len(files.optimizers or files.models), ledger)
     aliases = _aliases(file, header, module, whole)

@@ -18,14 +18,14 @@ GLOBAL_STATE = "optimizer_state.pt"
 
 
 def read_universal(
-    tag: Location, header: dict[Any, Any], model_file: Location, ledger: Ledger
+    tag: Location, header: dict[Any, Any], model_file: Location, optimizer: bool, ledger: Ledger
 ) -> tuple[dict[str, Tensor], Training | None]:
     zero, flat = tag / "zero", shape_groups(header.get("param_shapes"), model_file)
     shapes = {name: shape for group in flat for name, shape in group.items()}
     masters = {name: _value(zero / name / "fp32.pt", shape, ledger) for name, shape in shapes.items()}
     has_state = (zero / GLOBAL_STATE).is_file()
-    if not ledger.optimizer:
-        ledger.dropped |= {"zero/*/exp_avg*.pt": "training state, not read"} if has_state else {}
+    if not optimizer:
+        ledger.remarks.dropped |= {"zero/*/exp_avg*.pt": "training state, not read"} if has_state else {}
         return masters, None
     if not has_state:
         raise adam.no_state(tag, f"there is no zero/{GLOBAL_STATE}")

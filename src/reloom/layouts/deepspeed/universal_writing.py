@@ -6,13 +6,12 @@ from typing import Any
 from reloom.containers.inert import Global, Object
 from reloom.containers.text import json_bytes
 from reloom.containers.torch_file import torch_file_parts
-from reloom.families.hf_names import fit_to_class
 from reloom.layouts.base import Options, Written
 from reloom.layouts.deepspeed.folders import MODEL_FILE, UNIVERSAL_TRACKER
 from reloom.layouts.deepspeed.universal_reading import GLOBAL_STATE
 from reloom.layouts.optimizers import adam, live
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.training import Training
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT32
@@ -24,10 +23,10 @@ _SETTINGS = ("lr", "initial_lr", "betas", "eps", "weight_decay")
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
     model.described("deepspeed-universal")
-    model = _in_float32(fit_to_class(model, remarks), remarks)
+    model = _in_float32(model, remarks)
     training = None
     if model.training:
-        remarks.warnings += adam.about_the_schedule(model.training, "DeepSpeed")
+        remarks.notes += adam.about_the_schedule(model.training, "DeepSpeed")
         model = live.within_transformers(model, remarks)
         training = live.by_parameter(model)
         training = replace(training, groups=tuple(group for group in training.groups if group.members))
@@ -72,7 +71,7 @@ def _in_float32(model: Model, remarks: Remarks) -> Model:
     others = {role: tensor for role, tensor in others.items() if tensor.dtype != FLOAT32}
     if others:
         names = " and ".join(sorted({tensor.dtype.name for tensor in others.values()}))
-        remarks.changes.append(f"{names} cast to float32, the only dtype of a Universal Checkpoint")
+        remarks.change(f"{names} cast to float32, the only dtype of a Universal Checkpoint")
     return replace(model, weights={**model.weights, **{r: cast(t, FLOAT32, r) for r, t in others.items()}})
 
 

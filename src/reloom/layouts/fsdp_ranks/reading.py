@@ -8,12 +8,14 @@ from reloom.containers.dtensor import Share, joined, share_in
 from reloom.containers.torch_file import read_torch_file, require_backed
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
-from reloom.families.request import Settings
-from reloom.layouts.dcp.reading import config_near
+from reloom.families.request import Request
+from reloom.layouts.base import Adapter
 from reloom.layouts.fsdp_ranks.flat import unflattened, units_of
 from reloom.layouts.fsdp_ranks.folders import HF_FILES, rank_files, ranks_folder
+from reloom.layouts.nearby_config import config_near
 from reloom.layouts.optimizers import adam, live
 from reloom.layouts.optimizers.attaching import with_hf_state
+from reloom.layouts.peft.in_saves import saved_adapter
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.training import MOMENTS, Training
@@ -21,7 +23,7 @@ from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 
 
-def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
+def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
     folder = ranks_folder(path)
     files = rank_files(folder, "model")
     if not files:
@@ -29,10 +31,12 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     ranks = [_open(file, ledger) for file in files]
     stored = _join(ranks, files, ledger)
     ledger.add(stored)
-    ledger.facts["ranks"] = len(files)
-    config = config_near([folder / HF_FILES if HF_FILES in folder.names() else folder], settings, ledger)
-    model = read_hf_names(ledger, config)
-    if ledger.optimizer:
+    ledger.remarks.facts["ranks"] = len(files)
+    if adapter := saved_adapter(request, ledger):
+        return adapter
+    config = config_near([folder / HF_FILES if HF_FILES in folder.names() else folder], request, ledger)
+    model = read_hf_names(ledger, config, request.by_name)
+    if request.optimizer:
         first = next(iter(ranks[0]))
         like = [share_in(held[first], str(first), rank, files[rank]) for rank, held in enumerate(ranks)]
         weights = {name: stored[name] for name in _parameters(model, stored)}

@@ -3,17 +3,18 @@
 import re
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from reloom.containers.safetensors import is_safetensors, read_safetensors
+from reloom.containers.safetensors import is_safetensors
 from reloom.containers.text import read_json
-from reloom.containers.torch_file import flatten, is_torch_file, read_torch_file
+from reloom.containers.torch_file import is_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
-from reloom.families.name_checks import stop_at_adapter
-from reloom.families.request import Settings
+from reloom.families.request import Request
+from reloom.layouts.base import Adapter
 from reloom.layouts.optimizers.trainer import with_trainer_state
+from reloom.layouts.peft.in_saves import saved_adapter
 from reloom.layouts.shards import INDEX, lack_refusal, read_shards
+from reloom.layouts.weight_files import read_weights_file
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.storage.location import Location
@@ -30,7 +31,6 @@ _SHARD = re.compile(r"(.+?)-\d+-of-\d+(\.\w+)")
 _CANDIDATE = re.compile(
     r"(model|pytorch_model)([.-].*)?\.(safetensors|bin)(\.index.*\.json)?|.*\.safetensors"
 )
-_STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
 def recognise(path: Location) -> Location | None:
@@ -44,39 +44,40 @@ def _folder(path: Location) -> Location:
     return path.parent if path.name == "config.json" else path
 
 
-def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
+def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
     weights = _weights(_folder(path), ledger)
-    model = _read_model(weights, settings, ledger)
-    return with_trainer_state(model, weights.parent, ledger) if ledger.optimizer else model
-
-
-def _read_model(weights: Location, settings: Settings, ledger: Ledger) -> Model:
     read_file = partial(read_weights_file, ledger=ledger)
     lacking: dict[str, Location] = {}
     ledger.add(
         read_shards(weights, read_file, lacking) if weights.name.endswith(".json") else read_file(weights)
     )
-    ledger.facts["weights"] = weights.name
+    ledger.remarks.facts["weights"] = weights.name
     if not ledger.tensors:
         raise ReloomError(f"{weights} holds no tensors.")
-    stop_at_adapter(ledger)
+    if adapter := saved_adapter(request, ledger):
+        return adapter
+    model = _read_model(weights, lacking, request, ledger)
+    return with_trainer_state(model, weights.parent, ledger) if request.optimizer else model
+
+
+def _read_model(weights: Location, lacking: dict[str, Location], request: Request, ledger: Ledger) -> Model:
     config_file = weights.parent / "config.json"
-    if not config_file.is_file() and not settings.stated("model_type"):
+    if not config_file.is_file() and not request.stated("model_type"):
         raise ReloomError(f"{config_file} is missing. Name the model's config with --config.")
     recorded = read_json(config_file) if config_file.is_file() else {}
     if recorded:  # complete in itself: a key that its owner removed must not come back from reloom.json
-        settings = replace(settings, saved={})
-    config = settings.resolve(recorded, ledger)
+        request = replace(request, saved={})
+    config = request.resolve(recorded, ledger.remarks)
     if not (lacking := {name: file for name, file in lacking.items() if ledger.admits(name)}):
-        return read_hf_names(ledger, config)
+        return read_hf_names(ledger, config, request.by_name)
     try:
-        model = read_hf_names(ledger, config)
+        model = read_hf_names(ledger, config, request.by_name)
     except ReloomError as refusal:
         raise lack_refusal(weights, lacking, f"\n{refusal}") from None
     if model.structure is None:  # only a table can tell that the model is whole without them
         raise lack_refusal(weights, lacking, " If the model does not need them, name them with --drop GLOB.")
-    ledger.dropped |= dict.fromkeys(lacking, f"listed in {weights.name}, but in no shard")
-    ledger.warnings.append(
+    ledger.remarks.dropped |= dict.fromkeys(lacking, f"listed in {weights.name}, but in no shard")
+    ledger.remarks.note(
         f"{weights.name} lists {some(lacking)}, which no shard has. The model is whole without them."
     )
     return model
@@ -96,11 +97,9 @@ def _weights(path: Location, ledger: Ledger) -> Location:
         return _index_of(path.parent, shard) if shard else path
     usual = [name for name in WEIGHT_FILES if name in path.names()]
     if len(usual) > 1:
-        ledger.facts["not read"] = usual[1:]
+        ledger.remarks.facts["not read"] = usual[1:]
     if usual[:2] == list(WEIGHT_FILES[:2]):
-        ledger.warnings.append(
-            f"{path} has {usual[0]} and also shards. As in transformers, the former is read."
-        )
+        ledger.remarks.note(f"{path} has {usual[0]} and also shards. As in transformers, the former is read.")
     candidates = usual[:1] or list(filter(_CANDIDATE.fullmatch, path.names()))
     if shard := next(filter(None, map(_SHARD.fullmatch, candidates)), None):
         return _index_of(path, shard)
@@ -116,34 +115,3 @@ def _index_of(folder: Location, shard: re.Match[str]) -> Location:
     if not index.is_file():
         raise ReloomError(f"{index} is missing, and {shard[0]} is only one shard of the model.")
     return index
-
-
-def read_weights_file(file: Location, ledger: Ledger) -> dict[str, Tensor]:
-    if file.name.endswith(".safetensors") or is_safetensors(file):
-        return read_safetensors(file).tensors
-    saved = read_torch_file(file)
-    state = _state_dict(file, saved.content, ledger)
-    tensors = flatten(state, file, skip=lambda name: name.endswith("_extra_state"))
-    ledger.thorough_checks += saved.checksums(of=tensors.values())
-    return tensors
-
-
-def _state_dict(file: Location, content: Any, ledger: Ledger) -> Any:
-    """The weights within a training script's dict, whose other entries are dropped by name."""
-    for _ in _STATE_KEYS:
-        keys = [
-            key for key in _STATE_KEYS if isinstance(content, dict) and isinstance(content.get(key), dict)
-        ]
-        if not keys:
-            break
-        if len(keys) > 1:
-            raise ReloomError(
-                f"{file} has weights under both {keys[0]!r} and {keys[1]!r}. Save the one to convert."
-            )
-        for key, value in content.items():
-            if key != keys[0] and not (isinstance(value, Tensor) and value.size > 1):
-                ledger.drop(str(key), f"training state stored beside {keys[0]!r}")
-            elif key != keys[0]:
-                ledger.add({str(key): value})
-        content = content[keys[0]]
-    return content

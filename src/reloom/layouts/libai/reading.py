@@ -9,7 +9,7 @@ from reloom.containers.torch_file import flatten, is_torch_file, read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.models.t5 import MT5, T5
 from reloom.families.placing import read_model
-from reloom.families.request import Guess, Settings
+from reloom.families.request import Guess, Request
 from reloom.layouts.libai.config import MLPS, RELATIVE_DISTANCE, SCALED, read_run_config, refuse_python
 from reloom.layouts.libai.folders import CONFIG, WEIGHTS, run_folder, weights_at
 from reloom.layouts.libai.names import T5_PREFIX, schema
@@ -25,21 +25,21 @@ _EMBEDDING = re.compile(r"((?:\w+\.)*)embedding\.word_embeddings\.weight")
 _TRAINING_STATE = ("optimizer", "lr_scheduler", "graph")
 
 
-def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
+def read(path: Location, request: Request, ledger: Ledger) -> Model:
     if path.name.endswith(".py"):
         refuse_python(path)
     weights = weights_at(path)
     _add_tensors(weights, ledger)
-    prefix = ledger.facts["prefix"] = _prefix(weights, ledger)
+    prefix = ledger.remarks.facts["prefix"] = _prefix(weights, ledger)
     config_file = run_folder(weights) / CONFIG
     # --config may be a run's config too, and then stands in for this one.
-    recorded = read_run_config(config_file) if config_file.is_file() and SCALED not in settings.given else {}
+    recorded = read_run_config(config_file) if config_file.is_file() and SCALED not in request.given else {}
     recorded = _implied_by_tensors(ledger, prefix) | recorded
-    family = _family(settings, is_gated=recorded["feed_forward_proj"] != "relu")
+    family = _family(request, is_gated=recorded["feed_forward_proj"] != "relu")
     if prefix == T5_PREFIX:
         recorded[SCALED] = False
     recorded |= {"model_type": family.model_type, "architectures": [next(iter(family.classes))]}
-    config = _with_scale_spelt_out(settings, family).resolve(recorded, ledger, _guesses(recorded))
+    config = _with_scale_spelt_out(request, family).resolve(recorded, ledger.remarks, _guesses(recorded))
 
     scaled = setting(config, SCALED, bool)
     if "lm_head" not in family.structure(config).parts:
@@ -59,13 +59,13 @@ def _add_tensors(weights: Location, ledger: Ledger) -> None:
         saved = read_torch_file(weights)
         ledger.thorough_checks += saved.checksums()
         ledger.add(flatten(saved.content, weights))
-        ledger.facts["container"] = "torch file"
+        ledger.remarks.facts["container"] = "torch file"
     else:
         ledger.add(read_oneflow(weights))
-        ledger.facts["container"] = container_kind(weights)
+        ledger.remarks.facts["container"] = container_kind(weights)
     if weights.name == WEIGHTS:
-        ledger.facts["checkpoint"] = weights.parent.name
-        ledger.dropped |= {
+        ledger.remarks.facts["checkpoint"] = weights.parent.name
+        ledger.remarks.dropped |= {
             name: "training state" for name in weights.parent.names() if name in _TRAINING_STATE
         }
 
@@ -105,15 +105,15 @@ def _implied_by_tensors(ledger: Ledger, prefix: str) -> dict[str, Any]:
     }
 
 
-def _family(settings: Settings, is_gated: bool) -> Family:
+def _family(request: Request, is_gated: bool) -> Family:
     """LiBai's `mt5` is also Hugging Face's gated T5, such as Flan-T5, which only the settings can tell."""
-    stated = {**settings.given, **settings.overrides}.get("model_type")
+    stated = {**request.given, **request.overrides}.get("model_type")
     if stated not in (None, "t5", "mt5"):
         raise ReloomError(f"A LiBai checkpoint is of the model type t5 or mt5, not {stated}.")
-    return T5 if (settings.stated("model_type") or ("mt5" if is_gated else "t5")) == "t5" else MT5
+    return T5 if (request.stated("model_type") or ("mt5" if is_gated else "t5")) == "t5" else MT5
 
 
-def _with_scale_spelt_out(settings: Settings, family: Family) -> Settings:
+def _with_scale_spelt_out(request: Request, family: Family) -> Request:
     """`tie_word_embeddings` stands for the scale, in LiBai and in a T5 config, but not in an mT5 config."""
 
     def spelt_out(config: Any) -> Any:
@@ -121,8 +121,8 @@ def _with_scale_spelt_out(settings: Settings, family: Family) -> Settings:
             {SCALED: config["tie_word_embeddings"], **config} if "tie_word_embeddings" in config else config
         )
 
-    given = spelt_out(settings.given) if family is T5 else settings.given
-    return replace(settings, given=given, overrides=spelt_out(settings.overrides))
+    given = spelt_out(request.given) if family is T5 else request.given
+    return replace(request, given=given, overrides=spelt_out(request.overrides))
 
 
 def _guesses(recorded: dict[str, Any]) -> dict[str, Guess]:
@@ -142,7 +142,7 @@ def _with_scale_in_head(model: Model, ledger: Ledger) -> Model:
     structure = model.described("libai")
     role = WORDS if structure.tied else OUTPUT
     head = affine(model.weights[role], model.origins[role][0], scale=structure["hidden_size"] ** -0.5)
-    ledger.changes.append(
+    ledger.remarks.change(
         f"LiBai's logit scale, {structure['hidden_size']} ** -0.5, is multiplied into the LM head"
     )
     return replace(

@@ -10,8 +10,8 @@ from reloom.layouts.libai.config import RELATIVE_DISTANCE, WRITTEN_CLASS, run_co
 from reloom.layouts.libai.folders import CONFIG, TRACKER, WEIGHTS
 from reloom.layouts.libai.names import MT5_PREFIX, schema
 from reloom.model.differences import describe_losses, differences
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, WORDS
 from reloom.model.structure import Structure
 from reloom.tensor.computed import cast
@@ -29,7 +29,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     packed = pack(model, names, "libai")
     if structure["gated"] and structure.tied:
         packed[names.spellings(OUTPUT)[0]] = (model.weights[WORDS], (WORDS,))
-        remarks.warnings.append(
+        remarks.note(
             "LiBai's mt5 cannot tie its LM head, so it gets a copy of the embedding; training will part them."
         )
     remarks.facts |= {"class": WRITTEN_CLASS, "prefix": MT5_PREFIX, "checkpoint": _CHECKPOINT}
@@ -63,7 +63,5 @@ def _without_bfloat16(model: Model, remarks: Remarks) -> Model:
         if tensor.dtype == BFLOAT16
     }
     if widened:
-        remarks.changes.append(
-            f"{len(widened):,} tensors widened to float32, since OneFlow loads no bfloat16"
-        )
+        remarks.change(f"{len(widened):,} tensors widened to float32, since OneFlow loads no bfloat16")
     return replace(model, weights={**model.weights, **widened})

@@ -25,6 +25,7 @@ MEGATRON = Layout(
     files=[folders.TRACKER],
     saves=folders.saves,
     companion_folders=folders.tokenizer_folders,
+    borrows_tower=True,
 )
 
 MEGATRON_LEGACY = Layout(
@@ -40,4 +41,5 @@ MEGATRON_LEGACY = Layout(
     files=[folders.TRACKER],
     saves=folders.saves,
     companion_folders=folders.tokenizer_folders,
+    borrows_tower=True,
 )

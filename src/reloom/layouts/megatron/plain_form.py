@@ -37,7 +37,7 @@ _NEW_IN_0_21 = "rmsnorm_weight_decay_mult"
 _MOST_STACKED = 1 << 14
 
 
-def in_plain_form(args: Config, ledger: Ledger) -> Config:
+def in_plain_form(args: Config, ledger: Ledger, optimizer: bool = False) -> Config:
     """Renames the ledger's tensors, and returns the args that go with the new names."""
     if wrapped := [name for name in ledger.tensors if name.startswith(LANGUAGE_MODEL)]:
         for name in wrapped:
@@ -48,7 +48,7 @@ def in_plain_form(args: Config, ledger: Ledger) -> Config:
     if (second := f"{INNER_HEAD}.weight") in ledger and OUTPUT_LAYER in ledger:
         ledger.drop_duplicate(second, OUTPUT_LAYER, ledger.tensors[OUTPUT_LAYER])
     _join_attention_names(args, ledger)
-    if _NEW_IN_0_21 in args and not ledger.optimizer:
+    if _NEW_IN_0_21 in args and not optimizer:
         args = {**args, **dict.fromkeys(_INTERLEAVING)}
     pattern = pattern_in(args)
     pairs = _PAIRS.fullmatch(pattern)

@@ -9,7 +9,7 @@ from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.placing import take_tensors, with_stored_parts
 from reloom.families.plugins import all_families, family_named
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.families.vocabulary import held_to_tokens
 from reloom.layouts.megatron.placement.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
 from reloom.layouts.megatron.placement.parameters import Placement
@@ -60,25 +60,27 @@ def drop_training_state(saved: dict[Any, Any], ledger: Ledger) -> None:
             ledger.drop(str(key), "training state, not read")
 
 
-def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | None = None) -> Model:
+def model_from(args: Config, request: Request, ledger: Ledger, ranks: Ranks | None = None) -> Model:
     """`ranks` are those whose shards lie end to end in the ledger's tensors; None for torch_dist."""
-    args = in_plain_form(args, ledger)
+    args = in_plain_form(args, ledger, request.optimizer)
     if WORD_EMBEDDINGS not in ledger or len(ledger.tensors[WORD_EMBEDDINGS].shape) != 2:
         raise ReloomError(f"The checkpoint has no {WORD_EMBEDDINGS} matrix, so it is neither GPT nor BERT.")
     if not describes_model(args):
         args = {}
-    structure, family, config = _described(args, settings, ledger) if args else given_model(settings, ledger)
-    if family.text and settings.base:  # the run's args may know nothing of a tower
+    structure, family, config = _described(args, request, ledger) if args else given_model(request, ledger)
+    if family.text and request.base:  # the run's args may know nothing of a tower
         stated = family.structure(config).settings
         structure = structure.changed(**{name: stated[name] for name in stated if name.startswith("vision")})
-    tower = _lent_tower(family, structure, settings.base, ledger)
+    tower = _lent_tower(family, structure, request.base, ledger)
     rows = ledger.tensors[WORD_EMBEDDINGS].shape[0]
-    size = held_to_the_run(structure["vocab_size"], args, rows, settings, ledger)
-    size = held_to_tokens(size, ledger.tensors[WORD_EMBEDDINGS], config, settings, ledger)
+    size = held_to_the_run(structure["vocab_size"], args, rows, request, ledger)
+    size = held_to_tokens(size, ledger.tensors[WORD_EMBEDDINGS], config, request, ledger.remarks)
     head = take_value_head(ledger, structure, ranks.tp if ranks else 1)
     if structure.tied and OUTPUT_LAYER in ledger:
         ledger.drop_duplicate(OUTPUT_LAYER, WORD_EMBEDDINGS, ledger.tensors[WORD_EMBEDDINGS])
-    is_headless = head or (not structure.tied and ledger.dropped.get(OUTPUT_LAYER, "").startswith("--drop"))
+    is_headless = head or (
+        not structure.tied and ledger.remarks.dropped.get(OUTPUT_LAYER, "").startswith("--drop")
+    )
     structure = structure.changed(vocab_size=size, parts=frozenset([] if is_headless else ["lm_head"]))
     structure = with_stored_parts(structure, ledger, schema(structure, is_plain=True))
     structure = _with_stored_prediction_layers(structure, args, ledger)
@@ -92,17 +94,17 @@ def model_from(args: Config, settings: Settings, ledger: Ledger, ranks: Ranks | 
     model = replace(
         model, weights={**model.weights, **tower.weights}, origins={**model.origins, **tower.origins}
     )
-    model = with_token_types(model, ledger)
+    model = with_token_types(model, ledger.remarks)
     model = with_value_head(model, head, ledger) if head else model
     if has_centred_norms(args) if args else family.centred:
         model = replace(model, centred=norm_scales(model))
     if family.centred and not args:
-        ledger.warnings.append(
+        ledger.remarks.note(
             f"The run does not record its norms' form. As in {family.model_type}, it is zero-centred."
         )
-    ledger.warnings += caveats(structure)
+    ledger.remarks.notes += caveats(structure)
     if _drops_tokens(args):
-        ledger.warnings.append(
+        ledger.remarks.note(
             "The run's experts had a capacity, and dropped tokens past it. The output has none."
         )
     return _in_family(model, family, config)
@@ -153,36 +155,36 @@ def _drops_tokens(args: Config) -> bool:
     return any(isinstance(capacity, int | float) and capacity > 0 for capacity in capacities)
 
 
-def given_model(settings: Settings, ledger: Ledger) -> tuple[Structure, Family, Config]:
+def given_model(request: Request, ledger: Ledger) -> tuple[Structure, Family, Config]:
     """What the user's settings describe, for a run that has no `args`."""
-    family = family_named(settings.stated("model_type"))
+    family = family_named(request.stated("model_type"))
     if family is None:
         raise ReloomError(
             "Neither args nor a run_config.yaml describe the model. Name its Hugging Face config with --config."
         )
-    config = settings.resolve({}, ledger)
+    config = request.resolve({}, ledger.remarks)
     return family.structure(config), family, config
 
 
-def _described(args: Config, settings: Settings, ledger: Ledger) -> tuple[Structure, Family, Config]:
+def _described(args: Config, request: Request, ledger: Ledger) -> tuple[Structure, Family, Config]:
     is_bert = "kind" not in provider_of(args).fixed and any(
         name.startswith("encoder.") for name in ledger.tensors
     )
-    size = recorded_size(args, ledger.tensors[WORD_EMBEDDINGS].shape[0], settings, ledger)
-    ledger.warnings += unknown_settings(plain_args(args))
+    size = recorded_size(args, ledger.tensors[WORD_EMBEDDINGS].shape[0], request, ledger)
+    ledger.remarks.notes += unknown_settings(plain_args(args))
     structure = structure_of(args, "encoder" if is_bert else "decoder", size)
     if is_bert:
         types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
         structure = structure.changed(token_types=types.size // structure["hidden_size"] if types else 2)
-    family = _nearest_family(structure, settings)
+    family = _nearest_family(structure, request)
     # The user's settings are in a family's keys, so they act on `structure` through what they change there.
     recorded = family.config(structure)
     more = training_keys(args, family.model_type, structure.has(Experts)) | hugging_face_keys(
-        plain_args(args), settings
+        plain_args(args), request
     )
     whole = recorded | more if family.text is None else recorded | {TEXT_CONFIG: recorded[TEXT_CONFIG] | more}
-    config = settings.resolve(whole, ledger)
-    if not is_bert and not (settings.given or settings.saved):
+    config = request.resolve(whole, ledger.remarks)
+    if not is_bert and not (request.given or request.saved):
         # Absent ids would become those of the family's own tokenizer, which this run need not have used.
         config = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | config
     before, after = family.structure(recorded).settings, family.structure(config).settings
@@ -193,8 +195,8 @@ def _described(args: Config, settings: Settings, ledger: Ledger) -> tuple[Struct
     )
 
 
-def _nearest_family(structure: Structure, settings: Settings) -> Family:
-    if asked := replace(settings, saved={}).stated("model_type"):
+def _nearest_family(structure: Structure, request: Request) -> Family:
+    if asked := replace(request, saved={}).stated("model_type"):
         if not (family := family_named(asked)):
             raise ReloomError(f"reloom has no table for the model type {asked}.")
         return family
@@ -204,10 +206,10 @@ def _nearest_family(structure: Structure, settings: Settings) -> Family:
         return (
             "the architecture" in losses,
             len(losses),
-            family.model_type != settings.saved.get("model_type"),
+            family.model_type != request.saved.get("model_type"),
         )
 
-    saved = str(settings.saved.get("model_type", "llama"))
+    saved = str(request.saved.get("model_type", "llama"))
     if saved in FAMILIES:  # stops at the first that fits, as trying all takes a tenth of a second
         for family in (FAMILIES[saved], *FAMILIES.values()):
             if not family.losses(structure):
@@ -223,14 +225,16 @@ def _with_stored_prediction_layers(structure: Structure, args: Config, ledger: L
 
     stored = next(depth for depth in count() if mark(depth) not in ledger)
     depths = setting(args, "mtp_num_layers", int, 0)
-    kept = sum(mark(depth) not in ledger.dropped for depth in range(distinct_predictions(args, depths)))
+    kept = sum(
+        mark(depth) not in ledger.remarks.dropped for depth in range(distinct_predictions(args, depths))
+    )
     if kept and distinct_predictions(args, depths) < depths:
-        ledger.warnings.append(
+        ledger.remarks.note(
             f"The run used its one prediction layer at {depths} depths. The output has that layer, and to train it so "
             f"again, Megatron needs mtp_num_layers={depths} and {REPEATED}."
         )
-    if structure["prediction_layers"] > max(stored, kept) and mark(stored) not in ledger.dropped:
-        ledger.warnings.append(
+    if structure["prediction_layers"] > max(stored, kept) and mark(stored) not in ledger.remarks.dropped:
+        ledger.remarks.note(
             f"The config has {structure['prediction_layers']} prediction layers (num_nextn_predict_layers), "
             f"but the run has {stored}, and so has the output."
         )

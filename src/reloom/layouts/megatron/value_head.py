@@ -24,7 +24,7 @@ def take_value_head(ledger: Ledger, structure: Structure, shards: int) -> Tensor
 
 
 def with_value_head(model: Model, head: Tensor, ledger: Ledger) -> Model:
-    ledger.warnings.append(
+    ledger.remarks.note(
         f"{OUTPUT_LAYER} has the shape {list(head.shape)}, so the model becomes a sequence classifier, whose `score` "
         "gives the value of the last token."
     )

@@ -20,10 +20,10 @@ from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.mamba2 import Mamba2
 from reloom.model.differences import describe_losses, differences
 from reloom.model.family import TEXT_CONFIG
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales
 from reloom.model.packing import Binding
+from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, TOKEN_TYPES, VOCABULARY_ROLES, WORDS, part_of
 from reloom.model.structure import Structure
 from reloom.model.vision_settings import section
@@ -137,7 +137,7 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
     if model.centred or PROVIDER in args:  # some providers centre by default
         args[CENTRED] = bool(model.centred)
 
-    remarks.warnings += caveats(structure) + (
+    remarks.notes += caveats(structure) + (
         [] if consumer.has_run_config else writing_caveats(structure, impl == "local")
     )
     sizes = {
@@ -170,13 +170,13 @@ def _only_for_bridge(
         given = "--impl local" if options.impl == "local" else "--for megatron-lm"
         raise ReloomError(f"{who}, from Transformer Engine's layers. Leave out {given}.")
     if ckpt_format == "torch_dist":
-        remarks.warnings += [] if options.for_ == "bridge" else [f"{who}, and the output has its names."]
+        remarks.notes += [] if options.for_ == "bridge" else [f"{who}, and the output has its names."]
         return "bridge"
     if structure["qk_norm_across_heads"] and (options.tp or 1) > 1:
         raise ReloomError(
             "Per-rank files do not tell a norm across heads that is cut by --tp. Use --to megatron."
         )
-    remarks.warnings.append(
+    remarks.note(
         f"{who}, but loads only torch_dist, which --to megatron writes. These files are for its load_state_dict."
     )
     return "megatron-lm"
@@ -191,7 +191,7 @@ def _require_value_head(model: Model, consumer: Consumer, remarks: Remarks) -> N
             f"Megatron-LM has no place for {head}. To keep that head, use --to megatron with {able}. "
             "To leave it out, name it with --drop."
         )
-    remarks.warnings.append(
+    remarks.note(
         f"{head} becomes the output_layer. Build the model with {consumer.value_head.format(structure['labels'])}, "
         "or its rows will be taken for those of an LM head."
     )
@@ -221,16 +221,14 @@ def _local_args(structure: Structure) -> dict[str, Any]:
 def _with_megatron_heads(model: Model, remarks: Remarks) -> Model:
     structure = model.described("megatron")
     if structure.kind == "decoder" and structure.tied and not structure.parts:
-        remarks.warnings.append("The source has no LM head. Megatron's GPT has one, tied to the embedding.")
+        remarks.note("The source has no LM head. Megatron's GPT has one, tied to the embedding.")
         return replace(model, structure=structure.changed(parts=frozenset(["lm_head"])))
     if structure.kind == "encoder-decoder" and structure.tied and structure.parts and not model.training:
         weights, origins = (
             {**model.weights, OUTPUT: model.weights[WORDS]},
             {**model.origins, OUTPUT: model.origins[WORDS]},
         )
-        remarks.warnings.append(
-            "The tied LM head is written as a copy, since Megatron's T5 gives a tied one a bias."
-        )
+        remarks.note("The tied LM head is written as a copy, since Megatron's T5 gives a tied one a bias.")
         return replace(model, structure=structure.changed(tied=False), weights=weights, origins=origins)
     if structure.kind == "decoder" and structure.parts == {"sequence_head"}:  # a tied one would not be loaded
         return replace(model, structure=structure.changed(tied=False))

@@ -16,7 +16,9 @@ from reloom.tensor.lazy import Tensor
 def with_hf_state(
     model: Model, stored: Mapping[str, Tensor], state: Training, config: Config, ledger: Ledger
 ) -> Model:
-    return with_state(model, stored, state, lambda twin: read_hf_names(twin, config), ledger)
+    return with_state(
+        model, stored, state, lambda twin: read_hf_names(twin, config, not model.structure), ledger
+    )
 
 
 def with_state(
@@ -28,7 +30,9 @@ def with_state(
 ) -> Model:
     """`state` is keyed as `stored` is, from which `read` made `model`."""
     require_values_as_stored(ledger)
-    if strays := [name for name in state.members if name not in stored and name not in ledger.dropped]:
+    if strays := [
+        name for name in state.members if name not in stored and name not in ledger.remarks.dropped
+    ]:
         raise ReloomError(f"The optimizer has state for {some(strays)}, which the model lacks.")
     moments = {kind: as_roles(model, stored, values, read) for kind, values in state.moments.items()}
     group_of = {name: number for number, group in enumerate(state.groups) for name in group.members}
@@ -38,13 +42,15 @@ def with_state(
     groups = tuple(replace(g, members=tuple(roles)) for g, roles in zip(state.groups, members, strict=True))
     training = replace(state, moments=moments, groups=groups)
     if model.structure and (idle := [r for r in trained_roles(model) if r not in training.members]):
-        ledger.warnings.append(f"The optimizer has no state for {some(idle)}, which the run did not train.")
+        ledger.remarks.note(f"The optimizer has no state for {some(idle)}, which the run did not train.")
     return replace(model, training=training)
 
 
 def require_values_as_stored(ledger: Ledger) -> None:
-    if ledger.changes:
-        raise ReloomError(f"The moments cannot follow what reading does to the weights: {ledger.changes[0]}.")
+    if ledger.remarks.changes:
+        raise ReloomError(
+            f"The moments cannot follow what reading does to the weights: {ledger.remarks.changes[0].text}."
+        )
 
 
 def as_roles(
@@ -58,7 +64,7 @@ def as_roles(
                 f"{name} has the shape {list(stored[name].shape)}, but the optimizer's state for it has "
                 f"{list(values[name].shape)}."
             )
-    twin = Ledger(by_name=model.structure is None)
+    twin = Ledger()
     twin.add({name: values.get(name, tensor) for name, tensor in stored.items() if name in used})
     found = read(twin).weights
     if odd := found.keys() ^ model.weights.keys():

@@ -5,8 +5,8 @@ from dataclasses import replace
 from reloom.errors import ReloomError
 from reloom.families.hf_names import hf_named
 from reloom.families.placing import Packed
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
 from reloom.model.training import Training
 

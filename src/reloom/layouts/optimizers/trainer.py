@@ -11,8 +11,9 @@ from reloom.families.live_names import unwrapped
 from reloom.layouts.optimizers import adam, live
 from reloom.layouts.optimizers.attaching import with_hf_state
 from reloom.layouts.optimizers.order import trainer_groups
-from reloom.model.ledger import Ledger, Remarks
+from reloom.model.ledger import Ledger
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.training import Training
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
@@ -75,7 +76,7 @@ def with_position(training: Training, folder: Location) -> Training:
 def trainer_files(model: Model, remarks: Remarks) -> tuple[Model, list[OutputFile]]:
     """With the model as it reads back."""
     assert model.training
-    remarks.warnings += adam.about_the_schedule(model.training, "Trainer")
+    remarks.notes += adam.about_the_schedule(model.training, "Trainer")
     groups, roles = _groups(model), live.parameters(model)
     model = live.within_transformers(model, remarks)
     assert model.training

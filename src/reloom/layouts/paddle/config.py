@@ -7,7 +7,7 @@ from reloom.errors import ReloomError
 from reloom.layouts.paddle.folders import VERSION_KEY
 from reloom.model.config import Config, setting
 from reloom.model.family import declared_classes
-from reloom.model.ledger import Remarks
+from reloom.model.remarks import Remarks
 
 _SECOND_SPELLINGS = {
     "num_classes": "num_labels",
@@ -70,9 +70,7 @@ def in_hf_keys(config: Config, model_type: str, remarks: Remarks) -> dict[str, A
         if value is not None:
             result[key] = value
             if config.get(key, value) != value:
-                remarks.warnings.append(
-                    f"PaddleNLP ignores the config's {key} and uses {value}; so does reloom."
-                )
+                remarks.note(f"PaddleNLP ignores the config's {key} and uses {value}; so does reloom.")
     return result | _rope(config, remarks) if model_type == "llama" else result
 
 
@@ -81,7 +79,7 @@ def _rope(config: Config, remarks: Remarks) -> dict[str, Any]:
         case {"rope_type": "llama3"}:
             return {}
         case ignored if ignored:
-            remarks.warnings.append("PaddleNLP ignores a rope_scaling that is not llama3's; so does reloom.")
+            remarks.note("PaddleNLP ignores a rope_scaling that is not llama3's; so does reloom.")
     kind = setting(config, "rope_scaling_type", str, "")
     if not kind:
         return {"rope_scaling": None}

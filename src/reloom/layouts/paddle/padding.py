@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.roles import WORDS
 from reloom.tensor.lazy import Zeros, concat
 
@@ -17,11 +17,11 @@ def with_zero_padding(model: Model, token: object, remarks: Remarks) -> Model:
     if not any(block.any() for block in row.blocks()):
         return model
     if structure.tied and "lm_head" in structure.parts:
-        remarks.warnings.append(
+        remarks.note(
             f"PaddleNLP's ERNIE embeds the padding token, {token}, as zeros, and other frameworks as its row, "
             "which the tied LM head needs. Outputs agree only at other tokens, and with padding masked."
         )
         return model
-    remarks.changes.append(f"the padding token's row, {token}, is zeroed, as PaddleNLP's ERNIE embeds it")
+    remarks.change(f"the padding token's row, {token}, is zeroed, as PaddleNLP's ERNIE embeds it")
     zeroed = concat([before, Zeros(row.shape, row.dtype), after])
     return replace(model, weights={**model.weights, WORDS: zeroed})

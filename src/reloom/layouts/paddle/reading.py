@@ -11,7 +11,7 @@ from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
 from reloom.families import FAMILIES
 from reloom.families.placing import read_model, stored_name
-from reloom.families.request import Guess, Settings
+from reloom.families.request import Guess, Request
 from reloom.layouts.paddle.config import flattened, in_hf_keys, is_own, require_neutral, without_own_keys
 from reloom.layouts.paddle.folders import config_file, weights_at, weights_in
 from reloom.layouts.paddle.names import CLASSES, FUSED_MLP, FUSED_QKV, encoder_schema, llama_schema
@@ -47,14 +47,14 @@ _UNRECORDED: dict[str, dict[str, Any]] = {
 }
 
 
-def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
+def read(path: Location, request: Request, ledger: Ledger) -> Model:
     weights = weights_at(path)
     _add_tensors(weights, ledger)
     file = config_file(weights.parent)
     stored = flattened(read_json(file)) if file else {}
     # A config is complete in itself: a key that its owner removed must not come back from reloom.json.
-    settings = replace(settings, given=flattened(settings.given), saved={} if stored else settings.saved)
-    stated = {**settings.saved, **stored, **settings.given, **settings.overrides}
+    request = replace(request, given=flattened(request.given), saved={} if stored else request.saved)
+    stated = {**request.saved, **stored, **request.given, **request.overrides}
     naming = next(filter(None, map(_FIRST_NORM.fullmatch, ledger.tensors)), None)
     model_type = _model_type(weights, stated, naming)
     if naming is None or (model_type == "llama") != bool(naming["llama"]):
@@ -63,8 +63,8 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
         )
     schema = _schema(naming, stated, ledger)
 
-    if is_own(settings.given):
-        settings = replace(settings, given=in_hf_keys(settings.given, model_type, ledger))
+    if is_own(request.given):
+        request = replace(request, given=in_hf_keys(request.given, model_type, ledger.remarks))
     recorded = _implied_by_tensors(ledger, schema, naming["base"]) | stored | {"model_type": model_type}
     guesses = {
         key: Guess(value, f"No config records {key}.") for key, value in _UNRECORDED[model_type].items()
@@ -73,8 +73,8 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
         recorded |= {
             key: stated[key] for key in ("rope_scaling_type", "rope_scaling_factor") if key in stated
         }
-        recorded = in_hf_keys(recorded, model_type, ledger)
-    config = settings.resolve(recorded, ledger, {} if stored or settings.given else guesses)
+        recorded = in_hf_keys(recorded, model_type, ledger.remarks)
+    config = request.resolve(recorded, ledger.remarks, {} if stored or request.given else guesses)
     require_neutral(config, model_type)
     if model_type == "llama":
         return _read_llama(ledger, schema, config)
@@ -85,10 +85,10 @@ def _add_tensors(weights: Location, ledger: Ledger) -> None:
     read_file = partial(_read_file, ledger=ledger)
     ledger.add(read_shards(weights, read_file) if weights.name.endswith(".json") else read_file(weights))
     ledger.drop_matching("optimizer.*", "training state")
-    ledger.facts["weights"] = weights.name
+    ledger.remarks.facts["weights"] = weights.name
     if others := [name for name in weights_in(weights.parent) if name != weights.name]:
-        ledger.facts["not read"] = others
-    ledger.dropped |= dict.fromkeys(
+        ledger.remarks.facts["not read"] = others
+    ledger.remarks.dropped |= dict.fromkeys(
         filter(_TRAINING_FILE.fullmatch, weights.parent.names()), "training state"
     )
 
@@ -129,7 +129,7 @@ def _schema(naming: re.Match[str], stated: Config, ledger: Ledger) -> Schema:
         return llama_schema(base, heads, *fused)
     name = next(iter(declared_classes(stated)), "")
     if f"{heads}classifier.weight" in ledger and not name.endswith(("Classification", "QuestionAnswering")):
-        ledger.warnings.append(
+        ledger.remarks.note(
             "No config says whether the classifier is for sequences, tokens or answers. It is taken for "
             "sequences if there is a pooler; --set 'architectures=[\"CLASS\"]' settles it."
         )
@@ -167,10 +167,10 @@ def _read_encoder(ledger: Ledger, schema: Schema, config: dict[str, Any], model_
         config["type_vocab_size"] = 2
         zeros = Zeros((2, *ledger.tensors[words].shape[1:]), ledger.tensors[words].dtype)
         ledger.replace([], {schema.spellings(TOKEN_TYPES)[0]: zeros})
-        ledger.changes.append("a token type embedding of zeros is added, since other frameworks need one")
+        ledger.remarks.change("a token type embedding of zeros is added, since other frameworks need one")
     model = read_model(ledger, schema, family, without_own_keys(config))
     if model_type == "ernie":
-        return with_zero_padding(model, config.get("pad_token_id", 0), ledger)
+        return with_zero_padding(model, config.get("pad_token_id", 0), ledger.remarks)
     parts = model.described("paddle").parts
     if "pooler" in parts and setting(config, "pool_act", str, "tanh") != "tanh":
         raise ReloomError(

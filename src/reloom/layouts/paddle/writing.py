@@ -16,8 +16,8 @@ from reloom.layouts.paddle.padding import with_zero_padding
 from reloom.layouts.plain_bert import as_plain_bert
 from reloom.layouts.shards import shard_files
 from reloom.model.differences import describe_losses, differences
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
 from reloom.model.structure import Structure
 from reloom.tensor.output import OutputFile
@@ -39,9 +39,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     if dtype := model.dtype:
         config["dtype"] = dtype.name
     if config.get("rope_scaling"):
-        remarks.warnings.append(
-            "llama3 rope scaling needs PaddleNLP 3. PaddleNLP 2 ignores it without a word."
-        )
+        remarks.note("llama3 rope scaling needs PaddleNLP 3. PaddleNLP 2 ignores it without a word.")
     if model_type == "ernie":
         model = with_zero_padding(model, config["pad_token_id"], remarks)
     remarks.facts["class"] = name
@@ -73,7 +71,7 @@ def _with_own_head(model: Model, remarks: Remarks) -> Model:
     untied = replace(model, structure=structure.changed(tied=False))
     if not structure.tied or "lm_head" not in structure.parts:
         return untied
-    remarks.warnings.append(
+    remarks.note(
         "PaddleNLP 2 cannot tie a Llama's LM head, so it gets a copy of the embedding; training will part them."
     )
     return replace(
@@ -87,7 +85,7 @@ def _with_exact_gelu(model: Model, remarks: Remarks) -> Model:
     structure = model.described("paddle")
     if structure["activation"] != "gelu_new":
         return model
-    remarks.warnings.append(
+    remarks.note(
         "The model uses GELU's tanh form, and PaddleNLP has only the exact one. Outputs will differ slightly."
     )
     return replace(model, structure=structure.changed(activation="gelu"))
@@ -115,7 +113,7 @@ def _class_name(model: Model, model_type: str, remarks: Remarks) -> str:
         )
     name = min(fitting, key=lambda name: len(classes[name]))
     for part in sorted(classes[name] - parts):
-        remarks.warnings.append(f"{name} has a {part}, which the source lacks; PaddleNLP will initialise it.")
+        remarks.note(f"{name} has a {part}, which the source lacks; PaddleNLP will initialise it.")
     return name
 
 

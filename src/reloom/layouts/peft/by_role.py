@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.layouts.peft.config import AdapterConfig
 from reloom.layouts.peft.factors import Factors, alpha_for, fused
-from reloom.layouts.peft.merging import PARAMETERS, factors_by_name, schema_for
-from reloom.layouts.peft.reading import Adapter, Update
+from reloom.layouts.peft.targets import PARAMETERS, factors_by_name, schema_for
 from reloom.model.family import Family
+from reloom.model.lora import AdapterConfig, Lora, Update
 from reloom.model.model import Model
 from reloom.model.packing import Binding
 from reloom.model.structure import Structure
@@ -26,7 +25,7 @@ def tabled(base: Model) -> tuple[Structure, Family]:
     return base.structure, base.family
 
 
-def factors_by_role(adapter: Adapter, base: Model) -> dict[str, Factors]:
+def factors_by_role(adapter: Lora, base: Model) -> dict[str, Factors]:
     structure, family = tabled(base)
     schema = schema_for(adapter, family)
     bindings = {binding.name: binding for binding in schema.bind(structure, "hf")}
@@ -45,7 +44,7 @@ def adapter_of(
     whole: Mapping[str, tuple[str, Tensor]],
     base: Model,
     keys: Mapping[str, Any],
-) -> Adapter:
+) -> Lora:
     """For the model as transformers holds it in memory. `whole` has the stored name and the tensor, by role."""
     structure, family = tabled(base)
     modules: dict[str, Factors] = {}
@@ -81,7 +80,7 @@ def adapter_of(
         "fan_in_fan_out": has_conv1d,
         "peft_version": _FORM,
     }
-    return Adapter(AdapterConfig.stating(**keys, **stated, **_patterns(sizes)), updates, replaced)
+    return Lora(AdapterConfig.stating(**keys, **stated, **_patterns(sizes)), updates, replaced)
 
 
 def _unswapped(binding: Binding) -> Binding:

@@ -2,22 +2,34 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
+from reloom.families.hf_names import read_hf_names
 from reloom.families.live_names import unwrapped
-from reloom.layouts.peft.config import AdapterConfig
-from reloom.layouts.peft.reading import ADAPTER_CONFIG, PREFIX, Adapter, Update, sorted_tensors, whole_adapter
+from reloom.families.name_checks import adapter_names
+from reloom.families.plugins import family_named
+from reloom.families.request import Request
+from reloom.layouts.base import Adapter
+from reloom.layouts.nearby_config import config_near
+from reloom.layouts.peft.reading import (
+    ADAPTER_CONFIG,
+    ADAPTER_KEYS,
+    PREFIX,
+    as_source,
+    sorted_tensors,
+    whole_adapter,
+)
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
+from reloom.model.lora import AdapterConfig, Lora, Update
+from reloom.model.model import Model
 from reloom.storage.location import Location
 from reloom.tensor.dtypes import FLOATS
 from reloom.tensor.lazy import Tensor
-
-# What the tensors cannot tell, so that `--set` may.
-ADAPTER_KEYS = ("lora_alpha", "alpha_pattern", "use_rslora", "bias", "task_type")
 
 _VERL_RECORD = "lora_train_meta.json"
 _OWN = re.compile(
@@ -34,7 +46,42 @@ _FROZEN_IN_A_LAYER = re.compile(r".*\.[0-9]+\..*\.base_layer\.(?!bias$).*")
 Frozen = dict[str, tuple[str, Tensor]]  # the base's name, to the stored name and the tensor
 
 
-def adapter_in_save(folders: Sequence[Location], overrides: Config, ledger: Ledger) -> tuple[Adapter, Frozen]:
+def saved_adapter(request: Request, ledger: Ledger) -> Adapter | None:
+    """Gives None, and leaves the ledger alone, where its tensors are a whole model's."""
+    if request.by_name or not (marked := adapter_names(ledger.tensors)):
+        return None
+    # A few published models have such names of their own, but never under peft's prefix.
+    if PREFIX not in marked[0] and not family_named(
+        config_near(request.folders, request, Ledger()).get("model_type")
+    ):
+        return None
+    own = {key: value for key, value in request.overrides.items() if key in ADAPTER_KEYS}
+    lora, frozen = adapter_in_save(request.folders, own, ledger)
+    if frozen and request.unmerged:
+        _leave_base(frozen, ledger, "the base that the adapter was trained on")
+        ledger.remarks.note(
+            "Only the adapter is written. If the run trained or resized any other tensor, merge it instead."
+        )
+    elif frozen:
+        return with_saved_base(
+            lora, frozen, lambda request: config_near(request.folders, request, ledger), ledger
+        )
+    return as_source(lora)
+
+
+def with_saved_base(
+    lora: Lora, frozen: Frozen, config_for: Callable[[Request], Config], ledger: Ledger
+) -> Adapter:
+    def read_base(request: Request) -> Model:
+        for name, (stored, tensor) in frozen.items():
+            ledger.tensors[stored] = tensor
+            ledger.replace([stored], {name: tensor})
+        return read_hf_names(ledger, config_for(request))
+
+    return replace(as_source(lora), saved_base=read_base)
+
+
+def adapter_in_save(folders: Sequence[Location], overrides: Config, ledger: Ledger) -> tuple[Lora, Frozen]:
     """Empties the ledger. The base's tensors are returned if the save has them all, and in floating point."""
     names = _plain_names(ledger)
     own = {stored: name for stored, name in names.items() if _OWN.search(name)}
@@ -64,13 +111,13 @@ def adapter_in_save(folders: Sequence[Location], overrides: Config, ledger: Ledg
         recorded = _inferred(updates, saved, folders[0], recorded)
     adapter = whole_adapter(AdapterConfig.checked(recorded, folders[0]), updates, whole)
     if any(name.endswith(".weight") and t.dtype not in FLOATS for name, (_, t) in frozen.items()):
-        leave_base(frozen, ledger, "the quantised base that the adapter was trained on")
+        _leave_base(frozen, ledger, "the quantised base that the adapter was trained on")
         return adapter, {}
     return adapter, frozen
 
 
-def leave_base(frozen: Frozen, ledger: Ledger, reason: str) -> None:
-    ledger.dropped |= {stored: reason for stored, _ in frozen.values()}
+def _leave_base(frozen: Frozen, ledger: Ledger, reason: str) -> None:
+    ledger.remarks.dropped |= {stored: reason for stored, _ in frozen.values()}
 
 
 def _plain_names(ledger: Ledger) -> dict[str, str]:

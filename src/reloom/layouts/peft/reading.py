@@ -2,22 +2,24 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
 from reloom.families.live_names import unwrapped
 from reloom.families.name_checks import require_values
-from reloom.layouts.hf.reading import read_weights_file
-from reloom.layouts.peft.config import AdapterConfig
-from reloom.model.config import Config
+from reloom.families.request import Request
+from reloom.layouts.base import Adapter
+from reloom.layouts.weight_files import read_weights_file
 from reloom.model.ledger import Ledger
+from reloom.model.lora import AdapterConfig, Lora, Update, Whole
 from reloom.storage.location import Location
 from reloom.tensor.dtypes import FLOATS
-from reloom.tensor.lazy import Tensor
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in peft's order of preference
+
+# What the tensors cannot tell, so that `--set` may.
+ADAPTER_KEYS = ("lora_alpha", "alpha_pattern", "use_rslora", "bias", "task_type")
 
 PREFIX = "base_model.model."
 _PART = re.compile(
@@ -25,26 +27,6 @@ _PART = re.compile(
     r"(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
 )
 _WRAPPERS = re.compile(r"\.(?:base_layer|modules_to_save(?:\.default)?)(?=\.)")
-
-Whole = dict[str, tuple[str, Tensor]]  # the model's name, to the stored name and what takes its place
-
-
-@dataclass
-class Update:
-    """The factors of one matrix, or of one stack of experts."""
-
-    module: str
-    depth: int  # of peft's wrappers, one for each adapted parameter of the module
-    parts: dict[str, Tensor] = field(default_factory=dict)  # A, B, B.bias, embedding_A, ..., magnitude_vector
-    names: dict[str, str] = field(default_factory=dict)  # of each part, as stored
-    origins: tuple[str, ...] = ()  # all stored names, where the parts were made from several
-
-
-@dataclass(frozen=True)
-class Adapter:
-    config: AdapterConfig
-    updates: list[Update]
-    whole: Whole
 
 
 def recognise(path: Location) -> Location | None:
@@ -58,15 +40,27 @@ def adapter_file(path: Location, folder: Location) -> Location | None:
     return next((folder / name for name in ADAPTER_FILES if name in folder.names()), None)
 
 
-def read_adapter(path: Location, folder: Location, overrides: Config, ledger: Ledger) -> Adapter:
-    config = AdapterConfig.checked({**read_json(folder / ADAPTER_CONFIG), **overrides}, folder)
+def has_values(folder: Location) -> bool:
+    tensors = read_weights_file(file, Ledger()) if (file := adapter_file(folder, folder)) else {}
+    return bool(tensors) and all(tensor.size for tensor in tensors.values())
+
+
+def read(path: Location, request: Request, ledger: Ledger) -> Adapter:
+    folder = recognise(path) or path.parent
+    own = {key: value for key, value in request.overrides.items() if key in ADAPTER_KEYS}
+    config = AdapterConfig.checked({**read_json(folder / ADAPTER_CONFIG), **own}, folder)
     if not (file := adapter_file(path, folder)):
         raise ReloomError(f"{folder} is a PEFT adapter that lacks its {ADAPTER_FILES[0]}.")
     ledger.add(read_weights_file(file, ledger))
-    return adapter_from(ledger, config)
+    return as_source(adapter_from(ledger, config))
 
 
-def adapter_from(ledger: Ledger, config: AdapterConfig) -> Adapter:
+def as_source(lora: Lora) -> Adapter:
+    name, revision = map(lora.config.keys.get, ("base_model_name_or_path", "revision"))
+    return Adapter(on=lambda base: lora, recorded_base=name, revision=revision, own_keys=ADAPTER_KEYS)
+
+
+def adapter_from(ledger: Ledger, config: AdapterConfig) -> Lora:
     names = {stored: unwrapped(stored, outermost=True).removeprefix(PREFIX) for stored in ledger.tensors}
     return whole_adapter(config, *sorted_tensors(names, ledger))
 
@@ -104,10 +98,10 @@ def sorted_tensors(names: Mapping[str, str], ledger: Ledger) -> tuple[list[Updat
     return list(updates.values()), whole
 
 
-def whole_adapter(config: AdapterConfig, updates: list[Update], whole: Whole) -> Adapter:
+def whole_adapter(config: AdapterConfig, updates: list[Update], whole: Whole) -> Lora:
     for update in updates:
         _require_whole(update, config)
-    return Adapter(config, updates, whole)
+    return Lora(config, updates, whole)
 
 
 def _require_whole(update: Update, config: AdapterConfig) -> None:

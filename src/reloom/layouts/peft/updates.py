@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from reloom.errors import ReloomError
-from reloom.layouts.peft.config import AdapterConfig
 from reloom.layouts.peft.factors import Factors
-from reloom.layouts.peft.reading import Update
+from reloom.model.lora import AdapterConfig, Update
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import Rounded, cast
 from reloom.tensor.dtypes import FLOAT32, FLOATS

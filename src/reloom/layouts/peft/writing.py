@@ -6,14 +6,15 @@ from reloom.containers.safetensors import safetensors_parts
 from reloom.containers.text import json_bytes
 from reloom.errors import ReloomError
 from reloom.layouts.base import Options, Written
-from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, PREFIX, Adapter
+from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, PREFIX
 from reloom.model.blocks.mamba2 import Mamba2
-from reloom.model.ledger import Remarks
+from reloom.model.lora import Lora
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.tensor.output import OutputFile
 
 
-def unmerged(adapter: Adapter, base: Model | None) -> Model:
+def unmerged(adapter: Lora, base: Model | None) -> Model:
     """With the names that `save_pretrained` gives, and adapter_config.json for a config."""
     weights, origins = {}, {}
     for update in adapter.updates:
@@ -41,7 +42,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     if structure and structure.has(Mamba2) and any(".out_proj.lora_" in name for name in model.weights):
         raise ReloomError("peft loads no adapter on a Mamba layer's out_proj. Merge this one, with --to hf.")
     if model.config.get("target_parameters"):
-        remarks.warnings.append(
+        remarks.note(
             "Experts and routers are adapted as `target_parameters`, which needs transformers 5 and peft 0.19."
         )
     files = [

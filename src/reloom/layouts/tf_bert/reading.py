@@ -10,7 +10,7 @@ from reloom.containers.tf_messages import parse
 from reloom.errors import ReloomError, some
 from reloom.families.models.bert import BERT
 from reloom.families.placing import read_model
-from reloom.families.request import Guess, Settings
+from reloom.families.request import Guess, Request
 from reloom.layouts.bert_config import implied_sizes, of_family, recorded_config, within_family
 from reloom.layouts.tf_bert.folders import prefix_at
 from reloom.layouts.tf_bert.names import SCHEMA
@@ -31,18 +31,18 @@ _GELU = Guess(
 )
 
 
-def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
+def read(path: Location, request: Request, ledger: Ledger) -> Model:
     prefix = prefix_at(path)
     _add_variables(prefix.parent / f"{prefix.name}.index", ledger)
-    ledger.facts["checkpoint"] = prefix.name
+    ledger.remarks.facts["checkpoint"] = prefix.name
     sizes = implied_sizes(ledger, SCHEMA)
     recorded = sizes | _in_hf_terms(recorded_config(prefix.parent))
-    settings = within_family(replace(settings, given=_in_hf_terms(settings.given)), BERT)
+    request = within_family(replace(request, given=_in_hf_terms(request.given)), BERT)
     form = _gelu_in_graph(prefix.parent / f"{prefix.name}.meta", sizes["num_hidden_layers"], ledger)
     # A config that transformers' converter wrote says `gelu` whatever the graph has.
     if form and recorded.get("hidden_act", "gelu") == "gelu":
         recorded["hidden_act"] = form
-    config = settings.resolve(of_family(recorded, BERT), ledger, {"hidden_act": _GELU})
+    config = request.resolve(of_family(recorded, BERT), ledger.remarks, {"hidden_act": _GELU})
     return read_model(ledger, SCHEMA, BERT, config | {"tie_word_embeddings": True})
 
 
@@ -65,7 +65,7 @@ def _add_variables(index: Location, ledger: Ledger) -> None:
         ledger.drop(name, "training state")
     # TensorFlow refuses a variable whose checksum is wrong, so every conversion does too.
     ledger.checks += [check for name in ledger.tensors for check in bundle.checksums[name]]
-    ledger.facts["data shards"] = bundle.shards
+    ledger.remarks.facts["data shards"] = bundle.shards
 
 
 def _in_hf_terms(config: Config) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _gelu_in_graph(meta: Location, layers: int, ledger: Ledger) -> str | None:
     try:
         operations = Counter(parse("MetaGraph", meta.read_all(MAX_GRAPH_BYTES), meta).graph.nodes.operations)
     except ReloomError as refusal:  # the weights can be had without it
-        ledger.warnings.append(f"The graph is not read. {refusal}")
+        ledger.remarks.note(f"The graph is not read. {refusal}")
         return None
     if operations[b"Erf"]:
         return "gelu"

@@ -9,8 +9,8 @@ from reloom.layouts.plain_bert import as_plain_bert
 from reloom.layouts.shards import into_shards
 from reloom.layouts.tf_bert.folders import TRACKER
 from reloom.layouts.tf_bert.names import SCHEMA
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.output import OutputFile
 
@@ -25,12 +25,12 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     model = as_family(model, BERT, activation if activation in _ACTIVATIONS else "gelu", _LAYOUT)
     _note_heads(model, remarks)
     if activation == "gelu":
-        remarks.warnings.append(
+        remarks.note(
             "The model has the exact GELU. bert_config.json cannot say so, and Google's code since February 2019 "
             "computes the tanh form, which moves the outputs slightly."
         )
     if narrow := sorted({tensor.dtype.name for tensor in model.tensors.values() if tensor.dtype != FLOAT32}):
-        remarks.warnings.append(
+        remarks.note(
             f"The weights stay {' and '.join(narrow)}, but Google's code restores only float32: see --dtype fp32."
         )
     packed = pack(model, SCHEMA, _LAYOUT)
@@ -55,7 +55,7 @@ def _note_heads(model: Model, remarks: Remarks) -> None:
     if "lm_head" in structure.parts:
         note_lacking(structure, "next_sentence", SCHEMA, "Google's pre-training model", remarks)
     if "token_head" in structure.parts:
-        remarks.warnings.append(
+        remarks.note(
             "Google's code has no token classifier. The head has the names of its sequence classifier, as in the "
             "taggers that were made from that; run_classifier.py would take it for its own."
         )

@@ -7,10 +7,11 @@ from reloom.containers.dcp import METADATA
 from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.placing import take_tensors, with_stored_parts
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.layouts.dcp import folders
 from reloom.layouts.dcp.keys import read_keys, training_in, under_keys
-from reloom.layouts.dcp.reading import config_near, unnest
+from reloom.layouts.dcp.reading import unnest
+from reloom.layouts.nearby_config import config_near
 from reloom.layouts.optimizers.attaching import with_state
 from reloom.layouts.torchtitan.names import (
     FUSED_QKV,
@@ -41,18 +42,18 @@ def recognise(path: Location) -> Location | None:
     return root if root and is_marked and not folders.has_keys(root, _OF_INTERNLM) else None
 
 
-def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
+def read(path: Location, request: Request, ledger: Ledger) -> Model:
     folder = folders.weights_folder(path)
-    dcp = read_keys(folder, ledger)
-    ledger.facts["release"] = release = release_of(ledger.tensors)
-    stored, config = dict(ledger.tensors), config_near([folder, folder.parent], settings, ledger)
+    dcp = read_keys(folder, request, ledger)
+    ledger.remarks.facts["release"] = release = release_of(ledger.tensors)
+    stored, config = dict(ledger.tensors), config_near([folder, folder.parent], request, ledger)
     model = _model(ledger, config, RELEASES[release])
-    if not settings.saved:
-        ledger.warnings.append(
+    if not request.saved:
+        ledger.remarks.note(
             "torchtitan records no settings, and only the sizes can be checked. The config must have the run's "
             "rope, norm epsilon and routing."
         )
-    if not ledger.optimizer:
+    if not request.optimizer:
         return model
     state = training_in(dcp, folder)
     if RELEASES[release].trained:

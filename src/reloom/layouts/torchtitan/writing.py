@@ -9,9 +9,9 @@ from reloom.layouts.base import Options, Written
 from reloom.layouts.dcp.writing import config_file, container_files
 from reloom.layouts.optimizers import adam
 from reloom.layouts.torchtitan.names import RELEASES, reordered, require_known, with_pair_axis
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.packing import Binding
+from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, WORDS
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Tensor, Zeros
@@ -39,14 +39,14 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             tensors.setdefault(
                 f"layers.{binding.layer}.{release.expert_bias}", Zeros(binding.shape[:1], FLOAT32)
             )
-    remarks.warnings.append(
+    remarks.note(
         "torchtitan takes its settings from its own model flavour. That must have the rope, norm epsilon and "
         "routing of config.json."
     )
     objects: dict[str, Any] = {}
     if training := model.training:
         training.require([role for role, slot in structure.slots.items() if slot.trained], "torchtitan")
-        remarks.warnings += adam.about_the_schedule(training, "torchtitan")
+        remarks.notes += adam.about_the_schedule(training, "torchtitan")
         training = training.regrouped(lambda role: True, "torchtitan", remarks)
         model = replace(model, training=replace(training, samples=None, schedule={}))
         one_group = replace(training, groups=training.groups[:1])

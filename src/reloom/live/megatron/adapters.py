@@ -59,7 +59,7 @@ def merged(states: States, scales: Scales, ledger: Ledger) -> States:
                 )
             result[rank][name] = Merged(base.shape, base.dtype, base, left, right, scale * times, name)
     if any(scales.values()):
-        ledger.changes.append("the live model's LoRA merged")
+        ledger.remarks.change("the live model's LoRA merged")
     return result
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import distributed, nn
 
 from reloom.errors import ReloomError
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.layouts.megatron.placement.gathering import Rank, gather
 from reloom.layouts.megatron.placement.sharding import Ranks
 from reloom.layouts.megatron.plain_form import in_plain_form
@@ -117,9 +117,9 @@ class MegatronPart(Live):
         return live_args(self.module, self.texts[0])
 
     def model(
-        self, tensors: Mapping[Any, Tensor], notes: Sequence[Scales], settings: Settings, ledger: Ledger
+        self, tensors: Mapping[Any, Tensor], notes: Sequence[Scales], request: Request, ledger: Ledger
     ) -> Model:
-        if not settings.given:
+        if not request.given:
             raise ReloomError(
                 "A live model does not know its vocabulary. Name its Hugging Face config with config=."
             )
@@ -131,11 +131,11 @@ class MegatronPart(Live):
             args["position_embedding_type"] != "learned_absolute"
         ):  # it is then only the length of the run's samples
             args["max_position_embeddings"] = (
-                settings.stated("max_position_embeddings") or args["max_position_embeddings"]
+                request.stated("max_position_embeddings") or args["max_position_embeddings"]
             )
         whole = with_whole_norms(merged(states, scales, ledger), args, self.ranks.tp)
         ledger.add(gather(whole, self.ranks, args.get("num_experts") or 0).tensors)
-        model = model_from(args, settings, ledger, self.ranks)
+        model = model_from(args, request, ledger, self.ranks)
         self._require_same(model.described("a live Megatron model"))
         return model
 

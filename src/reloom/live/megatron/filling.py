@@ -22,20 +22,19 @@ from reloom.model.model import Model
 from reloom.model.offsets import norm_scales, recentred
 from reloom.model.roles import VOCABULARY_ROLES
 from reloom.model.structure import Structure
-from reloom.opening.checkpoints import Source
 from reloom.tensor.lazy import Tensor
 
 
-def fill(part: MegatronPart, open_it: Callable[[], Source]) -> tuple[Filling, list[str]]:
-    """With the warnings. A refusal that the plan shows comes before any rank is changed."""
+def fill(part: MegatronPart, open_it: Callable[[], Model]) -> Filling:
+    """A refusal that the plan shows comes before any rank is changed."""
     values: Mapping[Any, torch.Tensor] = taken_stock(part)[0]
     live = {key: each for key, each in values.items() if ADAPTER not in key[1]}
     layers = _layers(part)
     is_local = not any(part.world.from_every_rank(any(".layer_norm_" in name for _, name in live)))
     with part.world.agreeing():
-        source = open_it()
-        structure = _as_built(source.model, part)
-        model = recentred(source.model, norm_scales(source.model) if has_centred_norms(part.args()) else ())
+        model = open_it()
+        structure = _as_built(model, part)
+        model = recentred(model, norm_scales(model) if has_centred_norms(part.args()) else ())
         is_grouped = any(".experts.linear_fc" in name for _, name in live)
         placement = _placement(part, structure, layers, is_local, is_grouped)
         copies = {
@@ -43,14 +42,14 @@ def fill(part: MegatronPart, open_it: Callable[[], Source]) -> tuple[Filling, li
             for key, tensor in _cut(model, placement, part, live).items()
         }
         if part.world.rank == 0:
-            Integrity(source).before()
+            Integrity(model.source).before()
     with part.world.agreeing():
         for key, tensor in copies.items():
             copy_into(tensor, live[key])
-        source.require_unchanged()
+        model.source.require_unchanged()
     unused = (name for role in model.weights if role not in structure.slots for name in model.origins[role])
     left = [key[1] for key in values if key not in live]
-    return Filling([name for _, name in copies], left, list(dict.fromkeys(unused))), source.ledger.warnings
+    return Filling([name for _, name in copies], left, list(dict.fromkeys(unused)))
 
 
 def _layers(part: MegatronPart) -> tuple[int, ...]:

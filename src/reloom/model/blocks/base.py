@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
+from difflib import get_close_matches
 from functools import cache, cached_property, reduce
-from typing import Any, ClassVar, Literal, Self, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, Self, get_origin
 
+from reloom.errors import ReloomError
 from reloom.tensor.boxes import Shape
 
 
@@ -86,12 +88,15 @@ def declaration(name: str) -> Declared:
     for kind in _KINDS:
         if name in _declared(kind):
             return _declared(kind)[name]
-    raise KeyError(f"no block has the setting {name}")
+    near = get_close_matches(name, [known for kind in _KINDS for known in _declared(kind)], 1)
+    raise ReloomError(
+        f"There is no setting called {name}" + (f"; the nearest is {near[0]}." if near else ".")
+    )
 
 
 @cache
 def _types(record: Any) -> dict[str, Any]:
-    return get_type_hints(record)
+    return {entry.name: entry.type for entry in fields(record)}
 
 
 @cache

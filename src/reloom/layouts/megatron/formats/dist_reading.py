@@ -1,14 +1,13 @@
 """Reads torch_dist, whose tensors are whole but stacked by layer and by expert."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from reloom.containers.dcp import METADATA, Dcp, read_dcp
 from reloom.containers.text import read_json
 from reloom.containers.torch_file import read_torch_file
 from reloom.errors import ReloomError, some
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.layouts.megatron.formats.dtensor_reading import MARK, read_dtensors
 from reloom.layouts.megatron.formats.folders import iteration_folder
 from reloom.layouts.megatron.formats.stacking import unstack
@@ -24,35 +23,35 @@ _COMMON_STATE = "common_state/shard_0_1"  # from 0.19, in place of common.pt
 _TRAINING_STATE = re.compile(r"(chained_\d+\.)?optimizer\b|rng_state\b|rerun_state_machine_state\b")
 
 
-def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
+def read(path: Location, request: Request, ledger: Ledger) -> Model:
     folder = iteration_folder(path)
     names = folder.names()
     if "metadata.json" not in names and METADATA in names and MARK in (folder / METADATA).head(1 << 18):
-        return replace(read_dtensors(folder, settings, ledger), companion_folders=(folder / "tokenizer",))
-    dcp, common = read_stored(folder, ledger)
+        return read_dtensors(folder, request, ledger)
+    dcp, common = read_stored(folder, request.optimizer, ledger)
     unstack(ledger)
     args = args_in(common)
     if not args and (folder / RUN_CONFIG).is_file():
         args = bridge_args(folder / RUN_CONFIG)
-        if settings.stated("max_position_embeddings") is None and args.get("position_embedding_type") in (
+        if request.stated("max_position_embeddings") is None and args.get("position_embedding_type") in (
             "rope",
             "yarn",
         ):
-            ledger.warnings.append(
+            ledger.remarks.note(
                 f"{RUN_CONFIG} has the run's seq_length, {args.get('seq_length')}, and not the model's own limit, "
                 "so that becomes max_position_embeddings. --config or --set max_position_embeddings=N settles it."
             )
-    ledger.facts |= {"iteration": folder.name, **recorded_sharding(args)}
-    model = replace(model_from(args, settings, ledger), companion_folders=(folder / "tokenizer",))
-    return with_dist_state(model, dcp, common, args, folder, ledger) if ledger.optimizer else model
+    ledger.remarks.facts |= {"iteration": folder.name, **recorded_sharding(args)}
+    model = model_from(args, request, ledger)
+    return with_dist_state(model, dcp, common, args, folder, ledger) if request.optimizer else model
 
 
-def read_stored(folder: Location, ledger: Ledger) -> tuple[Dcp, dict[Any, Any]]:
+def read_stored(folder: Location, optimizer: bool, ledger: Ledger) -> tuple[Dcp, dict[Any, Any]]:
     """Puts the weights in the ledger under their keys. Returns the common state too."""
     _require_torch_dist(folder)
 
     def skips(key: str) -> bool:
-        is_wanted = ledger.optimizer and OPTIMIZER_KEY.match(key)
+        is_wanted = optimizer and OPTIMIZER_KEY.match(key)
         return "._extra_state" in key or bool(_TRAINING_STATE.match(key) and not is_wanted)
 
     dcp = read_dcp(folder, skips)

@@ -17,9 +17,9 @@ from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG
 from reloom.layouts.megatron.settings.bridge_writing import run_config
 from reloom.layouts.megatron.writing import Target, extra_state_owner, prepare
 from reloom.layouts.shards import DEFAULT_SHARD_BYTES
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
 from reloom.model.packing import Binding
+from reloom.model.remarks import Remarks
 from reloom.tensor.boxes import Shape
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.output import OutputFile
@@ -39,9 +39,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     state = state_for(model, working, target, options, remarks) if model.training else None
     structure, with_layers = target.structure, stacks_layers(target.args)
     if structure.tied and structure["prediction_layers"] and target.sharding.pp > 1:
-        remarks.warnings.append(
-            "Megatron 0.16 cannot load tied embeddings with prediction layers and --pp above 1."
-        )
+        remarks.note("Megatron 0.16 cannot load tied embeddings with prediction layers and --pp above 1.")
     placement = Placement(structure, target.sharding, target.is_local, is_dist=True)
     tensors: dict[str, Chunked] = {}
     roles: dict[str, list[str]] = {}

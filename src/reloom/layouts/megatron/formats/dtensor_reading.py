@@ -7,7 +7,7 @@ from typing import Any
 from reloom.containers.dcp import Dcp, read_dcp
 from reloom.errors import ReloomError, some
 from reloom.families.placing import take_tensors
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.layouts.megatron.optimizer.records import MASTER, require_adamw, with_state
 from reloom.layouts.megatron.placement.gathering import Rank, gather
 from reloom.layouts.megatron.placement.parameters import Placement
@@ -35,9 +35,9 @@ _GATE = re.compile(r"(.*\.linear_fc1\.(?:weight|bias)[0-9]*)_w")
 _SCHEDULER = "opt_param_scheduler."
 
 
-def read_dtensors(folder: Location, settings: Settings, ledger: Ledger) -> Model:
+def read_dtensors(folder: Location, request: Request, ledger: Ledger) -> Model:
     def skips(key: str) -> bool:
-        is_wanted = ledger.optimizer and key.startswith(("optimizer.", _SCHEDULER, "iteration"))
+        is_wanted = request.optimizer and key.startswith(("optimizer.", _SCHEDULER, "iteration"))
         return "._extra_state" in key or not (key == "args" or _WEIGHT.match(key) or is_wanted)
 
     dcp = read_dcp(folder, skips)
@@ -50,9 +50,9 @@ def read_dtensors(folder: Location, settings: Settings, ledger: Ledger) -> Model
     stored = _as_gathered({key: t for key, t in dcp.tensors.items() if _WEIGHT.match(key)}, args, ranks)
     ledger.add(stored)
     ledger.thorough_checks += dcp.chunks
-    ledger.facts |= {"iteration": folder.name, "format": "fsdp_dtensor", **recorded_sharding(args)}
-    model = model_from(args, settings, ledger, ranks)
-    if not ledger.optimizer:
+    ledger.remarks.facts |= {"iteration": folder.name, "format": "fsdp_dtensor", **recorded_sharding(args)}
+    model = model_from(args, request, ledger, ranks)
+    if not request.optimizer:
         return model
     require_values_as_stored(ledger)
     return _with_moments(model, stored, dcp, args, ranks, folder)

@@ -7,7 +7,7 @@ from reloom.containers.torch_file import TorchFile, flatten, read_torch_file
 from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.formats.folders import RANK_FOLDER
 from reloom.layouts.megatron.formats.precore import is_precore
-from reloom.layouts.megatron.formats.rank_identity import require_one_run
+from reloom.layouts.megatron.formats.rank_identity import RankFile, require_one_run
 from reloom.layouts.megatron.placement.sharding import Ranks
 from reloom.layouts.megatron.reading import args_in, drop_training_state
 from reloom.model.config import Config, setting
@@ -16,16 +16,6 @@ from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 
 RANK_FILE = "model_optim_rng.pt"
-
-
-@dataclass(frozen=True)
-class RankFile:
-    file: Location
-    tp: int
-    pp: int
-    ep: int
-    chunks: dict[int, dict[str, Tensor]]  # by virtual stage
-    args: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -60,7 +50,7 @@ def open_rank_files(folder: Location, ledger: Ledger) -> RankFiles:
         ledger.thorough_checks += saved.checksums([t for chunk in chunks.values() for t in chunk.values()])
         pp, ep = rest[0] if ranks.pp > 1 else 0, rest[-1] if ranks.ep > 1 else 0
         files.append(RankFile(file, tp, pp, ep, chunks, args_in(saved.content)))
-    require_one_run(files, ranks, ledger)
+    require_one_run(files, ranks, ledger.remarks)
     if args and any(is_precore(chunk) for chunk in files[0].chunks.values()):
         args = args | {"use_legacy_models": True}
     return RankFiles(args, setting(first.content, "checkpoint_version", float, 0.0), ranks, files)

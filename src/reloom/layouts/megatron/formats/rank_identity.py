@@ -1,26 +1,35 @@
 """Holds each per-rank file to its folder's name, by what the file says of itself."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.megatron.placement.sharding import Ranks
 from reloom.layouts.megatron.settings.args import MAPPED
 from reloom.layouts.megatron.settings.refused import REFUSED
 from reloom.model.config import Config
-from reloom.model.ledger import Remarks
+from reloom.model.remarks import Remarks
+from reloom.storage.location import Location
 from reloom.tensor.checks import same_bits
 from reloom.tensor.lazy import Tensor
-
-if TYPE_CHECKING:
-    from reloom.layouts.megatron.formats.rank_files import RankFile
 
 _OF_THE_RUN = sorted(MAPPED | REFUSED | {"seed", "world_size", "tensor_model_parallel_size"})
 _SAMPLED = ("linear_fc1.weight", "linear_fc1.weight0", "dense_h_to_4h.weight")  # cut by TP, EP and PP alike
 
 
-def require_one_run(files: Sequence["RankFile"], ranks: Ranks, remarks: Remarks) -> None:
+@dataclass(frozen=True)
+class RankFile:
+    file: Location
+    tp: int
+    pp: int
+    ep: int
+    chunks: dict[int, dict[str, Tensor]]  # by virtual stage
+    args: dict[str, Any]
+
+
+def require_one_run(files: Sequence[RankFile], ranks: Ranks, remarks: Remarks) -> None:
     first = files[0]
     for file in files[1:]:
         for name in _OF_THE_RUN:
@@ -44,7 +53,7 @@ def global_rank(ranks: Ranks, tp: int, pp: int, ep: int) -> dict[str, int]:
     return {"rank": pp * stage + within, "world_size": stage * ranks.pp}
 
 
-def _require_place(file: "RankFile", ranks: Ranks) -> None:
+def _require_place(file: RankFile, ranks: Ranks) -> None:
     rank, world = file.args.get("rank"), file.args.get("world_size")
     if type(rank) is not int or type(world) is not int or world <= 0 or world % (ranks.stage_size * ranks.pp):
         return
@@ -63,7 +72,7 @@ def _has_another_order(args: Config) -> bool:
     return bool(args.get("use_tp_pp_dp_mapping") or args.get("encoder_pipeline_model_parallel_size"))
 
 
-def _require_distinct(files: Sequence["RankFile"], remarks: Remarks) -> None:
+def _require_distinct(files: Sequence[RankFile], remarks: Remarks) -> None:
     seen: dict[bytes, RankFile] = {}
     for file in files:
         samples = _samples(file)
@@ -75,12 +84,12 @@ def _require_distinct(files: Sequence["RankFile"], remarks: Remarks) -> None:
             raise ReloomError(
                 f"{file.file} is a copy of {other.file}, and not its own rank's part.", code="damaged"
             )
-        remarks.warnings.append(
+        remarks.note(
             f"{file.file} has the same experts as {other.file}. Unless they were just made from one MLP, it is a copy."
         )
 
 
-def _samples(file: "RankFile") -> list[Tensor]:
+def _samples(file: RankFile) -> list[Tensor]:
     state = file.chunks[min(file.chunks)]
     experts = [name for name in state if ".experts." in name and name.endswith(_SAMPLED)]
     others = (

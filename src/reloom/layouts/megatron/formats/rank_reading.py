@@ -1,6 +1,6 @@
 """Reads per-rank files."""
 
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.layouts.megatron.formats.folders import iteration_folder
 from reloom.layouts.megatron.formats.precore import core_name, in_head_order, is_precore
 from reloom.layouts.megatron.formats.rank_files import RankFiles, open_rank_files
@@ -15,10 +15,10 @@ from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 
 
-def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
+def read(path: Location, request: Request, ledger: Ledger) -> Model:
     folder = iteration_folder(path)
     run = open_rank_files(folder, ledger)
-    heads, experts = _counts(run.args, settings)
+    heads, experts = _counts(run.args, request)
     files = {Rank(file.tp, file.pp, file.ep, chunk): file for file in run.files for chunk in file.chunks}
     states = {rank: file.chunks[rank.chunk] for rank, file in files.items()}
     is_bert = any(name.startswith("lm_head.") for state in states.values() for name in state)
@@ -28,20 +28,20 @@ def read(path: Location, settings: Settings, ledger: Ledger) -> Model:
     gathered = gather(states, run.ranks, experts, lambda rank: files[rank].file)
     ledger.add(gathered.tensors)
     ledger.thorough_checks += gathered.replicas
-    ledger.facts |= {"iteration": folder.name, **recorded_sharding(run.args)}
-    ledger.facts["names"] = "local" if gathered.is_local else "transformer_engine"
-    model = model_from(run.args, settings, ledger, run.ranks)
+    ledger.remarks.facts |= {"iteration": folder.name, **recorded_sharding(run.args)}
+    ledger.remarks.facts["names"] = "local" if gathered.is_local else "transformer_engine"
+    model = model_from(run.args, request, ledger, run.ranks)
     return (
         with_rank_state(model, run, gathered.tensors, gathered.is_local, ledger)
-        if ledger.optimizer
+        if request.optimizer
         else model
     )
 
 
-def _counts(args: Config, settings: Settings) -> tuple[int, int]:
+def _counts(args: Config, request: Request) -> tuple[int, int]:
     """Of heads and experts, which gathering needs before the structure is settled."""
     if not describes_model(args):
-        structure, _, _ = given_model(settings, Ledger())
+        structure, _, _ = given_model(request, Ledger())
         return structure["heads"], structure["experts"]
     return setting(args, "num_attention_heads", int, 1), setting(args, "num_experts", int, 0)
 

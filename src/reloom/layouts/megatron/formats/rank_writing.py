@@ -12,8 +12,8 @@ from reloom.layouts.megatron.placement.gathering import Rank
 from reloom.layouts.megatron.placement.names import INNER_LAYER, NEWER_INNER_LAYER
 from reloom.layouts.megatron.placement.parameters import Placement
 from reloom.layouts.megatron.writing import extra_state_owner, prepare
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import OutputFile
 

@@ -7,9 +7,9 @@ from reloom.layouts.base import Layout
 from reloom.layouts.dcp.folders import has_keys
 from reloom.layouts.megatron import MEGATRON
 from reloom.layouts.megatron.formats import folders
+from reloom.layouts.megatron.lora.reading import read
 from reloom.layouts.megatron.lora.writing import write
 from reloom.layouts.megatron.options import OPTIONS
-from reloom.layouts.peft import refuse_alone
 from reloom.storage.location import Location
 
 _KEYS = re.compile(rb"\.adapter\.(adapter_\w+\.)?linear_in\.|\.lora_A\.")
@@ -26,7 +26,7 @@ MEGATRON_LORA = Layout(
     summary="a LoRA adapter of Megatron-Bridge or ms-swift",
     families=MEGATRON.families,
     recognise=_recognise,
-    read=refuse_alone,
+    read=read,
     write=write,
     adapter="with its base",
     options=[option for option in OPTIONS if option.name in ("tp", "for_")],

@@ -4,11 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from reloom.errors import ReloomError, some
+from reloom.families.request import Request
+from reloom.layouts.base import Adapter
 from reloom.layouts.megatron.formats.dist_reading import read_stored
 from reloom.layouts.megatron.formats.folders import iteration_folder
-from reloom.layouts.megatron.lora.runs import Run, bridge_run, swift_run
+from reloom.layouts.megatron.lora.runs import RUN_KEYS, Run, bridge_run, swift_run
 from reloom.layouts.megatron.placement.gathering import gathered_name
 from reloom.layouts.megatron.placement.names import schema
 from reloom.layouts.megatron.plain_form import in_plain_form, joined_name, may_split_layers
@@ -19,12 +22,13 @@ from reloom.layouts.megatron.tables.base import Cut
 from reloom.layouts.megatron.tables.experts import EXPERTS
 from reloom.layouts.peft.by_role import adapter_of, tabled
 from reloom.layouts.peft.factors import Factors, among_zeros, fused
-from reloom.layouts.peft.reading import Adapter, Whole
 from reloom.model.config import Config
 from reloom.model.differences import differences
-from reloom.model.ledger import Ledger, Remarks
+from reloom.model.ledger import Ledger
+from reloom.model.lora import Lora, Whole
 from reloom.model.model import Model
 from reloom.model.packing import Binding
+from reloom.model.remarks import Remarks
 from reloom.model.roles import VOCABULARY_ROLES
 from reloom.model.structure import MAX_LAYERS, Structure
 from reloom.storage.location import Location
@@ -58,7 +62,8 @@ class StoredAdapter:
     run: Run
     tensors: Mapping[str, Stored]  # by plain name, with a number for each layer, and the experts stacked
 
-    def on(self, base: Model, remarks: Remarks) -> Adapter:
+    def on(self, base: Model | None, remarks: Remarks) -> Lora:
+        assert base
         structure, _ = tabled(base)
         _compare(self.run.args, structure, remarks)
         modules, others = self._by_module(structure)
@@ -84,7 +89,7 @@ class StoredAdapter:
             )
         if not factors:
             raise ReloomError("The adapter holds no LoRA factors.")
-        remarks.warnings += self._surprises(modules)
+        remarks.notes += self._surprises(modules)
         changed = {stored for role, (stored, t) in whole.items() if not same_bits(t, base.weights[role])}
         remarks.dropped |= {
             name: "the same as in the base" for name, _ in whole.values() if name not in changed
@@ -196,15 +201,22 @@ class StoredAdapter:
         return {role: (stored, part) for role, part in binding.unpack(tensor).items()}
 
 
-def read_lora(path: Location, overrides: Config, ledger: Ledger) -> StoredAdapter:
+def read(path: Location, request: Request, ledger: Ledger) -> Adapter:
     """Empties the ledger again, since the base is read through it next."""
     folder = iteration_folder(path)
-    _, common = read_stored(folder, ledger)
-    ledger.facts["iteration"] = folder.name
+    keys = ("lora_alpha", *RUN_KEYS)
+    overrides = {key: value for key, value in request.overrides.items() if key in keys}
+    _, common = read_stored(folder, False, ledger)
+    ledger.remarks.facts["iteration"] = folder.name
     stored = {name: ledger.take(name) for name in list(ledger.tensors)}
     is_swift = any(".lora_A." in name for name in stored)
-    run = swift_run(args_in(common), overrides, folder) if is_swift else bridge_run(folder, overrides, ledger)
-    return stored_adapter(run, stored)
+    run = (
+        swift_run(args_in(common), overrides, folder)
+        if is_swift
+        else bridge_run(folder, overrides, ledger.remarks)
+    )
+    on = partial(stored_adapter(run, stored).on, remarks=ledger.remarks)
+    return Adapter(on=on, needs_base=True, recorded_base=run.base, own_keys=keys)
 
 
 def stored_adapter(run: Run, stored: Mapping[str, Tensor]) -> StoredAdapter:
@@ -288,6 +300,4 @@ def _compare(args: Config, structure: Structure, remarks: Remarks) -> None:
             )
             if found.keys() & {"heads", "kv_heads", "head_size", "layers"}:
                 raise ReloomError(f"The adapter does not fit its base: {some(pairs)}.")
-            remarks.warnings.append(
-                f"The base's settings are followed, but {some(pairs)}. --set changes them."
-            )
+            remarks.note(f"The base's settings are followed, but {some(pairs)}. --set changes them.")

@@ -8,7 +8,7 @@ from reloom.containers.text import read_yaml
 from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG, bridge_args
 from reloom.model.config import Config, setting
-from reloom.model.ledger import Remarks
+from reloom.model.remarks import Remarks
 from reloom.storage.location import Location
 
 # What `--set` may say of a run, beside its scale.
@@ -78,7 +78,7 @@ def bridge_run(folder: Location, overrides: Config, remarks: Remarks) -> Run:
         key: overrides[key] for key in RUN_KEYS if key in overrides
     }
     if not config and not args:
-        remarks.warnings.append(
+        remarks.note(
             f"There is no {RUN_CONFIG}, so the run's TP is taken to be 1. That matters for experts, CanonicalLoRA "
             f"and DoRA. --set takes {some(RUN_KEYS)}."
         )

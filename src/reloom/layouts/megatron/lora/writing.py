@@ -22,14 +22,15 @@ from reloom.layouts.megatron.settings.args import args_for
 from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG
 from reloom.layouts.megatron.settings.consumers import CONSUMERS
 from reloom.layouts.peft.by_role import factors_by_role, tabled
-from reloom.layouts.peft.config import AdapterConfig
 from reloom.layouts.peft.factors import Factors, alpha_for, fused
-from reloom.layouts.peft.reading import Adapter, adapter_from
+from reloom.layouts.peft.reading import adapter_from
 from reloom.layouts.peft.writing import unmerged
 from reloom.layouts.shards import DEFAULT_SHARD_BYTES
-from reloom.model.ledger import Ledger, Remarks
+from reloom.model.ledger import Ledger
+from reloom.model.lora import AdapterConfig, Lora
 from reloom.model.model import Model
 from reloom.model.packing import Binding
+from reloom.model.remarks import Remarks
 from reloom.model.vision import VISION
 from reloom.tensor.computed import affine, cast
 from reloom.tensor.dtypes import FLOAT32
@@ -70,7 +71,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     widest = max((factors for _, factors in adapted if factors), key=lambda factors: factors.rank)
     rank, alpha = widest.rank, alpha_for(widest.scale, widest.rank)
     if rank > max(factors.rank for factors in by_role.values()):
-        remarks.changes.append(
+        remarks.change(
             f"the rank raised to {rank} with zeros, as the parts of a fused matrix share one adapter"
         )
 
@@ -98,7 +99,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     )
     files, flags = _files(run, rank, sorted(targets), tensors, objects)
     if not is_swift and any("experts." in target and target.endswith("fc2") for target in targets):
-        remarks.warnings.append(
+        remarks.note(
             "Load it with ETP 1 and without moe_shared_expert_overlap. Otherwise Bridge computes another update "
             "for the experts' linear_fc2."
         )
@@ -113,7 +114,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     return Written(replace(read_back, companions=model.companions, origins=origins), files, roles, flags)
 
 
-def _plain_adapter(model: Model) -> Adapter:
+def _plain_adapter(model: Model) -> Lora:
     ledger = Ledger()
     ledger.add(model.weights)
     adapter = adapter_from(ledger, AdapterConfig(model.config))
@@ -132,7 +133,7 @@ def _of_one_scale(by_role: Mapping[str, Factors], remarks: Remarks) -> Mapping[s
     if len(scales) == len(dtypes) == 1:
         return by_role
     [(usual, _)] = scales.most_common(1)
-    remarks.changes.append("the factors brought to one scale and one dtype, in float32")
+    remarks.change("the factors brought to one scale and one dtype, in float32")
     return {
         role: replace(
             factors,

@@ -66,7 +66,7 @@ def with_dist_state(
             f"{folder} has its optimizer's state in a form that reloom does not read: {some(state, 2)}."
         )
     for key in ("optimizer", "opt_param_scheduler"):
-        ledger.dropped.pop(key, None)
+        ledger.remarks.dropped.pop(key, None)
     return with_state(model, values, [common.get("optimizer"), *records], common, args, folder)
 
 
@@ -168,7 +168,7 @@ def with_rank_state(
                 states.setdefault(Rank(file.tp, file.pp, file.ep, chunk), {})[name] = kinds
     values = by_role(model, placement_of(model, stored, run.ranks, is_local), states, folder)
     for key in ("optimizer", "opt_param_scheduler", _BUFFERS_FILE):
-        ledger.dropped.pop(key, None)
+        ledger.remarks.dropped.pop(key, None)
     return with_state(model, values, header.get("optimizer"), header, run.args, folder)
 
 

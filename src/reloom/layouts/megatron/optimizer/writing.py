@@ -11,8 +11,8 @@ from reloom.layouts.megatron.writing import Target
 from reloom.layouts.optimizers import adam
 from reloom.layouts.options import count
 from reloom.model.blocks.experts import Experts
-from reloom.model.ledger import Remarks
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.training import Training
 from reloom.tensor.computed import cast
 from reloom.tensor.lazy import Tensor
@@ -94,9 +94,7 @@ def state_for(model: Model, working: Model, target: Target, options: Options, re
     if target.consumer.has_run_config:
         settings = ", ".join(f"{name}={value}" for name, value in args.items())
         remarks.facts["load with"] = "checkpoint.load=DST"
-        remarks.warnings.append(
-            f"Megatron-Bridge takes its optimizer from your config. The run had {settings}."
-        )
+        remarks.note(f"Megatron-Bridge takes its optimizer from your config. The run had {settings}.")
         flags = flags if target.flags else []
     return State(
         replace(target.model.holding(masters), training=training), tensors, header, flags, training.iteration
@@ -109,13 +107,13 @@ def _scheduled(training: Training, remarks: Remarks) -> tuple[Training, list[str
         return training, ["--use-checkpoint-opt-param-scheduler"]
     group, flags = training.groups[0], ["--override-opt-param-scheduler"]
     if training.samples is None:
-        remarks.warnings.append(
+        remarks.note(
             "Megatron counts its schedule and its data in samples, so both start again, with the learning rate "
             f"held at {group.lr:g}. --global-batch-size N settles it."
         )
         training = replace(training, groups=tuple(replace(g, peak_lr=g.lr) for g in training.groups))
     elif notes := adam.about_the_schedule(training, "Megatron"):
-        remarks.warnings.append(f"{notes[0]} Its flags are --lr-decay-style and --lr-warmup-iters.")
+        remarks.note(f"{notes[0]} Its flags are --lr-decay-style and --lr-warmup-iters.")
     group = training.groups[0]
     schedule = {
         "max_lr": group.peak_lr,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.layouts.megatron.settings.args import MAPPED
 from reloom.layouts.megatron.settings.harmless import HARMLESS
 from reloom.layouts.megatron.settings.refused import REFUSED
@@ -65,11 +65,11 @@ def unknown_settings(args: Config) -> list[str]:
     return [f"{words}: {some(unknown, 50)}."] if unknown else []
 
 
-def hugging_face_keys(args: Config, settings: Settings) -> dict[str, Any]:
+def hugging_face_keys(args: Config, request: Request) -> dict[str, Any]:
     """What the run records in Hugging Face's own form."""
     for key, rival in _RIVALS.items():
         own, other = args.get(key), args.get(rival)
-        is_settled = key in settings.overrides or key in settings.given
+        is_settled = key in request.overrides or key in request.given
         if isinstance(own, int | float) and other is not None and own != other and not is_settled:
             raise ReloomError(
                 f"The run has {key} = {own} beside {rival} = {other!r:.40}, and does not say which its code obeyed. "

@@ -3,7 +3,7 @@
 from typing import Any
 
 from reloom.model.config import Config, setting
-from reloom.model.ledger import Remarks
+from reloom.model.remarks import Remarks
 
 # By model type: its key for each dropout, and transformers' default for both.
 _DROPOUTS = {
@@ -29,7 +29,7 @@ def training_args(config: Config, has_experts: bool, remarks: Remarks) -> dict[s
         "hidden_dropout": setting(config, hidden, float, default),
     }
     if (embedding := config.get("embd_pdrop", args["hidden_dropout"])) != args["hidden_dropout"]:
-        remarks.warnings.append(
+        remarks.note(
             f"embd_pdrop is {embedding}, but Megatron drops from the embedding at its one --hidden-dropout, "
             f"{args['hidden_dropout']}."
         )

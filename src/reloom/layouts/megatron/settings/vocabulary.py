@@ -1,42 +1,42 @@
 """How many rows of a padded embedding belong to the vocabulary, by the run's own record."""
 
-from reloom.families.request import Settings
+from reloom.families.request import Request
 from reloom.model.config import Config, setting
 from reloom.model.ledger import Ledger
 
 
-def recorded_size(args: Config, rows: int, settings: Settings, ledger: Ledger) -> int:
+def recorded_size(args: Config, rows: int, request: Request, ledger: Ledger) -> int:
     """All `rows` where nothing says that fewer are."""
     tokenizer = setting(args, "tokenizer_type", str, "")
     # A tokenizer that is read from a file ignores --vocab-size.
     is_recorded = tokenizer.startswith(("Null", "TikToken")) or not tokenizer
     recorded = setting(args, "vocab_size", int, 0) if is_recorded else 0
-    is_stated = settings.stated("vocab_size") is not None
+    is_stated = request.stated("vocab_size") is not None
     if tokenizer == "NullTokenizer" and 0 < recorded < rows and "null_tokenizer_eod_id" not in args:
         # Releases without that argument add a token for the end of a document. Only the training loop, which sets
         # curr_iteration, feeds it to the model.
         if "curr_iteration" in args:
             return recorded + 1
         if not is_stated:
-            ledger.warnings.append(
+            ledger.remarks.note(
                 f"This release's NullTokenizer adds an end-of-document token to its {recorded:,}, but the model never "
                 f"went through Megatron's training loop. --set vocab_size={recorded + 1} keeps that token's row."
             )
     if recorded or is_stated:
-        return recorded or setting({"vocab_size": settings.stated("vocab_size")}, "vocab_size", int)
-    ledger.warnings.append(
+        return recorded or setting({"vocab_size": request.stated("vocab_size")}, "vocab_size", int)
+    ledger.remarks.note(
         f"The run does not record its vocabulary's size, so all {rows:,} rows are kept, padding included. "
         "--set vocab_size=N settles it."
     )
     return rows
 
 
-def held_to_the_run(size: int, args: Config, rows: int, settings: Settings, ledger: Ledger) -> int:
+def held_to_the_run(size: int, args: Config, rows: int, request: Request, ledger: Ledger) -> int:
     """`size`, or more if it comes from another model's config and the run used more."""
-    if size >= rows or "vocab_size" in settings.overrides or "vocab_size" not in settings.given:
+    if size >= rows or "vocab_size" in request.overrides or "vocab_size" not in request.given:
         return size
-    if (recorded := recorded_size(args, rows, settings, Ledger())) > size:
-        ledger.warnings.append(
+    if (recorded := recorded_size(args, rows, request, Ledger())) > size:
+        ledger.remarks.note(
             f"--config has {size:,} tokens, but the run records {recorded:,}, as after tokens were added. All are kept."
         )
         return recorded
@@ -44,7 +44,7 @@ def held_to_the_run(size: int, args: Config, rows: int, settings: Settings, ledg
     multiple = setting(args, "make_vocab_size_divisible_by", int, 0) * ranks
     is_padded_by_megatron = multiple and args.get("tokenizer_type") and not rows % multiple
     if is_padded_by_megatron and size <= rows - multiple:
-        ledger.warnings.append(
+        ledger.remarks.note(
             f"--config has {size:,} tokens, but the run's {rows:,} rows are more than padding to a multiple of "
             f"{multiple:,} explains, as after tokens were added. All are kept; --set vocab_size=N trims them."
         )

@@ -2,12 +2,13 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.errors import ReloomError, some
 from reloom.model.config import Config, setting
 from reloom.storage.location import Location
+from reloom.tensor.lazy import Tensor
 
 _READ = """peft_type r lora_alpha rank_pattern alpha_pattern use_rslora use_dora fan_in_fan_out modules_to_save
     target_parameters task_type base_model_name_or_path revision peft_version init_lora_weights"""
@@ -89,3 +90,24 @@ class AdapterConfig:
                     f"The adapter's {key} has the faulty pattern {pattern:.80}: {error}."
                 ) from None
         return self.keys.get(usual, 8)
+
+
+Whole = dict[str, tuple[str, Tensor]]  # the model's name, to the stored name and what takes its place
+
+
+@dataclass
+class Update:
+    """The factors of one matrix, or of one stack of experts."""
+
+    module: str
+    depth: int  # of peft's wrappers, one for each adapted parameter of the module
+    parts: dict[str, Tensor] = field(default_factory=dict)  # A, B, B.bias, embedding_A, ..., magnitude_vector
+    names: dict[str, str] = field(default_factory=dict)  # of each part, as stored
+    origins: tuple[str, ...] = ()  # all stored names, where the parts were made from several
+
+
+@dataclass(frozen=True)
+class Lora:
+    config: AdapterConfig
+    updates: list[Update]
+    whole: Whole

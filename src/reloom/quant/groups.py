@@ -4,15 +4,50 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from reloom.quant.scaling import LARGEST_FP8, STEP, Fp8Rounder, FromWeights, magnitudes, scales_for
 from reloom.tensor.boxes import Shape
+from reloom.tensor.computed import Dequantised, round_into
 from reloom.tensor.dtypes import FLOAT32, Array, bits
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
-from reloom.tensor.quantising import LARGEST_FP8, Fp8Rounder, FromWeights, magnitudes, scales_for
-from reloom.tensor.scaled import PER_WORD
 
 LARGEST_INT4 = 7  # -8 is left unused, so that dequantised weights give the same scales again
+PER_WORD = 8  # values of INT4 in an int32, the first in its lowest bits
 
-_STEP = 1 << 17
+
+@dataclass(frozen=True, slots=True)
+class ScaledRows(Dequantised):
+    """Its blocks are one row high, too small for a table each. The codes are FP8, or int32 that hold INT4 plus 8."""
+
+    def inputs(self) -> list[Tensor]:
+        (top, left), (rows, columns) = self.starts, self.shape
+
+        def covering(tensor: Tensor, each: int) -> Tensor:
+            return tensor.narrow(0, top, top + rows).narrow(1, left // each, -(-(left + columns) // each))
+
+        return [
+            covering(self.codes, PER_WORD if self.codes.dtype == np.int32 else 1),
+            covering(self.scales, self.block[1]),
+        ]
+
+    def fill(self, out: Array) -> None:
+        (rows, columns), left, width = self.shape, self.starts[1], self.block[1]
+        groups = np.arange(left, left + columns) // width - left // width
+        inputs, every_byte = self.inputs(), np.arange(256, dtype=np.uint8)
+        if self.codes.dtype == np.int32:
+            table, skip = (
+                np.stack([every_byte & 15, every_byte >> 4], axis=1).astype(FLOAT32) - 8,
+                left % PER_WORD,
+            )
+        else:
+            table, skip = every_byte.view(self.codes.dtype).astype(FLOAT32), 0
+        for top in range(0, rows, step := max(1, STEP // columns)):
+            codes, scales = (tensor.narrow(0, top, min(top + step, rows)).read() for tensor in inputs)
+            values = table.take(bits(codes).view(np.uint8), axis=0).reshape(len(codes), -1)[
+                :, skip : skip + columns
+            ]
+            with np.errstate(all="ignore"):
+                products = values * scales.astype(FLOAT32).take(groups, axis=1)
+            round_into(out[top : top + step], products, self.name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +60,7 @@ class GroupScales(FromWeights):
 
     def fill(self, out: Array) -> None:
         needed = self._needed()
-        for top in range(0, len(out), step := max(1, 8 * _STEP // needed.shape[1])):
+        for top in range(0, len(out), step := max(1, 8 * STEP // needed.shape[1])):
             values = needed.narrow(0, top, min(top + step, len(out))).read()
             peaks = magnitudes(values).reshape(len(values), -1, self.width).max(axis=2).view(values.dtype)
             out[top : top + step] = scales_for(peaks, self.largest, self.dtype, self.name)
@@ -78,7 +113,7 @@ class GroupCodes(FromWeights):
     def fill(self, out: Array) -> None:
         values, scales = (tensor.read() for tensor in self.inputs())
         rows, columns = (groups - groups[0] for groups in self._groups())
-        step = min(len(values), max(1, _STEP // values.shape[1]))
+        step = min(len(values), max(1, STEP // values.shape[1]))
         rounder = (_Int4Rounder if self._each > 1 else Fp8Rounder)((step, values.shape[1]))
         for top in range(0, len(values), step):
             part = values[top : top + step]

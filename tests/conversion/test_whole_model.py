@@ -9,7 +9,7 @@ import transformers
 
 import reloom
 from reloom.compare.inspection import inspect
-from reloom.model.tokens import NO_TOKENIZER, highest_token_id, lacks_tokenizer
+from reloom.model.tokens import NO_TOKENIZER, lacks_tokenizer
 from tests.files import editing_json, editing_tensors, run_main
 
 TRAVELLING = {
@@ -32,7 +32,7 @@ def write(folder, files):
 
 
 def test_each_file_travels_or_is_listed(hf_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("reloom.conversion.planning.lacks_tokenizer", lacks_tokenizer)
+    monkeypatch.setattr("reloom.layouts.hf.writing.lacks_tokenizer", lacks_tokenizer)
     source = hf_folder("llama-tied")
     assert NO_TOKENIZER in reloom.convert(source, tmp_path / "out", dry_run=True).warnings
     write(
@@ -60,7 +60,7 @@ def test_each_file_travels_or_is_listed(hf_folder, tmp_path, monkeypatch):
 def test_the_highest_token_id(files, highest, hf_folder):
     source = hf_folder("llama-tied")
     write(source, {"generation_config.json": '{"eos_token_id": 2}'} | files)
-    assert highest_token_id(reloom.open(source).companions) == highest
+    assert reloom.open(source).tokens.highest_id() == highest
 
 
 def test_the_stored_report_holds_no_local_path(hf_folder, tmp_path):

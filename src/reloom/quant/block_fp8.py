@@ -1,0 +1,242 @@
+"""FP8 with a scale for each block, as DeepSeek published it. DeepSeek-V4 has its experts in FP4 beside it."""
+
+import re
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from reloom.errors import ReloomError, some
+from reloom.quant.base import Encoded, Form, Format, Recipe, Scheme, Stored, Tensors
+from reloom.quant.mxfp4 import GROUP, Fp4Codes, Fp4Scales, Mxfp4, groups_in
+from reloom.quant.scaling import LARGEST_FP8, STEP, Fp8Rounder, FromWeights, magnitudes, scales_for
+from reloom.tensor.boxes import Shape
+from reloom.tensor.computed import Dequantised, cast, in_whole_bands
+from reloom.tensor.dtypes import (
+    BFLOAT16,
+    FLOAT8_E4M3,
+    FLOAT8_E8M0,
+    FLOAT8S,
+    FLOAT32,
+    FLOATS,
+    SIGNED_BYTE,
+    Array,
+    DType,
+    bits,
+)
+from reloom.tensor.lazy import BLOCK_BYTES, Tensor, stack
+
+SCALE = "weight_scale_inv"  # Despite the name, weights are multiplied by it.
+_ENDINGS = (SCALE, "scale")  # Each takes the place of `weight`. The second is DeepSeek-V4's.
+_FLOAT8S = frozenset(FLOAT8S)
+_LARGEST_BLOCK = 1024
+
+# The published models spare embeddings, heads, routers, towers, and the small matrices that steer others.
+_PROJECTION = re.compile(
+    r"(.*\.)?layers\.\d+\.(.*\.)?(?!eh_proj|weights_proj)"
+    r"(\w+_proj|kv_a_proj_with_mqa|in_proj_(qkvz|qkv|z)|w[123]|wq_b|wk|query_key_value|dense\w*)\.weight"
+)
+
+
+def scale_name(weight: str, ending: str) -> str:
+    return weight.removesuffix("weight") + ending if weight.endswith("weight") else f"{weight}_scale_inv"
+
+
+@dataclass(frozen=True)
+class BlockFp8(Form):
+    block: Shape = (128, 128)
+    scale_dtype: DType = FLOAT32
+    powers_of_two: bool = False
+    ending: str = SCALE
+    label = "FP8"
+
+    def encode(self, name: str, tensor: Tensor) -> Encoded:
+        if isinstance(tensor, Dequantised) and self._is_the_form_of(tensor):
+            codes, scales = tensor.codes, cast(tensor.scales, self.scale_dtype, name)
+        else:
+            grid = tuple(-(-size // step) for size, step in zip(tensor.shape, self.block, strict=True))
+            codes = Fp8Codes(tensor.shape, FLOAT8_E4M3, tensor, name, (0, 0), self)
+            scales = Fp8Scales(grid, self.scale_dtype, tensor, name, (0, 0), self)
+        values = Dequantised(tensor.shape, BFLOAT16, codes, scales, self.block, name)
+        measured = [replace(codes, errors={})] if isinstance(codes, Fp8Codes) else []
+        return Encoded(
+            {name: measured[0] if measured else codes, scale_name(name, self.ending): scales},
+            values,
+            measured,
+        )
+
+    def _is_the_form_of(self, tensor: Dequantised) -> bool:
+        is_same = (tensor.block, tensor.codes.shape) == (
+            self.block,
+            tensor.shape,
+        ) and tensor.codes.dtype == FLOAT8_E4M3
+        has_fitting_scales = not self.powers_of_two or tensor.scales.dtype == FLOAT8_E8M0
+        return is_same and has_fitting_scales and self.scale_dtype in (tensor.scales.dtype, FLOAT32)
+
+    def scales(self, values: Array, name: str) -> Array:
+        """Gives those of a row of blocks, as they will be stored."""
+        # The greatest as signed integers is the greatest positive value, and as unsigned ones the most negative.
+        both = (values.view(f"{kind}{values.itemsize}").max(axis=0) for kind in "iu")
+        columns = np.maximum(*map(magnitudes, both))
+        edges = np.arange(0, len(columns), self.block[1])
+        peaks = np.maximum.reduceat(columns, edges).view(values.dtype)
+        return scales_for(peaks, LARGEST_FP8, self.scale_dtype, name, self.powers_of_two)
+
+
+@dataclass(frozen=True)
+class Fp4Matrix(Form):
+    ending: str
+    label = "FP4"
+    config = {"expert_dtype": "fp4"}  # noqa: RUF012
+
+    def encode(self, name: str, tensor: Tensor) -> Encoded:
+        rows, columns = tensor.shape
+        scales = Fp4Scales((rows, groups_in(name, columns)), FLOAT8_E8M0, tensor, name, (0, 0))
+        codes = Fp4Codes((rows, columns // 2), SIGNED_BYTE, tensor, name, (0, 0))
+        measured, values = replace(codes, errors={}), Mxfp4(tensor.shape, BFLOAT16, codes, scales, name)
+        return Encoded({name: measured, scale_name(name, self.ending): scales}, values, [measured])
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Scales(FromWeights):
+    scheme: BlockFp8
+
+    def _needed(self) -> Tensor:
+        return self._blocks(self.scheme.block, self.starts, tuple(map(int.__add__, self.starts, self.shape)))
+
+    def fill(self, out: Array) -> None:
+        needed, height = self._needed(), self.scheme.block[0]
+        for band, top in enumerate(range(0, needed.shape[0], height)):
+            values = needed.narrow(0, top, min(top + height, needed.shape[0])).read()
+            out[band] = self.scheme.scales(values, self.name)
+
+
+@dataclass(frozen=True, slots=True)
+class Fp8Codes(FromWeights):
+    scheme: BlockFp8
+
+    @property
+    def block_bytes(self) -> int:
+        # A row of blocks that two windows share is read twice.
+        return in_whole_bands(self, self.scheme.block[0], 8 * BLOCK_BYTES)
+
+    def _needed(self) -> Tensor:
+        spans = list(zip(self.starts, self.shape, self.scheme.block, strict=True))
+        starts = tuple(start // step for start, _, step in spans)
+        return self._blocks(
+            self.scheme.block, starts, tuple(-(-(start + size) // step) for start, size, step in spans)
+        )
+
+    def fill(self, out: Array) -> None:
+        needed, (height, width), (rows, columns) = self._needed(), self.scheme.block, self.shape
+        above, before, step = self.starts[0] % height, self.starts[1] % width, max(1, STEP // columns)
+        blocks, rounder = (
+            np.arange(before, before + columns) // width,
+            Fp8Rounder((min(step, rows), columns)),
+        )
+        for top in range(0, needed.shape[0], height):
+            values = needed.narrow(0, top, min(top + height, needed.shape[0])).read()
+            rounder.divisors[:] = self.scheme.scales(values, self.name).astype(FLOAT32)[blocks]
+            stop = min(top + len(values), above + rows)
+            for row in range(max(top, above), stop, step):
+                part = values[row - top : min(row + step, stop) - top, before : before + columns]
+                rounder.round(part, bits(out)[row - above : row - above + len(part)])
+        self._note(rounder.error, rounder.length)
+
+
+def _ending_of(weight: str, names: Container[str]) -> str:
+    if ending := next((ending for ending in _ENDINGS if scale_name(weight, ending) in names), None):
+        return ending
+    raise ReloomError(f"{weight} is quantised, but its scales, {scale_name(weight, SCALE)}, are missing.")
+
+
+def _block_of(scheme: Scheme) -> Shape:
+    match scheme["weight_block_size"]:
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return min(rows, 1 << 48), min(columns, 1 << 48)
+    raise ReloomError("The model is quantised with FP8 whose weight_block_size is not two sizes.")
+
+
+def _decode(stored: Stored, scheme: Scheme) -> Iterator[str]:
+    block, tensors = _block_of(scheme), stored.tensors
+    fp4 = [
+        name for name, tensor in tensors.items() if tensor.dtype == SIGNED_BYTE and name.endswith(".weight")
+    ]
+    fp8 = [n for n, t in tensors.items() if t.dtype in _FLOAT8S and not n.endswith(("_scale_inv", ".scale"))]
+    for name in (*fp4, *fp8):
+        codes, scales = tensors[name], tensors[scale := scale_name(name, _ending_of(name, tensors))]
+        values = (
+            _fp4(name, codes, scales) if codes.dtype == SIGNED_BYTE else _product(name, codes, scales, block)
+        )
+        stored.replace([name, scale], {name: values})
+    if unused := [n for n, t in tensors.items() if n.endswith("_scale_inv") or t.dtype in _FLOAT8S]:
+        raise ReloomError(f"These scales belong to no FP8 weight: {some(unused)}.")
+    if fp4:
+        yield f"{len(fp4):,} FP4 weights dequantised to bfloat16, which holds their values exactly"
+    if fp8:
+        yield f"{len(fp8):,} FP8 weights dequantised, to bfloat16 unless --dtype says otherwise"
+
+
+def _product(name: str, codes: Tensor, scales: Tensor, block: Shape) -> Tensor:
+    grid = (
+        *codes.shape[:-2],
+        *(-(-size // step) for size, step in zip(codes.shape[-2:], block, strict=False)),
+    )
+    if len(codes.shape) not in (2, 3) or scales.shape != grid or scales.dtype not in (*FLOATS, FLOAT8_E8M0):
+        raise ReloomError(
+            f"The scales of {name} are {scales.dtype.name} {list(scales.shape)}, but blocks of {list(block)} in "
+            f"{list(codes.shape)} need floating-point scales of {list(grid)}."
+        )
+    if len(codes.shape) == 3:  # experts, fused
+        return stack(
+            [_product(name, *pair, block) for pair in zip(codes.unstack(), scales.unstack(), strict=True)]
+        )
+    return Dequantised(codes.shape, BFLOAT16, codes, scales, block, name)
+
+
+def _fp4(name: str, codes: Tensor, scales: Tensor) -> Tensor:
+    rows, groups = scales.shape if len(scales.shape) == 2 else (0, 0)
+    if not codes.size or codes.shape != (rows, groups * GROUP // 2) or scales.dtype != FLOAT8_E8M0:
+        raise ReloomError(
+            f"{name} is int8 {list(codes.shape)} and its scales {scales.dtype.name} {list(scales.shape)}, "
+            f"but packed FP4 has one float8_e8m0fnu for every {GROUP // 2} bytes of a row."
+        )
+    return Mxfp4((rows, groups * GROUP), BFLOAT16, codes, scales, name)
+
+
+def _form_of(name: str, values: Tensor, stored: Tensors, scheme: Scheme) -> Form:
+    ending, block = _ending_of(name, stored), _block_of(scheme)
+    if isinstance(values, Mxfp4):
+        return Fp4Matrix(ending)
+    if scheme.get("activation_scheme", "dynamic") != "dynamic":
+        raise ReloomError("It has static scales for activations, which need calibration data.")
+    if stored[name].dtype != FLOAT8_E4M3 or max(block) > _LARGEST_BLOCK:
+        raise ReloomError(f"It has {name} in {stored[name].dtype.name}, in blocks of {list(block)}.")
+    dtype = stored[scale_name(name, ending)].dtype
+    return BlockFp8(block, dtype, dtype == FLOAT8_E8M0 or scheme.get("scale_fmt") == "ue8m0", ending)
+
+
+def _recipe(tensors: Tensors, spared: Sequence[str]) -> Recipe:
+    if stacks := [name for name, tensor in tensors.items() if "experts" in name and len(tensor.shape) == 3]:
+        raise ReloomError(f"--quantize fp8 needs experts stored one by one, and {stacks[0]} is a stack.")
+    matrices = [
+        name for name, tensor in tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight")
+    ]
+    chosen = [
+        n for n in filter(_PROJECTION.fullmatch, matrices) if not any(fnmatchcase(n, glob) for glob in spared)
+    ]
+    left, form = {name.removesuffix(".weight") for name in {*matrices} - {*chosen}}, BlockFp8()
+    scheme = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
+    lists = {"weight_block_size": list(form.block), "modules_to_not_convert": sorted({*left, "lm_head"})}
+    return Recipe(dict.fromkeys(chosen, form), scheme | lists)
+
+
+FORMAT = Format(
+    summary="block FP8",
+    recognises=lambda scheme: scheme.get("quant_method") == "fp8" and bool(scheme.get("weight_block_size")),
+    decode=_decode,
+    config_keys=tuple(Fp4Matrix.config),
+    form_of=_form_of,
+    recipes={"fp8": _recipe},
+)

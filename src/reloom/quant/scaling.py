@@ -1,0 +1,123 @@
+"""The arithmetic that the quantised formats share. Codes and scales come from the weights alone, in any order."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from reloom.errors import ReloomError
+from reloom.tensor.boxes import Shape
+from reloom.tensor.computed import cast
+from reloom.tensor.dtypes import FLOAT32, FLOAT64, Array, DType, bits
+from reloom.tensor.lazy import Tensor
+
+LARGEST_FP8 = 448
+STEP = 1 << 17  # With fewer elements, threads queue for the GIL; with more, temporaries leave the cache.
+
+
+# By window of the codes: its size, and the squared lengths of the error and of the weights.
+Errors = dict[Shape, tuple[int, float, float]]
+
+
+def scales_for(peaks: Array, largest: int, dtype: DType, name: str, powers_of_two: bool = False) -> Array:
+    """That bring each peak to the `largest` code."""
+    peaks, least = (
+        finite(peaks, name),
+        float(np.finfo(np.float16 if dtype == np.float16 else np.float32).tiny),
+    )
+    scales = np.where(peaks > 0, np.maximum(peaks / largest, least), 1)
+    if powers_of_two:
+        scales = np.exp2(np.ceil(np.log2(scales.astype(FLOAT64))))
+    with np.errstate(over="ignore"):
+        stored: Array = scales.astype(dtype)
+    if dtype == np.float16 and not np.isfinite(stored).all():
+        raise ReloomError(f"{name} needs scales that are beyond the range of float16.")
+    return stored
+
+
+@dataclass(frozen=True, slots=True)
+class FromWeights(Tensor):
+    source: Tensor
+    name: str
+    starts: Shape
+    # Shared by all windows.
+    errors: Errors | None = field(default=None, compare=False, repr=False, kw_only=True)
+
+    def _window(self, starts: Shape, sizes: Shape) -> Tensor:
+        return replace(self, shape=sizes, starts=tuple(map(int.__add__, self.starts, starts)))
+
+    def _note(self, error: float, length: float) -> None:
+        if self.errors is not None:
+            self.errors[self.starts] = self.size, error, length
+
+    def _needed(self) -> Tensor:
+        """The whole blocks of the source that this window is computed from."""
+        raise NotImplementedError
+
+    def inputs(self) -> list[Tensor]:
+        return [self._needed()]
+
+    def _blocks(self, block: Shape, starts: Shape, stops: Shape) -> Tensor:
+        needed = self.source
+        for axis in (0, 1):
+            needed = needed.narrow(
+                axis, starts[axis] * block[axis], min(stops[axis] * block[axis], needed.shape[axis])
+            )
+        return cast(needed, FLOAT32, self.name) if needed.dtype == FLOAT64 else needed
+
+
+class Fp8Rounder:
+    """Rounds by adding a power of two that is so large that the sum keeps only FP8's bits. That is faster than a
+    table, and leaves the rounded value at hand, so that the error costs little."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._buffers = np.empty((5, *shape), FLOAT32)
+        self.divisors, self._buffers[4] = self._buffers[3], 2.0**-6  # below this, FP8's steps stay the same
+        self.error = self.length = 0.0
+
+    def round(self, values: Array, out: Array) -> None:
+        scaled, large, total, divisors, least = self._buffers[:, : len(values)]
+        with np.errstate(all="ignore"):
+            np.copyto(scaled, values)
+            self.length += float(np.vdot(scaled, scaled))
+            signs = np.signbit(scaled).view(np.uint8)
+            np.abs(scaled, out=scaled)
+            scaled /= divisors
+            exponents = bits(np.maximum(scaled, least, out=large))
+            exponents >>= 23
+            # 2 ** 20 times the value's power of two, with that power's first code in the lowest bits.
+            exponents *= (1 << 23) + 8
+            exponents += (20 << 23) - 121 * 8
+            np.add(scaled, large, out=total)
+            np.copyto(out, bits(total), casting="unsafe")
+            signs *= 0x80
+            out |= signs
+            total -= large
+            total -= scaled
+            total *= divisors
+            self.error += float(np.vdot(total, total))
+
+
+def measured_error(codes: Sequence[Tensor]) -> float | None:
+    """The length of the error over that of the weights, if this process has computed each of the codes once."""
+    noted = [
+        window for part in codes if isinstance(part, FromWeights) for window in (part.errors or {}).values()
+    ]
+    size, error, length = (sum(window[index] for window in noted) for index in range(3))
+    is_whole = size == sum(part.size for part in codes) and math.isfinite(length)
+    return math.sqrt(error / (length or 1)) if is_whole else None
+
+
+def magnitudes(values: Array) -> Array:
+    """As integers, which are in the same order, with NaN above all."""
+    unsigned: Array = bits(values) & ((1 << (8 * values.itemsize - 1)) - 1)
+    return unsigned
+
+
+def finite(peaks: Array, name: str) -> Array:
+    with np.errstate(all="ignore"):
+        peaks = peaks.astype(FLOAT32)
+    if not np.isfinite(peaks).all():
+        raise ReloomError(f"{name} holds NaN or infinity, which cannot be quantised.")
+    return peaks

@@ -1,0 +1,137 @@
+"""`--quantize` and `--like`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from reloom.containers.text import read_json
+from reloom.errors import ReloomError, some
+from reloom.families.hf_names import hf_named, read_hf_names
+from reloom.families.plugins import family_named
+from reloom.layouts.hf.reading import stored_tensors
+from reloom.model.config import Config
+from reloom.model.ledger import Ledger
+from reloom.model.model import Model
+from reloom.model.remarks import Remarks
+from reloom.quant import RECIPES, SCHEME, dequantise, format_of
+from reloom.quant.base import Encoded, Quantised, Recipe, Tensors
+from reloom.quant.scaling import measured_error
+from reloom.steps.base import Target
+from reloom.storage.location import Location
+from reloom.tensor.computed import cast
+from reloom.tensor.dtypes import FLOAT32, FLOATS
+from reloom.tensor.lazy import Tensor
+
+_SAMPLED_TENSORS = 512
+_SAMPLE = (128, 256)
+
+
+def quantise(model: Model, target: Target) -> Model:
+    method, like = target.options.quantize, target.options.like
+    if not (method or like):
+        return model
+    if model.training:
+        raise ReloomError("--optimizer keeps the master weights, so they cannot be quantised.", code="usage")
+    plain, config = {name: tensor for name, (tensor, _) in hf_named(model).items()}, model.hf_config()
+    recipe = _recipe_like(like, method, plain) if like else _usual_recipe(str(method), plain, config)
+    if not recipe.forms:
+        raise ReloomError("None of the model's tensors is one that this scheme quantises.")
+    encoded = {}
+    for name, form in recipe.forms.items():
+        if (tensor := plain[name]).dtype not in FLOATS or not tensor.size or len(tensor.shape) != form.axes:
+            raise ReloomError(
+                f"{name} is {tensor.dtype.name} {list(tensor.shape)}, which this scheme has no form for."
+            )
+        encoded[name] = form.encode(name, tensor)
+    if target.may_read:
+        _record_error(recipe, plain, encoded, model.remarks)
+    ledger = Ledger()
+    ledger.add(plain | {name: each.values for name, each in encoded.items()})
+    weights = read_hf_names(ledger, config, by_name=model.structure is None).weights
+    if lost := [role for role in model.weights if role not in weights]:
+        raise ReloomError(f"Quantised, the model would not read back with {some(lost)}.")
+    quantised = Quantised(recipe, plain, {name: each.stored for name, each in encoded.items()})
+    return replace(model, weights={role: weights[role] for role in model.weights}, quantised=quantised)
+
+
+def _usual_recipe(method: str, tensors: Tensors, config: Config) -> Recipe:
+    if family := family_named(model_type := config.get("model_type")):
+        usual = family.quantised
+    else:  # Without a table, a tower cannot be told from the language model.
+        usual = {} if {"vision_config", "audio_config"} & config.keys() else {"fp8": ()}
+    if method not in usual:
+        raise ReloomError(
+            f"reloom knows no form in which a {model_type} is loaded as {method}. "
+            f"Use {' or '.join([*(f'--quantize {name}' for name in usual), '--like MODEL'])}."
+        )
+    return RECIPES[method](tensors, usual[method])
+
+
+def _recipe_like(folder: Location, method: str | None, tensors: Tensors) -> Recipe:
+    """Only the config and the headers in `folder` are read."""
+    if not (folder / "config.json").is_file():
+        raise ReloomError(
+            f"--like {folder} is no Hugging Face folder: it has no config.json.", code="not_found"
+        )
+    if not isinstance(scheme := read_json(folder / "config.json").get(SCHEME), dict):
+        raise ReloomError(f"--like {folder} is not quantised.")
+    if method not in (None, theirs := scheme.get("quant_method")):
+        raise ReloomError(f"--quantize is {method}, but --like names a model in {theirs}.", code="usage")
+    stored, decoded = stored_tensors(folder), Ledger()
+    decoded.add(stored)
+    try:
+        dequantise(decoded, {SCHEME: scheme})
+        if dropped := decoded.remarks.dropped:
+            raise ReloomError(f"It has {some(dropped, 1)}, which need calibration data.")
+        forms = {
+            name: format_of(scheme).form_of(name, decoded.tensors[name], stored, scheme)
+            for name in tensors
+            if name in decoded and decoded.tensors[name] is not stored.get(name)
+        }
+    except ReloomError as refusal:
+        raise ReloomError(
+            f"--like {folder} is in a form that reloom does not write. {refusal}", code=refusal.code
+        ) from None
+    matrices = (name for name, tensor in tensors.items() if len(tensor.shape) > 1)
+    # The head may be tied there.
+    if undecided := [name for name in matrices if name not in decoded and name != "lm_head.weight"]:
+        raise ReloomError(f"--like {folder} is another kind of model: it has no {some(undecided)}.")
+    return Recipe(forms, scheme)
+
+
+def _record_error(recipe: Recipe, plain: Tensors, encoded: Mapping[str, Encoded], remarks: Remarks) -> None:
+    sampled = list(encoded)[:: len(encoded) // (_SAMPLED_TENSORS + 1) + 1]
+    error, worst = max((_error(plain[name], encoded[name].values), name) for name in sampled)
+    labels = " and ".join(dict.fromkeys(form.label for form in recipe.forms.values()))
+    done = f"{len(encoded):,} tensors quantised to {labels}, with a worst"
+
+    def over_all_values() -> str | None:
+        errors = [(measured_error(each.measured), name) for name, each in encoded.items()]
+        known = [(error, name) for error, name in errors if error is not None]
+        return (
+            "{} relative error of {:.1%}, in {}".format(done, *max(known))
+            if len(known) == len(errors)
+            else None
+        )
+
+    remarks.change(f"{done} sampled relative error of {error:.1%}, in {worst}", over_all_values)
+    blocks = {name: getattr(form, "block", ()) for name, form in recipe.forms.items()}
+    if ragged := [
+        n
+        for n, block in blocks.items()
+        if any(a > b > 0 and a % b for a, b in zip(plain[n].shape, block, strict=False))
+    ]:
+        remarks.note(
+            f"{some(ragged, 2)} end in a short block, as some of DeepSeek-V3's weights do. Where transformers "
+            "dequantises as it loads, as on a CPU, it takes blocks to be equal, and refuses or misreads these."
+        )
+
+
+def _error(source: Tensor, result: Tensor) -> float:
+    """Gives the length of the difference over that of the source, in the first corner of the first matrix."""
+    sizes = (1,) * (len(source.shape) - 2) + tuple(map(min, source.shape[-2:], _SAMPLE))
+    after, before = (
+        cast(t.window((0,) * len(sizes), sizes), FLOAT32, "").read().astype(float) for t in (result, source)
+    )
+    return float(np.linalg.norm(after - before) / (np.linalg.norm(before) or 1))
