@@ -85,7 +85,7 @@ def test_quantising_it_again_keeps_its_values(published, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda tensors: tensors.pop(f"{EXPERT}.scale"), "its scales are missing"),
+        (lambda tensors: tensors.pop(f"{EXPERT}.scale"), "its scales, .*, are missing"),
         (
             lambda tensors: tensors.update({f"{EXPERT}.scale": torch.ones(96, 2)}),
             "one float8_e8m0fnu for every",

@@ -179,7 +179,7 @@ def test_what_cannot_be_quantised_is_refused(hf_folder, tmp_path):
             reloom.convert(source, tmp_path / "out", **options)
         assert not (tmp_path / "out").exists()
 
-    refused("gpt-oss's form", quantize="mxfp4")
+    refused("no form in which a qwen3 is loaded as mxfp4", quantize="mxfp4")
     refused("is not quantised", like=source)
     refused("no meaning for --to megatron", to="megatron", quantize="fp8")
     refused("multiple of 32", saved(tmp_path / "oss", "gpt_oss"), quantize="mxfp4")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 import reloom
+from reloom.model.differences import differences
 from tests.files import GOLDEN, assert_same_tensors, tensors_in
 from tests.models import RECIPES
 
@@ -79,5 +80,5 @@ def assert_holds(run, source, **options):
     back = source.with_name("back")
     report = reloom.convert(run, back, **options)
     assert_same_tensors(tensors_in(back), tensors_in(source))
-    assert reloom.open(back).architecture.differences(reloom.open(source).architecture) == {}
+    assert differences(reloom.open(back).structure, reloom.open(source).structure) == {}
     return report

@@ -112,7 +112,7 @@ def test_a_hybrid_of_other_layers_is_refused(pattern, hf_folder):
 
 
 def test_every_recipe_is_recorded():
-    assert {*MORE_RECIPES, *AS_ANOTHER, "kimi_k2"} - recorded("judged.json").keys() == set()
+    assert {*MORE_RECIPES, *AS_ANOTHER, "kimi_k2"} - recorded().keys() == set()
 
 
 def test_a_model_that_only_bridge_builds_is_written_for_it(hf_folder, tmp_path):

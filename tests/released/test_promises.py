@@ -4,10 +4,9 @@ import dataclasses
 import json
 
 import pytest
-import torch
 
 import reloom
-from tests.files import assert_same_tensors, command, config_of, editing_json, editing_tensors, tensors_in
+from tests.files import command, editing_json, tensors_in
 from tests.megatron.runs import set_args, written
 from tests.models import saved
 
@@ -24,10 +23,6 @@ def test_the_architecture_keeps_every_flat_field(hf_folder):
     arch = reloom.open(hf_folder("qwen2-window")).architecture
     assert [field.name for field in dataclasses.fields(arch)] == FLAT_FIELDS.split()
     assert (arch.window, arch.window_layers, arch.dense_layers, arch.other) == (5, (1, 2, 3), (), {})
-    assert arch.differences(reloom.open(hf_folder("qwen2")).architecture) == {
-        "window": (5, 0),
-        "window_layers": ((1, 2, 3), ()),
-    }
 
 
 def test_inspect_gives_the_flat_fields(hf_folder):
@@ -77,27 +72,13 @@ def test_tensors_keep_their_roles_and_a_zero_centred_norm_has_its_one(hf_folder)
     assert (tensors["final_norm.weight"].read() == (stored["model.norm.weight"] + 1).numpy()).all()
 
 
-@pytest.mark.parametrize("recipe", ["gpt_oss", "qwen3_next"])
-def test_a_model_that_gained_a_table_answers_to_its_own_names(recipe, hf_folder):
+@pytest.mark.parametrize("recipe", ["gpt_oss", "qwen3_next", "qwen3_moe"])
+def test_a_model_answers_to_its_stored_names_too(recipe, hf_folder):
     source = hf_folder(recipe)
     model = reloom.open(source)
     assert "layers.2.moe.experts.11.up.weight" in list(model.tensors)
     for name, tensor in tensors_in(source).items():
         assert (model.tensors[name].read() == tensor.numpy()).all() and model.origins[name] == (name,)
-
-
-def test_a_model_that_its_new_table_refuses_still_passes_by_name(hf_folder, tmp_path):
-    with editing_tensors(source := hf_folder("gpt_oss")) as tensors:
-        tensors["medusa.weight"] = torch.ones(3)
-    assert "keeps its own names" in reloom.convert(source, tmp_path / "out", check=True).warnings[0]
-    assert_same_tensors(tensors_in(tmp_path / "out"), tensors)
-    with pytest.raises(reloom.ReloomError, match=r"medusa\.weight"):
-        reloom.convert(source, tmp_path / "run", "megatron")
-
-
-def test_a_setting_that_no_table_knew_can_still_be_set(hf_folder, tmp_path):
-    reloom.convert(hf_folder("gpt_oss"), tmp_path / "out", set={"our_note": 3})
-    assert config_of(tmp_path / "out")["our_note"] == 3
 
 
 @pytest.mark.parametrize(

@@ -169,10 +169,10 @@ def test_a_source_that_changes_meanwhile_is_refused(at, source, tmp_path):
 def test_a_failed_check_publishes_nothing(at, source, tmp_path, monkeypatch):
     check = readback.check_output
 
-    def damage_first(plan, folder, *rest):
+    def damage_first(model, source, layout, folder, *rest):
         file = Path(folder.path, "model.safetensors")
         file.write_bytes(file.read_bytes()[:-4] + b"flaw")
-        check(plan, folder, *rest)
+        check(model, source, layout, folder, *rest)
 
     reloom.convert(source, at(tmp_path / "old"), dtype="bf16", check=True)
     old = contents(tmp_path / "old")

@@ -72,7 +72,7 @@ class Tokens:
                 if key.isdecimal() and len(key) < 19
             ),
         ]
-        return {number: text for number, text in pairs if type(number) is int and isinstance(text, str)}
+        return {number: text_of(text) or "" for number, text in pairs if type(number) is int}
 
     def _pieces(self) -> list[str]:
         if lines := self._bytes("vocab.txt"):

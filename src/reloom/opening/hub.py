@@ -142,7 +142,7 @@ def _asking_the_hub(name: str) -> Iterator[None]:
     except ReloomError:
         raise
     except Exception as error:  # its errors share no base class, and vary with its HTTP client
-        reason = without_credentials(" ".join(str(error).split()))[:300]
+        reason = without_credentials(" ".join(str(error.__cause__ or error).split()))[:300]
         raise ReloomError(
             f"{name} is not a path here, and the Hub did not give it: {reason}", code="not_found"
         ) from None

@@ -177,6 +177,10 @@ class Mxfp4Experts(Form):
 
 def _decode(stored: Stored, scheme: Scheme) -> Iterator[str]:
     names = [name.removesuffix("_blocks") for name in stored.tensors if name.endswith("_blocks")]
+    if not names:
+        raise ReloomError(
+            "The model is quantised with mxfp4, but not under the names that gpt-oss has for that."
+        )
     for name in names:
         codes, scales = stored.tensors[f"{name}_blocks"], stored.tensors.get(f"{name}_scales")
         if scales is None:
@@ -197,8 +201,7 @@ def _decode(stored: Stored, scheme: Scheme) -> Iterator[str]:
         stored.replace([f"{name}_blocks", f"{name}_scales"], {name: stack(matrices)})
     if unused := [name for name in stored.tensors if name.endswith("_proj_scales")]:
         raise ReloomError(f"These scales belong to no MXFP4 weight: {some(unused)}.")
-    if names:
-        yield f"{len(names):,} MXFP4 tensors dequantised to bfloat16, which holds their values exactly"
+    yield f"{len(names):,} MXFP4 tensors dequantised to bfloat16, which holds their values exactly"
 
 
 def _recipe(tensors: Tensors, spared: Sequence[str]) -> Recipe:

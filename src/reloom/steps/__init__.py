@@ -36,7 +36,7 @@ STEPS: tuple[Callable[[Model, Target], Model], ...] = (
 
 def prepared(model: Model, target: Target) -> Model:
     """Gives the model as `convert` writes it, `stream` yields it and `load` builds it. The given one is unchanged."""
-    model = replace(model, remarks=model.remarks.copy())
+    model = replace(model, remarks=replace(model.remarks.copy(), facts={}))
     for step in STEPS:
         model = replace(step(model, target), remarks=model.remarks, source=model.source)
     return model

@@ -166,10 +166,10 @@ def test_starting_again_aborts_the_old_uploads(s3, prefix, tiny):
 def test_a_failed_check_keeps_the_old_output(s3, prefix, tiny, monkeypatch):
     check = readback.check_output
 
-    def damage_first(plan, folder, *rest):
+    def damage_first(model, source, layout, folder, *rest):
         file = f"{folder}/model.safetensors"
         s3.pipe(file, s3.cat_file(file)[:-4] + b"flaw")
-        check(plan, folder, *rest)
+        check(model, source, layout, folder, *rest)
 
     reloom.convert(tiny, prefix, dtype="bf16", check=True)
     old = objects(s3, prefix)

@@ -69,6 +69,8 @@ class Targets:
             if tuple(binding.roles) in names
             for other in binding.spellings
         }
+        for name in schema.spellings(OUTPUT)[:1]:  # A tied head has no binding.
+            self.other_spellings |= dict.fromkeys(family.live_schema.spellings(OUTPUT), name)
         return {name: tensor for name, (tensor, _) in packed.items()}
 
     def _vocabulary_matrices(self) -> tuple[str, str]:
