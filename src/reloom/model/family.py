@@ -13,7 +13,7 @@ from reloom.model.config import Config, Key, Setting, read_settings, write_setti
 from reloom.model.differences import Differences, differences
 from reloom.model.packing import Rule
 from reloom.model.roles import Part
-from reloom.model.rope import with_flat_rope
+from reloom.model.rope import with_flat_rope, with_yarn_type
 from reloom.model.schema import Schema
 from reloom.model.structure import Structure, require_known
 from reloom.model.tower import LAYERS, PREDICTIONS
@@ -30,9 +30,10 @@ class Family:
     fixed: Mapping[str, Any]  # settings that no key can change
     settings: Sequence[Setting]
     schema: Schema
-    parameter_order: str = (
-        ""  # the words of its names in memory, with siblings in the order of `named_parameters`
-    )
+    # These are the words of its names in memory, with siblings in the order of `named_parameters`.
+    parameter_order: str = ""
+    tower_order: str = ""
+    undecayed: str = ""  # a pattern of the torch LayerNorms whose names do not say so, which Trainer spares
     bare_rules: Sequence[Rule] = ()  # override `schema` where the model has no head
     live_rules: Sequence[Rule] = ()  # override `schema` in a model in memory
     centred: Sequence[str] = ()  # globs of the roles of the norms that are stored less one
@@ -41,6 +42,9 @@ class Family:
     copies: Mapping[str, str] = field(default_factory=dict)  # name to role, for each prediction layer
     respelt: Callable[[Config], dict[str, Any]] = (
         with_flat_rope  # a config, in the spelling that `settings` read
+    )
+    as_written: Callable[[dict[str, Any]], dict[str, Any]] = (
+        with_yarn_type  # It respells config.json for older readers.
     )
     # For each `--quantize` that engines load it in, globs of the modules that its published form spares.
     quantised: Mapping[str, Sequence[str]] = field(default_factory=lambda: {"fp8": ()})

@@ -21,6 +21,14 @@ def with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def with_yarn_type(config: dict[str, Any]) -> dict[str, Any]:
+    """DeepSeek's code and serving engines find YaRN under `type`."""
+    match config.get("rope_scaling"):
+        case {"rope_type": "yarn"}:
+            return config | {"rope_scaling": config["rope_scaling"] | {"type": "yarn"}}
+    return config
+
+
 def yarn_magnitude(factor: float, mscale: float) -> float:
     return 1.0 + 0.1 * mscale * math.log(factor) if factor > 1 else 1.0
 

@@ -1,5 +1,6 @@
 """ERNIE 4.5 without experts."""
 
+from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.model.config import Key
 
@@ -16,4 +17,5 @@ ERNIE4_5 = decoder_family(
         "tie_word_embeddings": True,
     },
     rope_interleaved=True,
+    parameter_order=orders.DENSE,
 )

@@ -30,6 +30,7 @@ def _write_layers(structure: Structure) -> dict[str, Any]:
     return {_FIRST: sparse[0], _LAST: sparse[-1], _STEP: sparse[1] - sparse[0] if sparse[1:] else 1}
 
 
+# It gives no order of parameters: whether its selection bias is one depends on how it was loaded.
 ERNIE4_5_MOE = decoder_family(
     "ernie4_5_moe",
     "Ernie4_5_Moe",

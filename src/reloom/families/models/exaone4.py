@@ -3,6 +3,7 @@
 from typing import Any
 
 from reloom.errors import ReloomError
+from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.windows import FULL, SLIDING, layer_types, window_on
 from reloom.model.config import Config, Derived, Fields, setting
@@ -52,4 +53,5 @@ EXAONE4 = decoder_family(
     qk_norm=True,
     input_norms=False,
     output_norms=True,
+    parameter_order=orders.DENSE,
 )

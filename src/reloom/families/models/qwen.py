@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reloom.errors import ReloomError
+from reloom.families.tables import orders
 from reloom.families.tables.decoder import MLP, decoder_family
 from reloom.families.tables.mixtures import dense_layers_of, dense_on
 from reloom.families.tables.windows import FULL, SLIDING, layer_types, window_on
@@ -67,7 +68,12 @@ SHARED_EXPERT = [
 ]
 
 QWEN2 = decoder_family(
-    "qwen2", "Qwen2", [LATER_LAYERS_SLIDE], defaults={"num_key_value_heads": 32}, qkv_bias=True
+    "qwen2",
+    "Qwen2",
+    [LATER_LAYERS_SLIDE],
+    defaults={"num_key_value_heads": 32},
+    qkv_bias=True,
+    parameter_order=orders.DENSE,
 )
 
 QWEN3 = decoder_family(
@@ -76,6 +82,7 @@ QWEN3 = decoder_family(
     settings=[LATER_LAYERS_SLIDE, ATTENTION_BIAS],
     defaults={"num_key_value_heads": 32, "head_dim": 128},
     qk_norm=True,
+    parameter_order=orders.DENSE,
 )
 
 QWEN2_MOE = decoder_family(
@@ -91,6 +98,7 @@ QWEN2_MOE = decoder_family(
     layer=SHARED_EXPERT,
     defaults={"num_key_value_heads": 16},
     shared_expert_gate=True,
+    parameter_order=orders.ROUTER_FIRST,
 )
 
 QWEN3_MOE = decoder_family(
@@ -104,4 +112,5 @@ QWEN3_MOE = decoder_family(
     ],
     defaults={"num_key_value_heads": 4},
     qk_norm=True,
+    parameter_order=orders.EXPERTS_FIRST,
 )

@@ -1,7 +1,6 @@
 """Writes a model as `save_pretrained` would."""
 
 from functools import partial
-from typing import Any
 
 from reloom.containers.safetensors import safetensors_parts
 from reloom.containers.text import json_bytes
@@ -19,7 +18,7 @@ from reloom.tensor.output import OutputFile
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
     named = hf_stored(model)
     tensors = {name: tensor for name, (tensor, _) in named.items()}
-    config = _with_older_rope_keys(model)
+    config = model.family.as_written(model.hf_config()) if model.family else model.hf_config()
     if dtype := common_dtype(model.quantised.plain if model.quantised else model.weights):
         config["dtype"] = config["torch_dtype"] = dtype.name  # transformers 5 and 4
     if config.get("eos_token_id", 0) is None and _generates_by_config(model):
@@ -41,20 +40,6 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         files += state
     files.append(OutputFile("config.json", [json_bytes(config)], makes_loadable=True))
     return Written(model, files, {name: roles for name, (_, roles) in named.items()})
-
-
-def _with_older_rope_keys(model: Model) -> dict[str, Any]:
-    """DeepSeek's code and serving engines find YaRN under `type`. Phi-3 of transformers 4 allows no other key."""
-    config = model.hf_config()
-    match config.get("rope_scaling") if model.family else None:
-        case {"rope_type": "yarn"}:
-            config["rope_scaling"] = {**config["rope_scaling"], "type": "yarn"}
-        case {"rope_type": "longrope" | "su" as kind, **rest} if config["model_type"] == "phi3":
-            length = "original_max_position_embeddings"
-            if length in rest:
-                config.setdefault(length, rest.pop(length))
-            config["rope_scaling"] = {**rest, "type": kind}
-    return config
 
 
 def _generates_by_config(model: Model) -> bool:

@@ -7,14 +7,11 @@ import re
 from collections.abc import Collection
 
 from reloom.errors import ReloomError, some
-from reloom.families import parameter_orders
 from reloom.model.family import Family
 
 # Trainer spares these names, and every torch LayerNorm whatever its name.
 _SPARED_NAMES = r"bias|layernorm|rmsnorm|(^|\.|_)norm($|\.)"
 _NEVER_DECAYS = re.compile(rf"{_SPARED_NAMES}|\.(ln|ln_[12f]|layer_norm[12])\.")
-_IN_TOWER_NORM = re.compile(r"\.norm[12]\.")
-_TOWERS_WITH_LAYER_NORMS = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 _IN_TOWER = re.compile(r"model\.(?!language_model\.)")
 
 
@@ -22,7 +19,7 @@ def trainer_groups(names: Collection[str], family: Family) -> list[list[str]]:
     """The parameters that Trainer decays, and the others."""
 
     def is_spared(name: str) -> bool:
-        is_layer_norm = family.model_type in _TOWERS_WITH_LAYER_NORMS and _IN_TOWER_NORM.search(name)
+        is_layer_norm = family.undecayed and re.search(family.undecayed, name)
         return bool(is_layer_norm or _NEVER_DECAYS.search(name.lower()))
 
     ordered = in_order(names, family)
@@ -30,15 +27,10 @@ def trainer_groups(names: Collection[str], family: Family) -> list[list[str]]:
 
 
 def in_order(names: Collection[str], family: Family) -> list[str]:
-    text = family.text or family
-    order = parameter_orders.TEXT.get(text.model_type, text.parameter_order)
+    order = family.parameter_order
     if not family.text:
         return _sorted(names, order, family)
-    tower = _sorted(
-        [n for n in names if _IN_TOWER.match(n)],
-        f"model {parameter_orders.VISION.get(family.model_type, '')}",
-        family,
-    )
+    tower = _sorted([n for n in names if _IN_TOWER.match(n)], f"model {family.tower_order}", family)
     return tower + _sorted([n for n in names if not _IN_TOWER.match(n)], f"language_model {order}", family)
 
 

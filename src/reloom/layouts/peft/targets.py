@@ -42,7 +42,7 @@ class Targets:
     def __init__(self, adapter: Lora, base: Model) -> None:
         self.adapter, self.base = adapter, base
         self.config = base.hf_config() | {k: base.config[k] for k in ["architectures"] if k in base.config}
-        self.merger = Merger(adapter.config, str(self.config.get("model_type")), base.structure is not None)
+        self.merger = Merger(adapter.config, self._transposed())
         self.other_spellings: dict[str, str] = {}
         self.tensors = self._named()
         self.words, self.head = self._vocabulary_matrices()
@@ -50,6 +50,12 @@ class Targets:
         self.is_tied = bool(self.words and self.head) and (not self.stores_head or self._stores_a_copy())
         if self.is_tied:
             self.tensors[self.head] = self.tensors[self.words]
+
+    def _transposed(self) -> set[str] | None:
+        if not (self.base.structure and self.base.family):
+            return None
+        bindings = schema_for(self.adapter, self.base.family).bind(self.base.structure, "hf")
+        return {binding.name for binding in bindings if binding.rule.transposed}
 
     def _named(self) -> dict[str, Tensor]:
         family = self.base.family

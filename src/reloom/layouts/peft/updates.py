@@ -1,5 +1,6 @@
 """What one set of factors makes of one tensor of the base."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -13,17 +14,13 @@ from reloom.tensor.lazy import Tensor, stack
 from reloom.tensor.low_rank import Merged, Sum
 from reloom.tensor.weaving import unweave
 
-_WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
-_WITH_TRANSPOSED_EXPERTS = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
 _TURNS_EXPERTS_SINCE = (0, 19)  # before this version, peft took every stack of experts for [experts, in, out]
 
 
 @dataclass(frozen=True)
 class Merger:
     config: AdapterConfig
-    model_type: str
-    has_table: bool
+    transposed: Collection[str] | None  # the base's matrices that are [in, out], if reloom knows the model
 
     def weight(self, update: Update, key: str, name: str, base: Tensor) -> Tensor:
         if len(base.shape) > 2 and name.endswith(".weight"):
@@ -50,7 +47,7 @@ class Merger:
         if len(base.shape) == 3 and not name.endswith(".weight"):
             return self._experts(update, name, base, rank, scale)
         a, b = ("embedding_A", "embedding_B") if "embedding_A" in update.parts else ("A", "B")
-        turned = a != "A" or self._is_conv1d(update.module)
+        turned = a != "A" or self._is_conv1d(name)
         outputs, inputs = base.shape[1::-1] if turned else base.shape[:2]
         shapes = {a: (rank, inputs), b: (outputs, rank), "magnitude_vector": (outputs,)}
         if len(base.shape) == 3:
@@ -65,12 +62,11 @@ class Merger:
             base.shape, base.dtype, base, update.parts["B.bias"], self.config.scale(update.module), name
         )
 
-    def _is_conv1d(self, module: str) -> bool:
+    def _is_conv1d(self, name: str) -> bool:
         """peft records `fan_in_fan_out` for the last module that it wrapped, so the model is the better witness."""
-        last = module.rpartition(".")[2]
-        if self.model_type in _WITH_CONV1D:
-            return last in _CONV1D
-        return not self.has_table and self.config.has("fan_in_fan_out") and last != "lm_head"
+        if self.transposed is not None:
+            return name in self.transposed
+        return self.config.has("fan_in_fan_out") and not name.endswith("lm_head.weight")
 
     def _experts(
         self, update: Update, name: str, base: Tensor, rank: int, scale: float
@@ -80,7 +76,7 @@ class Merger:
             raise ReloomError(f"{name} is a stack of experts, which takes a plain LoRA only.")
         a, b = update.parts["A"], update.parts["B"]
         if rows == columns:
-            turned = self.model_type in _WITH_TRANSPOSED_EXPERTS or self.config.version < _TURNS_EXPERTS_SINCE
+            turned = name in (self.transposed or ()) or self.config.version < _TURNS_EXPERTS_SINCE
         else:
             turned = a.shape[1:] == (rows,)
         outputs, inputs = (columns, rows) if turned else (rows, columns)
