@@ -23,6 +23,7 @@ class Keywords(TypedDict, total=False):
     base: PathLike | None
     set: Mapping[str, Any] | None
     drop: Iterable[str]
+    pick: str | None
     accept: Iterable[str]
     dtype: object
     optimizer: bool

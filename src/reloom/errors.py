@@ -25,6 +25,14 @@ class StorageError(ReloomError):
     code = "storage"
 
 
+class Unmapped(ReloomError):
+    """A family's table cannot express a config that transformers builds. The model can still keep its own names."""
+
+
+class Misfit(ReloomError):
+    """The tensors are not those that a table calls for."""
+
+
 class ValuesInMotion(ReloomError):
     """A plan that is kept for a live model must not depend on its values."""
 

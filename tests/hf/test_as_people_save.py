@@ -53,11 +53,6 @@ def test_a_wrappers_prefix_goes(prefix, either, tmp_path):
     assert_same_tensors(tensors_in(tmp_path / "out"), wanted)
 
 
-def test_an_unknown_prefix_that_might_be_the_models_own_is_named(untabled):
-    rename(untabled, lambda name: None if name == "lm_head.weight" else f"net.{name}")
-    assert "begins with `net.`" in convert(untabled).warnings[0]
-
-
 def test_tensors_that_zero_3_left_empty(either):
     with editing_tensors(either) as tensors:
         tensors |= {name: torch.zeros(0) for name, tensor in tensors.items() if tensor.ndim == 2}
@@ -67,15 +62,15 @@ def test_tensors_that_zero_3_left_empty(either):
 @pytest.mark.parametrize(
     ("gone", "words"),
     [
-        ("layers.2.self_attn.v_proj", "model.layers.2 lacks self_attn.v_proj"),
-        ("layers.1.", "lacks the layers 1"),
-        ("layers.3.", "lacks the layers 3"),
-        ("embed_tokens|lm_head", "the embedding seems to be missing"),
+        ("layers.2.self_attn.v_proj", "model.layers.2.self_attn.v_proj"),
+        ("layers.1.", "model.layers.1."),
+        ("layers.3.", "model.layers.3."),
+        ("embed_tokens|lm_head", "model.embed_tokens.weight"),
     ],
 )
 def test_what_a_model_without_a_table_lacks_is_named(gone, words, untabled):
     rename(untabled, lambda name: None if re.search(gone, name) else name)
-    assert words in convert(untabled).warnings[0]
+    refused(untabled, f"at random: {words}")
 
 
 @pytest.mark.parametrize("name", ["LLaMAForCausalLM", "FSDPLlamaForCausalLM"])

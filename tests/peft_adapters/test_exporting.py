@@ -96,7 +96,7 @@ def test_of_several_adapters_one_must_be_chosen(tmp_path):
     in_verl(model.state_dict(), tmp_path / "run")
     with pytest.raises(reloom.ReloomError, match="several adapters: default, reference"):
         reloom.open(tmp_path / "run", config=tmp_path / "base")
-    reloom.convert(tmp_path / "run", tmp_path / "out", config=tmp_path / "base", drop="*.reference*")
+    reloom.convert(tmp_path / "run", tmp_path / "out", config=tmp_path / "base", pick="default")
     assert_computes(tmp_path, wanted)
 
 

@@ -110,7 +110,7 @@ def test_a_classifier_trained_from_a_language_model(tmp_path):
 @pytest.mark.parametrize("stores_head", [False, True])
 def test_a_family_without_a_table(stores_head, tmp_path):
     sizes = {"vocab_size": 101, "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 1}
-    model = randomised("GemmaForCausalLM", **sizes, head_dim=4)
+    model = randomised("CohereForCausalLM", **sizes, num_attention_heads=4, eos_token_id=2)
     model.save_pretrained(tmp_path / "base")
     with editing_tensors(tmp_path / "base") as tensors:
         tensors |= {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()} if stores_head else {}
@@ -155,11 +155,15 @@ def test_a_value_does_not_depend_on_the_window(tmp_path):
         assert np.array_equal(part, whole[top : top + rows, left : left + columns])
 
 
-def test_rounding_that_erases_the_update_is_a_warning(tmp_path):
+def test_rounding_that_erases_the_update_is_refused_until_a_dtype_is_chosen(tmp_path):
     build("qwen2").bfloat16().save_pretrained(tmp_path / "base")
-    adapted(tmp_path, loaded(tmp_path / "base"), size=1e-3)
-    assert any("bfloat16 erases much" in warning for warning in merged(tmp_path).warnings)
-    assert not any("erases" in warning for warning in merged(tmp_path, "wide", dtype="fp32").warnings)
+    wanted = adapted(tmp_path, loaded(tmp_path / "base"), size=1e-3)
+    with pytest.raises(reloom.ReloomError, match="bfloat16 erases much") as refusal:
+        merged(tmp_path)
+    assert refusal.value.accept == ["rounded-away"]
+    assert "rounded to bfloat16" in merged(tmp_path, "short", dtype="bf16").changes[-1]
+    merged(tmp_path, dtype="fp32")
+    assert_computes(tmp_path, wanted)
 
 
 def test_the_recorded_base_is_used_and_said_and_the_adapters_tokenizer_wins(tmp_path):

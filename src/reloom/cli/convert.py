@@ -73,6 +73,9 @@ def convert(
     set: Set = None,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast to bf16, fp16, fp32 or fp64.")] = None,
     drop: Drop = None,
+    pick: Annotated[
+        str | None, Option(metavar="NAME", help="Which of several adapters or sets of weights, such as ema.")
+    ] = None,
     accept: Annotated[
         list[str] | None, Option(metavar="NAME", help="Take a difference that a refusal named. Repeatable.")
     ] = None,
@@ -116,6 +119,7 @@ def convert(
         base=base,
         set=parse_settings(set),
         drop=drop or (),
+        pick=pick,
         accept=accept or (),
         dtype=dtype,
         optimizer=optimizer,

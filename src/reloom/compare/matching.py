@@ -1,9 +1,12 @@
 """Gives the tensors of two models the same keys: roles, or else Hugging Face's names."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from reloom.errors import ReloomError
 from reloom.families.hf_names import fit_to_class, hf_named
+from reloom.families.own_names import as_in_memory
 from reloom.model.model import Model
 from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, WORDS
@@ -39,6 +42,9 @@ def keyed_alike(a: Model, b: Model) -> tuple[Keyed, Keyed]:
     if a.structure and b.structure:
         left, right = _by_role(a, b), _by_role(b, a)
     else:
+        if not (a.structure or b.structure) and a.weights.keys() != b.weights.keys():
+            with suppress(ReloomError):  # One side may have the names that transformers gives them in memory.
+                a, b = as_in_memory(a), as_in_memory(b)
         left, right = _by_name(a), _by_name(b)
         _align_prefix(left, right)
         _align_prefix(right, left)

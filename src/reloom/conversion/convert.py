@@ -22,7 +22,7 @@ from reloom.steps.base import Target
 from reloom.storage.location import Location, noting_files
 from reloom.workers.threads import Cluster, Progress, Threads, checked_workers, default_workers
 
-READING = ("from_", "config", "base", "set", "drop", "optimizer")
+READING = ("from_", "config", "base", "set", "drop", "pick", "optimizer")
 _RUNNING = ("check", "dry_run", "overwrite", "resume", "ray", "progress")
 
 

@@ -76,6 +76,7 @@ def plan_conversion(opened: Model, target: Target) -> Plan:
         },
         tensors=len(model.tensors),
         iteration=source.iteration,
+        adapters=list(source.adapters),
         left_behind=left_behind(opened),
         accepted=sorted({kind.name for kind, _ in remarks.differences}),
     )

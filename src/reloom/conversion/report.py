@@ -32,6 +32,7 @@ class Report:
         default_factory=dict
     )  # the source's other files, each with the reason
     accepted: list[str] = field(default_factory=list)  # the differences that `--accept` let pass
+    adapters: list[str] = field(default_factory=list)  # the marks of those that are merged into it
     fingerprint: str = ""  # of the source's files and the options
     checked: bool = field(default=False, compare=False)  # this call read the output back
     was_finished: bool = field(default=False, compare=False)  # this call had nothing left to write

@@ -1,27 +1,41 @@
 """Between a model and tensors under Hugging Face's names, which more than one layout stores."""
 
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
-from reloom.errors import ReloomError, StorageError
+from reloom.errors import Misfit, ReloomError, StorageError, Unmapped, ValuesInMotion, some
 from reloom.families.live_names import unfuse_experts, unwrapped
-from reloom.families.name_checks import doubts, refuse_adapters, remove_attribute, require_values
+from reloom.families.name_checks import refuse_adapters, refuse_reference_names, require_values
+from reloom.families.own_names import Fit, as_in_memory, best_fit
 from reloom.families.placing import UNUSED, Packed, pack, stored_name, take_tensors, with_stored_parts
 from reloom.families.plugins import family_named
-from reloom.families.wrappers import unwrap, value_head_as_classifier
+from reloom.families.wrappers import remove_attribute, take_picked, unwrap, value_head_as_classifier
 from reloom.model.config import Config
 from reloom.model.differences import describe_losses
 from reloom.model.family import Family, declared_classes
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.packing import Rule
-from reloom.model.remarks import Remarks
-from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS
+from reloom.model.remarks import Difference, Remarks
+from reloom.model.roles import OUTPUT, OUTPUT_BIAS, WORDS, Part
+from reloom.model.rope import with_nested_sections
 from reloom.model.schema import Schema
 from reloom.model.structure import Structure
 from reloom.quant import dequantise
 
+RANDOM_HEAD = Difference(
+    "random-head",
+    "The model's class has a head, or a pooler before it, that the source lacks and that would be filled at random.",
+    "Name the class without that head with --set architectures=NAME, or accept this if the head is yet to be trained.",
+)
+LOST_HEAD = Difference(
+    "lost-head",
+    "The source has heads that no one class of transformers holds together, so one would be left out.",
+    "Name the tensors of the head that may go with --drop.",
+)
+
+_CLASSIFIERS = {"sequence_head", "token_head", "span_head"}
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -37,13 +51,54 @@ def read_hf_names(ledger: Ledger, config: Config, by_name: bool = False) -> Mode
     family = family_named(model_type)
     obstacle = _obstacle(family, config)
     if by_name:
+        if (fit := _fit(ledger, config, strict=False)) and fit.placement.is_whole:
+            fit.apply(ledger, config)
         return _as_named(ledger, config, obstacle or "its tensors do not fit its settings.")
     require_values(ledger)
-    refuse_adapters(ledger, has_table=family is not None)
+    refuse_reference_names(ledger)
+    take_picked(ledger)
     if family is None or obstacle:
-        remove_attribute(ledger)
-        ledger.remarks.note(*doubts(ledger.tensors, config))
-        return _as_named(ledger, config, obstacle)
+        fit = _fit(ledger, config)
+        if fit and not fit.placement.is_whole:
+            refuse_adapters(ledger)
+            raise fit.refusal()
+        if not fit:
+            remove_attribute(ledger)
+        return _as_named(ledger, fit.apply(ledger, config) if fit else config, obstacle)
+    refuse_adapters(ledger)
+    untouched = ledger.copy()
+    try:
+        model = _read_by_table(ledger, family, config)
+        if ledger.tensors and (fit := _fit(untouched, config, strict=False)) and fit.placement.is_certain:
+            ledger.require_empty()
+    except (StorageError, ValuesInMotion):
+        raise
+    except ReloomError as refusal:
+        # A table leaves out some of the variants that transformers builds.
+        fit = _fit(untouched, config, strict=False)
+        if not fit or not _is_variant(fit, refusal):
+            raise
+        ledger.restore(untouched)
+        return _as_named(ledger, fit.apply(ledger, config), f"its table cannot express it. {refusal}")
+    return model
+
+
+def _fit(ledger: Ledger, config: Config, strict: bool = True) -> Fit | None:
+    try:
+        return best_fit(ledger.tensors, config, ledger.origin)
+    except ReloomError:
+        if strict:
+            raise
+        return None
+
+
+def _is_variant(fit: Fit, refusal: ReloomError) -> bool:
+    if isinstance(refusal, Unmapped):
+        return fit.placement.is_whole
+    return isinstance(refusal, Misfit) and fit.placement.is_certain
+
+
+def _read_by_table(ledger: Ledger, family: Family, config: Config) -> Model:
     own_names = dict(ledger.tensors)
     model = replace(read_by_role(ledger, _with_fitting_names(family, ledger, config), config), family=family)
     origins = ChainMap(dict(model.origins), {name: ledger.origin(name) for name in own_names})
@@ -71,6 +126,7 @@ def tidy_names(ledger: Ledger) -> None:
 def _as_named(ledger: Ledger, config: Config, obstacle: str) -> Model:
     origins = {name: ledger.origin(name) for name in ledger.tensors}
     tensors = {name: ledger.take(name) for name in origins}
+    config = with_nested_sections(config) if family_named(config["model_type"]) else config
     return Model(structure=None, weights=tensors, origins=origins, config=config, obstacle=obstacle)
 
 
@@ -101,7 +157,12 @@ def read_by_role(ledger: Ledger, family: Family, config: Config) -> Model:
     named = family if any(name.startswith(family.prefix) for name in ledger.tensors) else _bare(family)
     structure = _with_stored_predictions(family.structure(config), ledger, named)
     unfuse_experts(ledger, named, structure)
-    structure = with_stored_parts(structure, ledger, named.schema)
+    declared = structure.parts
+    if named is not family and _was_saved_bare(ledger, family):
+        structure = structure.changed(parts=declared if structure.tied else declared - {"lm_head"})
+        declared = frozenset()
+    structure = with_stored_parts(structure, ledger, named.schema, "scale_decoder_outputs" in family.keys)
+    _judge_declared_head(declared, structure, ledger, family)
     _drop_idle_bias(ledger, named.schema, structure)
     for name in filter(None, (stored_name(ledger, named.schema, role) for role in structure.unused_roles)):
         ledger.drop(name, UNUSED)
@@ -110,6 +171,24 @@ def read_by_role(ledger: Ledger, family: Family, config: Config) -> Model:
         if name in ledger:
             ledger.drop_duplicate(name, model.origins[role][0], model.weights[role])
     return replace(model, family=family, config=config, centred=family.centred_roles(structure))
+
+
+def _was_saved_bare(ledger: Ledger, family: Family) -> bool:
+    """An embedding model is saved without its prefix or a head, often under the config of its language model."""
+    words = family.schema.spellings(WORDS)[0]
+    return not any(stored.endswith(words) for stored in ledger.origin(words.removeprefix(family.prefix)))
+
+
+def _judge_declared_head(declared: Set[Part], found: Structure, ledger: Ledger, family: Family) -> None:
+    for part in declared & _CLASSIFIERS if found.parts <= {"pooler"} else ():
+        names = family.schema.spellings(f"{part}.weight")
+        if not any(dropped.endswith(tuple(names)) for dropped in ledger.remarks.dropped):
+            bare = family.nearest_class((), {})
+            ledger.remarks.differ(
+                RANDOM_HEAD,
+                f"The config declares a classifier, but there is no {names[0]}. "
+                f"If the model has no head, say so with --set architectures={bare}.",
+            )
 
 
 def _with_stored_predictions(structure: Structure, ledger: Ledger, family: Family) -> Structure:
@@ -154,7 +233,17 @@ def fit_to_class(model: Model, remarks: Remarks) -> Model:
         raise ReloomError(model.obstacle)
     name = family.nearest_class(structure.parts, model.config)
     for part in sorted(family.classes[name] - structure.parts):
-        remarks.note(f"{name} has a {part}, which the source lacks; transformers will initialise it.")
+        lack = f"{name} has a {part}, which the source lacks; transformers will initialise it."
+        if family.classes[name] == {
+            "pooler"
+        }:  # The hidden states, which are all that the source gives, are kept.
+            remarks.note(lack)
+        else:
+            remarks.differ(RANDOM_HEAD, lack)
+    # A class that has no pooler never calls one.
+    for part in sorted(structure.parts - family.classes[name] - {"pooler"}):
+        stored = (model.origins[role][0] for role in model.weights if role.startswith(f"{part}."))
+        remarks.differ(LOST_HEAD, f"{name} has no place for {some(stored)}. --drop GLOB lets them go.")
     kept = structure.changed(parts=structure.parts & family.classes[name])
     return (
         model.reduced_to(kept, remarks, f"{name} has no place for it")
@@ -171,6 +260,11 @@ def fit_to_transformers(model: Model, remarks: Remarks) -> Model:
             f"A {model.family.model_type} config cannot express this model:{describe_losses(losses)}"
         )
     return model
+
+
+def fit_to_memory(model: Model, remarks: Remarks) -> Model:
+    """This is for a layout that torch loads straight into a model."""
+    return as_in_memory(fit_to_transformers(model, remarks))
 
 
 def hf_centred(model: Model) -> frozenset[str]:

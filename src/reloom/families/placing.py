@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from reloom.errors import ReloomError, ValuesInMotion, some
+from reloom.errors import Misfit, ReloomError, ValuesInMotion, some
+from reloom.families.request import GUESSED_SETTING
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import MAX_LABELS, Config
 from reloom.model.family import Family
@@ -30,14 +31,18 @@ def read_model(
     ledger: Ledger, schema: Schema, family: Family, config: Config, *, padded_vocabulary: bool = False
 ) -> Model:
     """The model that `config` describes, with its heads and tying decided from the tensors."""
-    structure = with_stored_parts(family.structure(config), ledger, schema)
+    structure = with_stored_parts(
+        family.structure(config), ledger, schema, "scale_decoder_outputs" in family.keys
+    )
     model = take_tensors(
         ledger, schema.bind(structure, "source"), structure, padded_vocabulary=padded_vocabulary
     )
     return replace(model, family=family, config=config)
 
 
-def with_stored_parts(structure: Structure, ledger: Ledger, schema: Schema) -> Structure:
+def with_stored_parts(
+    structure: Structure, ledger: Ledger, schema: Schema, may_scale: bool = False
+) -> Structure:
     """`structure` with the heads that the ledger holds. A stored copy of a tied matrix is dropped."""
 
     def find(role: str) -> str | None:
@@ -75,7 +80,16 @@ def with_stored_parts(structure: Structure, ledger: Ledger, schema: Schema) -> S
     ):  # transformers ties these by their values, whatever the config says
         tied = True
         if "lm_head" in parts and not output and not structure.tied:
-            ledger.remarks.note("The config unties the LM head, but none is stored. It is taken as tied.")
+            ledger.remarks.differ(
+                GUESSED_SETTING,
+                "The config unties the LM head, but none is stored. If it was tied, say so with "
+                "--set tie_word_embeddings=true"
+                + (
+                    " --set scale_decoder_outputs=false, as its outputs were not scaled."
+                    if may_scale
+                    else "."
+                ),
+            )
     if tied and output and not words:
         ledger.replace([output], {schema.spellings(WORDS)[0]: ledger.tensors[output]})
     elif tied and output and words:
@@ -115,7 +129,7 @@ def take_tensors(
         if padded_vocabulary and binding.roles[0] in VOCABULARY_ROLES:
             tensor = _without_padding(ledger, name, tensor, structure["vocab_size"])
         if tensor.shape != binding.shape:
-            raise ReloomError(
+            raise Misfit(
                 f"{name} has the shape {list(tensor.shape)}, but the settings imply {list(binding.shape)}.\n"
                 "If a setting is wrong, correct it with --set KEY=VALUE or --config."
             )
@@ -130,7 +144,7 @@ def take_tensors(
             unplaced += (
                 "\nIf the LM head was tied to the embedding, say so with --set tie_word_embeddings=true."
             )
-        raise ReloomError(
+        raise Misfit(
             f"The checkpoint lacks {len(missing)} of the tensors that its settings call for: "
             f"{some(missing)}.{unplaced}"
         )

@@ -54,9 +54,10 @@ def plugins() -> dict[str, Plugin]:
             family = entry.load()
             if not isinstance(family, Family):
                 raise TypeError(f"it is a {type(family).__name__}, and not a family")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            cause = f"it called sys.exit({error})" if isinstance(error, SystemExit) else error
             raise ReloomError(
-                f"The plug-in {entry.value} failed to load: {error}. Mend or uninstall {package}.",
+                f"The plug-in {entry.value} failed to load: {cause}. Mend or uninstall {package}.",
                 code="dependency",
             ) from error
         if (name := family.model_type) in FAMILIES:

@@ -2,18 +2,25 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from reloom.errors import ReloomError, some
+from reloom.errors import ReloomError, Unmapped, some
 from reloom.families.overrides import mended, require_loadable
 from reloom.families.plugins import family_named
 from reloom.model.config import Config, Key, Setting
 from reloom.model.family import TEXT_CONFIG, Family, declared_classes
 from reloom.model.model import Model
-from reloom.model.remarks import Remarks
+from reloom.model.remarks import Difference, Remarks
 from reloom.model.tokens import Tokens
 from reloom.storage.location import Location
+
+GUESSED_SETTING = Difference(
+    "guessed-setting",
+    "The checkpoint does not record a setting that changes the arithmetic, so reloom could only guess it.",
+    "Give the setting with --set KEY=VALUE, or the model's config with --config.",
+)
 
 # Keys that any family's config may have.
 _GENERAL_KEYS = {"architectures", "model_type", "id2label", "label2id", "problem_type", "use_cache"}
@@ -24,7 +31,8 @@ _SECTIONS = (TEXT_CONFIG, "vision_config")  # of a vision model's config
 @dataclass(frozen=True)
 class Guess:
     value: Any
-    why: str  # a sentence; the warning adds the `--set` that settles it
+    why: str  # It is a sentence, to which the `--set` that settles it is added.
+    harmless: bool = False  # A wrong guess would change no output.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +67,8 @@ class Request:
         if self.saved.get("model_type") != model_type:
             layers[0] = {k: v for k, v in self.saved.items() if k in _GENERAL_KEYS - {"architectures"}}
         if family:
-            layers = [_with_usual_keys(family.respelt(layer), family.settings) for layer in layers]
+            with suppress(Unmapped):  # Such a model keeps its own names, and so the spelling of its config.
+                layers = [_with_usual_keys(family.respelt(layer), family.settings) for layer in layers]
         saved, recorded, given, overrides = layers
         config = _merged(saved, recorded, given)
         if family:
@@ -84,7 +93,11 @@ class Request:
         for key, guess in guesses.items():
             if key not in config:
                 config[key] = guess.value
-                remarks.note(f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it.")
+                text = f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it."
+                if guess.harmless:
+                    remarks.note(text)
+                else:
+                    remarks.differ(GUESSED_SETTING, text)
         return config
 
 

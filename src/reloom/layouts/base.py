@@ -1,7 +1,7 @@
 """What a layout is: how to recognise it, read it and write it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from reloom.containers.text import read_json
@@ -14,6 +14,7 @@ from reloom.model.lora import Lora
 from reloom.model.model import Model
 from reloom.model.remarks import Remarks
 from reloom.storage.location import Location
+from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import OutputFile
 
 Unmerged = Literal["alone", "with its base"]
@@ -38,6 +39,9 @@ class Adapter:
     recorded_base: object = None
     revision: object = None
     saved_base: Callable[[Request], Model] | None = None  # The save holds the frozen weights too.
+    left_out: Mapping[str, Tensor] = field(
+        default_factory=dict
+    )  # the save's frozen weights, if they are not read
     own_keys: Sequence[str] = ()  # These keys of `--set` are the adapter's, and the rest its base's.
 
 

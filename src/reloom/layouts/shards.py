@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from reloom.containers.text import json_bytes, read_json
 from reloom.errors import ReloomError, some
 from reloom.storage.location import Location
+from reloom.tensor.checks import same_bits
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import OutputFile, Part
 
@@ -16,31 +17,41 @@ def read_shards(
     index: Location,
     read: Callable[[Location], Mapping[str, Tensor]],
     lacking: dict[str, Location] | None = None,
+    unlisted: dict[str, Location] | None = None,
 ) -> dict[str, Tensor]:
-    """The tensors of all shards, which must be exactly those that the index lists.
+    """Gives the tensors of all shards, which must be exactly those that the index lists.
 
-    A caller that can tell whether a listed tensor is needed gives `lacking`, which gains those that no shard has.
+    A caller that can tell whether a tensor is needed gives `lacking`, which gains those that no shard has, and
+    `unlisted`. transformers reads every shard whole, in the order of their names, so a later copy wins.
     """
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise ReloomError(f"{index} has no weight_map from tensor names to file names.")
-    listed: dict[str, set[str]] = {}
-    for tensor, shard in weight_map.items():
-        listed.setdefault(shard, set()).add(tensor)
     tensors: dict[str, Tensor] = {}
-    for shard, names in sorted(listed.items()):
-        file = index.parent / shard
-        found = read(file)
-        if absent := dict.fromkeys(sorted(names - found.keys()), file):
-            if lacking is None:
-                raise lack_refusal(index, absent)
-            lacking |= absent
-        if unlisted := found.keys() - names:
-            raise ReloomError(
-                f"{file} holds {some(sorted(unlisted))}, which {index.name} does not place in it."
-            )
+    for shard in sorted(set(weight_map.values())):
+        found = read(file := index.parent / shard)
+        strays = sorted(name for name in found if weight_map.get(name) != shard)
+        if lacking is not None and unlisted is not None:
+            unlisted |= {name: file for name in strays if name not in weight_map}
+            strays = [
+                name for name in strays if name in tensors and not same_bits(tensors[name], found[name])
+            ]
+            strays = [name for name in strays if weight_map.get(name, "") < shard]
+        if strays:
+            raise unlisted_refusal(index, dict.fromkeys(strays, file))
         tensors |= found
+    absent = {name: index.parent / weight_map[name] for name in sorted(weight_map.keys() - tensors.keys())}
+    if lacking is not None:
+        lacking |= absent
+    elif absent:
+        raise lack_refusal(index, absent)
     return tensors
+
+
+def unlisted_refusal(index: Location, strays: Mapping[str, Location]) -> ReloomError:
+    file = next(iter(strays.values()))
+    names = [name for name in strays if strays[name] == file]
+    return ReloomError(f"{file} holds {some(names)}, which {index.name} does not place in it.")
 
 
 def lack_refusal(index: Location, lacking: Mapping[str, Location], advice: str = "") -> ReloomError:

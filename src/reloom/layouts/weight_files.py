@@ -24,15 +24,22 @@ def read_weights_file(file: Location, ledger: Ledger) -> dict[str, Tensor]:
 
 def _state_dict(file: Location, content: Any, ledger: Ledger) -> Any:
     """The weights within a training script's dict, whose other entries are dropped by name."""
+    sets = (
+        [key for key, value in content.items() if isinstance(value, dict)]
+        if isinstance(content, dict)
+        else []
+    )
+    picked = ledger.picked(sets, "entries") if ledger.pick in sets else None
     for _ in _STATE_KEYS:
         keys = [
             key for key in _STATE_KEYS if isinstance(content, dict) and isinstance(content.get(key), dict)
         ]
+        keys, picked = [picked] if picked else keys, None
         if not keys:
             break
         if len(keys) > 1:
             raise ReloomError(
-                f"{file} has weights under both {keys[0]!r} and {keys[1]!r}. Save the one to convert."
+                f"{file} has weights under both {keys[0]!r} and {keys[1]!r}. Choose with --pick NAME."
             )
         for key, value in content.items():
             if key != keys[0] and not (isinstance(value, Tensor) and value.size > 1):

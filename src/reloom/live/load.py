@@ -44,6 +44,7 @@ def load(
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
     base: PathLike | None = None,
+    pick: str | None = None,
     accept: Iterable[str] = (),
     dtype: object = None,
     **options: Any,
@@ -54,7 +55,7 @@ def load(
     `from_pretrained`. Only classes that ship with transformers are built: a checkpoint's code never runs.
     """
     target = target_for("hf", None if dtype == "auto" else dtype, accept)
-    opened = Opening(from_=from_, config=config, set=set, drop=drop, base=base).model(path)
+    opened = Opening(from_=from_, config=config, set=set, drop=drop, base=base, pick=pick).model(path)
     model, notes = settled(prepared(opened, target), target.accept), list[str]()
     built = build(opened, model, notes, **options)
     for note in notes:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, Unmapped
 from reloom.model.blocks.base import Block
 from reloom.model.layering import kinds_in
 from reloom.model.structure import LAYER_COUNTS, MAX_LAYERS, Structure, setting_type
@@ -26,7 +26,7 @@ def setting(config: Config, key: str, kind: type[T], default: T | None = None) -
     """`config[key]`, held to its type. With no default it is required, and a size must be positive."""
     value: Any = config.get(key)
     if value is None and default is None:
-        raise ReloomError(f"The setting {key} is not recorded. Give it with --set {key}=VALUE or --config.")
+        raise Unmapped(f"The setting {key} is not recorded. Give it with --set {key}=VALUE or --config.")
     if value is None and default is not None:
         return default
     if kind is bool and type(value) is int and value in (0, 1):
@@ -82,7 +82,7 @@ class Key:
         kind = type(next(iter(self.means))) if self.means else setting_type(self.names[0])
         value = setting(config, (stated or self.keys)[0], kind, default)
         if self.means and value not in self.means:
-            raise ReloomError(
+            raise Unmapped(
                 f"The setting {self.keys[0]} is {value!r:.80}, which reloom has no counterpart for."
             )
         if self.means:

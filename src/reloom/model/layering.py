@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, Unmapped
 from reloom.model.blocks.attention import Attention, CrossAttention
 from reloom.model.blocks.base import Block
 from reloom.model.blocks.experts import Experts
@@ -64,7 +64,7 @@ def single_block_prediction(pattern: str, key: str, settings: Mapping[str, Any])
     """The settings for a prediction layer that a config spells as single blocks, such as `*E`."""
     feed = {"*E": Experts, "*-": Mlp}.get(pattern)
     if not {Attention, feed} <= kinds_in(settings) - {None}:
-        raise ReloomError(
+        raise Unmapped(
             f"The setting {key} is {pattern!r:.80}. reloom maps a prediction layer of attention and then a "
             "feed-forward block, both of kinds that the other layers have."
         )

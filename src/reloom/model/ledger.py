@@ -1,11 +1,11 @@
 """The account of a conversion: every source tensor is placed, or dropped for a named reason."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from reloom.errors import ReloomError, some
+from reloom.errors import Misfit, ReloomError, some
 from reloom.model.remarks import Remarks
 from reloom.tensor.checks import Check, Duplicate
 from reloom.tensor.lazy import Tensor
@@ -21,6 +21,7 @@ class Ledger:
     remarks: Remarks = field(default_factory=Remarks)
     drop_globs: tuple[str, ...] = ()
     spare_globs: tuple[str, ...] = ()  # like `drop_globs`, but they need not match
+    pick: str | None = None  # The reader that finds several sets of weights takes it.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)  # run by every conversion
     thorough_checks: list[Check] = field(default_factory=list)  # run by `--check` and `diff` too
@@ -92,15 +93,31 @@ class Ledger:
         )
         return trial
 
+    def restore(self, earlier: "Ledger") -> None:
+        """Undoes all since `earlier` was copied. Others hold the same lists and remarks, so those are kept."""
+        self.tensors, self._origins, self.checks[:] = earlier.tensors, earlier._origins, earlier.checks
+        vars(self.remarks).update(vars(earlier.remarks))
+
+    def picked(self, names: Collection[str], what: str) -> str | None:
+        """Gives the one of `names` that `--pick` chose, if it was given."""
+        name, self.pick = self.pick, None
+        if name is not None and name not in names:
+            raise ReloomError(f"--pick {name} is none of the {what}: {some(sorted(names))}.", code="usage")
+        return name
+
     def require_empty(self) -> None:
         if self.tensors:
-            raise ReloomError(
+            raise Misfit(
                 f"No rule places {len(self.tensors)} of the checkpoint's tensors: {some(self.tensors)}.\n"
                 "Converting would lose them. If that is what you want, name them with --drop GLOB."
             )
 
     def close(self) -> None:
         self.require_empty()
+        if self.pick is not None:
+            raise ReloomError(
+                f"--pick {self.pick} has nothing to choose: there is one set of weights.", code="usage"
+            )
         if unused := [glob for glob in self.drop_globs if glob not in self._used_globs]:
             raise ReloomError(
                 f"--drop {some(unused)} matches no tensor. `reloom inspect --tensors` lists them."

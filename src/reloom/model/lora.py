@@ -7,15 +7,18 @@ from typing import Any
 
 from reloom.errors import ReloomError, some
 from reloom.model.config import Config, setting
+from reloom.model.patterns import Patterns
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 
 _READ = """peft_type r lora_alpha rank_pattern alpha_pattern use_rslora use_dora fan_in_fan_out modules_to_save
-    target_parameters task_type base_model_name_or_path revision peft_version init_lora_weights"""
+    target_parameters task_type base_model_name_or_path revision peft_version init_lora_weights
+    trainable_token_indices"""
 # These steer training, or choose the modules that the tensors' names show anyway.
 _IDLE = """auto_mapping inference_mode target_modules exclude_modules layers_to_transform layers_pattern bias lora_bias
     lora_dropout megatron_core qalora_group_size eva_config corda_config astra_config loftq_config runtime_config
-    ensure_weight_tying modules_to_tie target_modules_to_tie lora_dtype lorap_lr_ratio lorap_emb_lr merge_weights"""
+    ensure_weight_tying modules_to_tie target_modules_to_tie lora_dtype lorap_lr_ratio lorap_emb_lr merge_weights
+    unsloth_fixed unsloth_training_method"""
 _KNOWN = {*_READ.split(), *_IDLE.split()}
 # The others, such as PiSSA, subtract their first value from the base.
 _LEAVE_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -24,6 +27,8 @@ _LEAVE_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "
 @dataclass(frozen=True)
 class AdapterConfig:
     keys: Config
+    _patterns: dict[str, Patterns] = field(default_factory=dict, compare=False, repr=False)
+    _endings: dict[str, set[str]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def stating(cls, **keys: Any) -> "AdapterConfig":
@@ -63,11 +68,11 @@ class AdapterConfig:
 
     def lists(self, key: str, name: str) -> bool:
         """Whether `name` ends with one of the names under `key`."""
-        listed = self.keys.get(key) or []
-        if not isinstance(listed, list):
-            raise ReloomError(f"The adapter's {key} must be a list of names.")
-        boundary = "." if key == "target_parameters" else ""
-        return any(f".{name}".endswith(f"{boundary}{ending}") for ending in listed)
+        if key not in self._endings:
+            if not isinstance(listed := self.keys.get(key) or [], list):
+                raise ReloomError(f"The adapter's {key} must be a list of names.")
+            self._endings[key] = {f"{'.' if key == 'target_parameters' else ''}{ending}" for ending in listed}
+        return any(f".{name}"[start:] in self._endings[key] for start in range(len(name) + 1))
 
     def rank(self, name: str) -> int:
         return setting({"r": self._patterned("rank_pattern", "r", name)}, "r", int)
@@ -78,18 +83,20 @@ class AdapterConfig:
         return alpha / (math.sqrt(rank) if self.has("use_rslora") else rank)
 
     def _patterned(self, key: str, usual: str, name: str) -> Any:
-        patterns = self.keys.get(key) or {}
-        if not isinstance(patterns, dict):
-            raise ReloomError(f"The adapter's {key} must map patterns to numbers.")
-        for pattern, value in patterns.items():
-            try:
-                if re.match(rf"(.*\.)?({pattern})$", name):
-                    return value
-            except re.error as error:
-                raise ReloomError(
-                    f"The adapter's {key} has the faulty pattern {pattern:.80}: {error}."
-                ) from None
-        return self.keys.get(usual, 8)
+        if key not in self._patterns:
+            if not isinstance(patterns := self.keys.get(key) or {}, dict):
+                raise ReloomError(f"The adapter's {key} must map patterns to numbers.")
+            self._patterns[key] = Patterns(key, patterns)
+        return self._patterns[key].first_for(name, self.keys.get(usual, 8))
+
+    def token_rows(self, module: str) -> list[int] | None:
+        """Gives the rows of this embedding or head that `trainable_token_indices` replaces."""
+        rows = self.keys.get("trainable_token_indices")
+        if isinstance(rows, dict):
+            rows = next((rows[ending] for ending in rows if module.endswith(ending)), None)
+        if rows is not None and not (isinstance(rows, list) and all(type(n) is int and n >= 0 for n in rows)):
+            raise ReloomError("The adapter's trainable_token_indices must list the ids of tokens.")
+        return rows
 
 
 Whole = dict[str, tuple[str, Tensor]]  # the model's name, to the stored name and what takes its place

@@ -21,6 +21,18 @@ def with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def with_nested_sections(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes the one change of `with_flat_rope` that only a table can read, in the config's text too."""
+    nested = {
+        key: with_nested_sections(v) if key == "text_config" and type(v) is dict else v
+        for key, v in config.items()
+    }
+    sections = {key: nested.pop(key) for key in ("mrope_section", "mrope_interleaved") if key in nested}
+    if sections and isinstance(scaling := nested.get("rope_scaling") or {"rope_type": "default"}, dict):
+        nested["rope_scaling"] = scaling | sections
+    return nested
+
+
 def with_yarn_type(config: dict[str, Any]) -> dict[str, Any]:
     """DeepSeek's code and serving engines find YaRN under `type`."""
     match config.get("rope_scaling"):

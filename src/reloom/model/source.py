@@ -26,6 +26,7 @@ class Source:
     checks: Sequence[Check] = ()  # Every conversion runs these.
     thorough_checks: Sequence[Check] = ()  # `--check` and `diff` run these too.
     is_adapter: bool = False
+    adapters: Sequence[str] = ()  # the marks of those that were ever merged into it
     base: PathLike | None = None  # that was opened for it
 
     def require_unchanged(self) -> None:

@@ -5,20 +5,32 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reloom.errors import ReloomError
+from reloom.families.own_names import judge_names
 from reloom.families.request import Request
 from reloom.layouts.base import Adapter, Layout, Unmerged
 from reloom.layouts.hf.folders import TRAINER_SAVE
+from reloom.layouts.hf.reading import WEIGHT_FILES
+from reloom.layouts.peft.reading import adapters_in
 from reloom.layouts.peft.writing import unmerged
-from reloom.layouts.registry import layout_named, recognised
+from reloom.layouts.registry import layout_named, recognised, saves_in
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.source import LIVE, PathLike, Source
 from reloom.model.tokens import Tokens
-from reloom.opening.bases import recorded_base, recording_base
+from reloom.opening.bases import (
+    OTHER_BASE,
+    at_recorded_revision,
+    judge_left_out,
+    judge_scale,
+    mark_of,
+    recorded_base,
+    recording_base,
+)
+from reloom.opening.beside import judge_files_beside
 from reloom.opening.companions import companions_in
 from reloom.opening.hub import is_hub_id, locate
 from reloom.opening.lookalikes import blaming_lfs_pointers, is_lfs_pointer, not_a_checkpoint
-from reloom.opening.stored_report import saved_config
+from reloom.opening.stored_report import merged_adapters, saved_config
 from reloom.steps.merge import merge
 from reloom.steps.tokens import with_own_files, with_special_ids
 from reloom.storage.local import keeping_files_open
@@ -33,9 +45,10 @@ def open(
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
     base: PathLike | None = None,
+    pick: str | None = None,
 ) -> Model:
     """Gives the model in a checkpoint of any layout. No tensor is read until its values are asked for."""
-    return Opening(from_=from_, config=config, set=set, drop=drop, base=base).model(path)
+    return Opening(from_=from_, config=config, set=set, drop=drop, base=base, pick=pick).model(path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +60,7 @@ class Opening:
     set: Mapping[str, Any] | None = None
     drop: Iterable[str] = ()
     base: PathLike | None = None
+    pick: str | None = None
     optimizer: bool = False
     spare_drop: Iterable[str] = ()  # These are like `drop`, but need not match.
     by_name: bool = False
@@ -86,6 +100,7 @@ class Opening:
     def _read(self, layout: Layout, source: Source, given: Ledger | None) -> Model:
         ledger = given or Ledger()
         ledger.drop_globs, ledger.spare_globs = tuple(self.drop), tuple(self.spare_drop)
+        ledger.pick = self.pick or ledger.pick
         with noting_files() as files, keeping_files_open():
             base = self._lender(source) if self.base is not None and layout.borrows_tower else None
             own = _tokens_in(*layout.companion_folders(source.path), source.root)
@@ -94,11 +109,15 @@ class Opening:
             source = replace(
                 source, files=files, checks=ledger.checks, thorough_checks=ledger.thorough_checks
             )
+            if source.layout != LIVE:
+                source = replace(source, adapters=merged_adapters(source.root))
+                judge_files_beside(source, ledger)
             if isinstance(found, Adapter):
                 model, base = self._adapted(found, layout, source, request, ledger)
                 inherited, source = Tokens(model.companions), replace(source, is_adapter=True)
             else:
                 model = self._whole(replace(found, source=source, remarks=ledger.remarks), base, ledger)
+                self._judge_names(model, request)
         if given is None:
             ledger.close()
         facts, has_folder = model.remarks.facts, base and base.source.name
@@ -108,12 +127,14 @@ class Opening:
             if TRAINER_SAVE.fullmatch(source.root.name)
             else facts.get("iteration") or facts.get("checkpoint"),
             checks=model.source.checks,
+            adapters=model.source.adapters,
             other_folders=[
                 *folders,
                 *([base.source.root, *base.source.other_folders] if base and has_folder else []),
             ],
             options={"set": dict(self.set or {}), "drop": sorted(self.drop)}
-            | ({"optimizer": True} if self.optimizer else {}),
+            | ({"optimizer": True} if self.optimizer else {})
+            | ({"pick": self.pick} if self.pick else {}),
             base=base.source.base if base else None,
         )
         model = replace(model, source=source)
@@ -146,6 +167,15 @@ class Opening:
             unmerged=bool(self.unmerged),
         )
         return request, inherited, folders
+
+    def _judge_names(self, model: Model, request: Request) -> None:
+        if self.by_name or model.structure:
+            return
+        source, weights = model.source, str(model.remarks.facts.get("weights"))
+        is_live = source.layout == LIVE and not request.given and "model_type" not in request.overrides
+        was_loadable = is_live or bool(request.saved) or (source.layout == "hf" and weights in WEIGHT_FILES)
+        keeps_config = not request.given and all(key.endswith("_token_id") for key in request.overrides)
+        judge_names(model, was_loadable and not self.drop, was_loadable and keeps_config)
 
     def _lender(self, source: Source) -> Model:
         assert self.base is not None
@@ -201,24 +231,44 @@ class Opening:
                 remarks=ledger.remarks,
                 source=Source(checks=ledger.checks),
             )
+            if not base.structure and source.layout != LIVE:
+                judge_names(base, was_loadable=False, keeps_config=False)
         elif self.unmerged != "alone" or self.base is not None or adapter.needs_base:
             base = self._base_of(adapter, source, of_base, ledger)
         lora = adapter.on(base)
         ledger.require_empty()
+        judge_scale(lora, ledger.remarks)
+        marks = [mark_of(lora)] if base and source.layout != LIVE and not self.by_name else []
+        if base and set(marks) & set(base.source.adapters):
+            ledger.remarks.differ(
+                OTHER_BASE,
+                f"This adapter is already merged into {base.source.name}, as its reloom.json records. "
+                "Name the model that it was trained on with --base.",
+            )
         if not self.unmerged:
             assert base
-            return merge(base, lora), base
+            merged = merge(base, lora)
+            return replace(
+                merged, source=replace(merged.source, adapters=[*base.source.adapters, *marks])
+            ), base
+        named = None
         if base:
             merge(base, lora)  # It refuses an adapter that does not fit.
+            judge_left_out(adapter.left_out, lora, base, ledger.remarks)
             # peft loads only a base in Hugging Face's layout.
             if self.base is not None and (self.unmerged != "alone" or base.source.layout == "hf"):
-                lora = recording_base(lora, str(self.base))
+                named = str(base.source.base)
+        lora = recording_base(lora, named)
         return replace(unmerged(lora, base), source=source, remarks=ledger.remarks), base
 
     def _base_of(
         self, adapter: Adapter, source: Source, overrides: Mapping[str, Any], ledger: Ledger
     ) -> Model:
-        name = recorded_base(adapter, source.root, ledger.remarks) if self.base is None else self.base
+        name = (
+            recorded_base(adapter, source.root, ledger.remarks)
+            if self.base is None
+            else at_recorded_revision(adapter, self.base)
+        )
         opening, facts = (
             Opening(config=self.config, set=overrides, is_base=True, download=False),
             dict(ledger.remarks.facts),
@@ -251,6 +301,8 @@ def detect(path: Location, layout_name: str | None = None) -> tuple[Layout, Loca
     if layout_name is None:
         if found := recognised(path):
             return found
+        if path.is_dir() and not saves_in(path) and adapters_in(path):
+            return layout_named("peft"), path
     elif root := layout_named(layout_name).recognise(path):
         return layout_named(layout_name), root
     elif path.is_file():  # A bare file may bear no mark of its layout.

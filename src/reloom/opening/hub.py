@@ -10,7 +10,7 @@ from urllib.parse import quote
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError
 from reloom.layouts.hf.reading import WEIGHT_FILES
-from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES
+from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, TRAINED_IN_FULL
 from reloom.model.tokens import is_among, mapping
 from reloom.opening.companions import PATTERNS, code_named_in, module_folders
 from reloom.storage.location import Location
@@ -93,6 +93,8 @@ class _Snapshot:
             self._fetch(code)
             asked |= code
         is_adapter = (self.folder / ADAPTER_CONFIG).is_file()
+        if weights and is_adapter:
+            self._fetch([*TRAINED_IN_FULL, "value_head.safetensors", "value_head.bin"])
         wanted = ADAPTER_FILES if is_adapter else (*WEIGHT_FILES, *_PADDLE_FILES)
         if weights and (name := next((name for name in wanted if self._fetch([name])), "")).endswith(".json"):
             self._fetch(

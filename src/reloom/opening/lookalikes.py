@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 from reloom.errors import ReloomError, some
+from reloom.families.name_checks import REFERENCE_FORMAT
 from reloom.layouts.registry import saves_in
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
@@ -69,6 +70,8 @@ def not_a_checkpoint(path: Location, wanted: str) -> ReloomError:
             f"{path} is a GGUF model, which reloom does not read. Convert the checkpoint that it was made from.",
             code="not_a_checkpoint",
         )
+    if "params.json" in names and any(name.startswith("consolidated") for name in names):
+        return ReloomError(f"{path} is in {REFERENCE_FORMAT}", code="not_a_checkpoint")
     siblings = path.parent.names() if path.name in _CONFIGS else names
     if _CONFIGS & set(siblings) and not any(name.endswith(_WEIGHT_ENDINGS) for name in siblings):
         return ReloomError(

@@ -23,6 +23,11 @@ def stored_report(folder: Location) -> dict[str, Any]:
     return {}
 
 
+def merged_adapters(folder: Location) -> list[str]:
+    marks = stored_report(folder).get("adapters")
+    return [mark for mark in marks if isinstance(mark, str)] if isinstance(marks, list) else []
+
+
 def saved_config(root: Location) -> dict[str, Any]:
     file = root / REPORT_FILE
     if not file.is_file():

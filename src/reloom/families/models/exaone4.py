@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import Unmapped
 from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.windows import FULL, SLIDING, layer_types, window_on
@@ -25,7 +25,7 @@ def _read_layers(config: Config, fields: Fields) -> Fields:
     types = layer_types(config, fields, (FULL, SLIDING), usual)
     found = window_on(types, window) | {"rotated": per_layer(not window or kind == SLIDING for kind in types)}
     if config.get("sliding_windows") not in (None, [window * (kind == SLIDING) for kind in types]):
-        raise ReloomError(
+        raise Unmapped(
             "transformers ignores sliding_windows, which disagrees with layer_types or sliding_window."
         )
     return found

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import Unmapped
 from reloom.families.models.ministral3 import DEFAULTS, GROWTH
 from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
@@ -18,9 +18,7 @@ from reloom.model.structure import Structure
 def _read_type(config: Config, fields: Fields) -> Fields:
     model_type = setting(config, "model_type", str, "mistral")
     if model_type not in ("mistral", "ministral3"):
-        raise ReloomError(
-            f"reloom has no table for Mistral 3 with a language model of the type {model_type}."
-        )
+        raise Unmapped(f"reloom has no table for Mistral 3 with a language model of the type {model_type}.")
     return GROWTH.read(config, fields) if model_type == "ministral3" else {}
 
 

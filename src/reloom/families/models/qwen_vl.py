@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from reloom.errors import ReloomError
+from reloom.errors import Unmapped
 from reloom.families.models import qwen, qwen3_5
 from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family, position_sections
@@ -18,7 +18,7 @@ _SECTIONS = [position_sections((24, 20, 20))]
 
 def _require_oblong_experts(config: Config, fields: Fields) -> Fields:
     if fields["hidden_size"] in (fields["expert_size"], 2 * fields["expert_size"]):
-        raise ReloomError(
+        raise Unmapped(
             "Its experts' matrices are square, and transformers 4 and 5 store them transposed to each other."
         )
     return {}

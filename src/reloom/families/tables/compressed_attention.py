@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, Unmapped
 from reloom.families.tables.windows import layer_types
 from reloom.model.config import Config, Derived, Fields, setting
 from reloom.model.layering import PREDICTED, per_layer
@@ -56,7 +56,7 @@ def _ratios(config: Config, fields: Fields) -> list[int]:
         kind: config[key] for kind, key in zip([*_RATIOS][1:], _RATE_KEYS, strict=True) if config.get(key)
     }
     if any(_RATIOS.get(kind) != rate for kind, rate in rates.items()):
-        raise ReloomError("reloom maps only the compress_rates 4 and 128, which are all that Megatron has.")
+        raise Unmapped("reloom maps only the compress_rates 4 and 128, which are all that Megatron has.")
     listed, layers = config.get(_LISTED), fields["layers"]
     if listed is None or config.get("layer_types") is not None:
         kinds = [*_RATIOS]
@@ -65,7 +65,7 @@ def _ratios(config: Config, fields: Fields) -> list[int]:
     if not isinstance(listed, list) or len(listed) < layers or any(n not in _RATIOS.values() for n in listed):
         raise ReloomError(f"The setting {_LISTED} must have a 0, 4 or 128 for each of {layers} layers.")
     if any(listed[layers:]):
-        raise ReloomError(f"reloom has no table for a prediction layer whose entry in {_LISTED} is not 0.")
+        raise Unmapped(f"reloom has no table for a prediction layer whose entry in {_LISTED} is not 0.")
     return [int(ratio) for ratio in listed[:layers]]
 
 
@@ -83,9 +83,7 @@ def _rope(config: Config, fields: Fields) -> tuple[float, float, Config | None]:
         kind == "yarn" and own.get("attention_factor") == 1 and own.get("truncate", True)
     )
     if plain.get("rope_type", "default") != "default" or not is_usual:
-        raise ReloomError(
-            "reloom maps this family's rope only plain, or as YaRN with an attention_factor of 1."
-        )
+        raise Unmapped("reloom maps this family's rope only plain, or as YaRN with an attention_factor of 1.")
     return thetas[0], thetas[1], yarn(setting(own, "factor", float), own) if kind == "yarn" else None
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import Unmapped
 from reloom.families.tables.windows import FULL, SLIDING
 from reloom.model.blocks.mlp import Mlp
 from reloom.model.config import Config, Derived, Fields, setting
@@ -16,7 +16,7 @@ def _read(config: Config, fields: Fields) -> Fields:
         case [kind], [size] if kind == (SLIDING if size else FULL):
             window = setting({_WINDOWS: size}, _WINDOWS, int, 0)
             return {"prediction_feed": Mlp, "prediction_window": window, "prediction_rotated": bool(window)}
-    raise ReloomError(f"The settings {TYPES} and {_WINDOWS} must agree, and describe one prediction layer.")
+    raise Unmapped(f"The settings {TYPES} and {_WINDOWS} must agree, and describe one prediction layer.")
 
 
 def _write(structure: Structure) -> dict[str, Any]:

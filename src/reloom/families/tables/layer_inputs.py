@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import Unmapped
 from reloom.families.tables.decoder import MLP
 from reloom.model.blocks.layer_inputs import ClosingExperts, ClosingMlp
 from reloom.model.config import Config, Derived, Fields, Key, Setting, only_with, setting
@@ -45,7 +45,7 @@ def _read_feed(config: Config, fields: Fields) -> Fields:
     if not setting(config, "enable_moe_block", bool, False):
         return {"feed": ClosingMlp}
     if isinstance(fields["ffn_size"], PerLayer):
-        raise ReloomError("reloom has no table for use_double_wide_mlp together with enable_moe_block.")
+        raise Unmapped("reloom has no table for use_double_wide_mlp together with enable_moe_block.")
     return {"feed": ClosingExperts, "shared_expert_size": fields["ffn_size"], "router_normalised": True}
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import Unmapped
 from reloom.families.tables.windows import FULL, SLIDING, layer_types, window_on
 from reloom.model.config import Config, Derived, Fields, setting
 from reloom.model.layering import per_layer
@@ -27,9 +27,7 @@ def respelt(config: Config) -> dict[str, Any]:
 
 def _read_layers(config: Config, fields: Fields) -> Fields:
     if config.get("rope_parameters"):
-        raise ReloomError(
-            "The setting rope_parameters must be by kind of layer, and scale only full attention."
-        )
+        raise Unmapped("The setting rope_parameters must be by kind of layer, and scale only full attention.")
     period, local = setting({_PERIOD: 6, **config}, _PERIOD, int), setting(config, _LOCAL, float, 10000.0)
     types = layer_types(
         config, fields, (FULL, SLIDING), lambda layer: SLIDING if (layer + 1) % period else FULL

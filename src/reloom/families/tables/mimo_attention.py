@@ -6,7 +6,7 @@ written, and they must agree.
 
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, Unmapped
 from reloom.families.tables.windows import FULL, SLIDING, layer_types, of_both_kinds
 from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.mlp import Mlp
@@ -43,7 +43,7 @@ def _rope(config: Config, kind: str) -> Fields:
     stated = config.get("rope_parameters") is not None
     own = section(section(config, "rope_parameters"), kind) if stated else {"rope_theta": _THETAS[kind]}
     if own.get("rope_type", "default") != "default":
-        raise ReloomError("reloom maps this family's rope_parameters only where they stretch no positions.")
+        raise Unmapped("reloom maps this family's rope_parameters only where they stretch no positions.")
     return {
         "rope_theta": setting(own, "rope_theta", float),
         "rotary_fraction": setting(own, _FRACTION, float, 0.334),

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, Unmapped
 from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.mlp import Mlp
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
@@ -38,9 +38,7 @@ def mlp_layer_types(dense_layers: int, obeys_count: bool = True) -> Setting:
         if types is None:
             counted = count.read(config, fields)
             if not obeys_count and counted != count.read({}, fields):
-                raise ReloomError(
-                    f"transformers ignores this family's first_k_dense_replace. Give {key} too."
-                )
+                raise Unmapped(f"transformers ignores this family's first_k_dense_replace. Give {key} too.")
             return counted
         if (
             not isinstance(types, list)
@@ -62,7 +60,7 @@ def shared_experts(key: str, default: int, also: str = "", may_lack: bool = Fals
 
     def read(config: Config, fields: Fields) -> Fields:
         if not (count := setting({key: config.get(also, default), **config}, key, int, 0)) and not may_lack:
-            raise ReloomError(f"transformers builds this family with at least one of {key}.")
+            raise Unmapped(f"transformers builds this family with at least one of {key}.")
         return {"shared_expert_size": count * fields["expert_size"]}
 
     return Derived(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, Unmapped
 from reloom.families.tables.windows import FULL, SLIDING, layer_types, of_both_kinds
 from reloom.model.config import Config, Derived, Fields, setting
 from reloom.model.layering import per_layer
@@ -42,7 +42,7 @@ def write_borrowing(structure: Structure) -> dict[str, Any]:
 def _rope(config: Config, kind: str) -> Fields:
     own = section(section(config, "rope_parameters") or _ROPES, kind)
     if own.get("rope_type", "default") != _ROPES[kind]["rope_type"] or own.get("factor", 1) != 1:
-        raise ReloomError(
+        raise Unmapped(
             f"reloom maps the rope_parameters of {kind} only as {_ROPES[kind]['rope_type']}, unstretched."
         )
     return {
@@ -60,7 +60,7 @@ def _full_heads(config: Config, fields: Fields, slides: list[bool]) -> Fields:
         own = section(listed, str(slides.index(False)))
         unlike = [n for n, slid in enumerate(slides) if section(listed, str(n)) != ({} if slid else own)]
         if unlike or own.keys() - {"head_dim", "num_key_value_heads"}:
-            raise ReloomError(
+            raise Unmapped(
                 f"The setting {_BY_LAYER} may only give the same heads to every layer without a window."
             )
     size = setting(own, "head_dim", int, fields["head_size"])

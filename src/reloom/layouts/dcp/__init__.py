@@ -1,7 +1,7 @@
 """torch's distributed checkpoint of a transformers model, as FSDP, Trainer, accelerate and Lightning save it."""
 
 from reloom.families import FAMILIES
-from reloom.families.hf_names import fit_to_transformers, hf_centred
+from reloom.families.hf_names import fit_to_memory, hf_centred
 from reloom.layouts.base import Layout
 from reloom.layouts.dcp import folders, reading, writing
 from reloom.layouts.options import MAX_SHARD_SIZE
@@ -14,7 +14,7 @@ DCP = Layout(
     read=reading.read,
     write=writing.write,
     centred=lambda model, options: hf_centred(model),
-    fit=fit_to_transformers,
+    fit=fit_to_memory,
     resumes_from="weights",
     options=[MAX_SHARD_SIZE],
     marks=["config.json"],

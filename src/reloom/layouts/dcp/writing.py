@@ -17,11 +17,6 @@ _CHUNK_BYTES = 64 << 20  # a rank loads the whole of each chunk that it needs a 
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
-    if model.structure is None:
-        remarks.note(
-            "The tensors keep their stored names, as reloom has no table for this model. "
-            "transformers may rename, fuse or tie some in memory, and torch's loader would then miss them."
-        )
     named = live.state_dict(model)
     tensors = {f"model.{name}": tensor for name, (tensor, _) in named.items()}
     objects: dict[str, Any] = {}

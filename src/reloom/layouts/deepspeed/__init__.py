@@ -3,7 +3,7 @@
 from functools import partial
 
 from reloom.families import FAMILIES
-from reloom.families.hf_names import fit_to_transformers, hf_centred
+from reloom.families.hf_names import fit_to_memory, hf_centred
 from reloom.families.models.bert_kin import BERT_KIN
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
@@ -50,7 +50,7 @@ DEEPSPEED_UNIVERSAL = Layout(
     write=universal_writing.write,
     read_config=read_given_config,
     centred=lambda model, options: hf_centred(model),
-    fit=fit_to_transformers,
+    fit=fit_to_memory,
     resumes_from="masters",
     marks=[folders.UNIVERSAL_TRACKER],
     files=[folders.UNIVERSAL_TRACKER, "config.json"],

@@ -9,11 +9,13 @@ from reloom.containers.text import read_json
 from reloom.containers.torch_file import is_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
+from reloom.families.name_checks import refuse_reference_names
+from reloom.families.own_names import placement_of
 from reloom.families.request import Request
 from reloom.layouts.base import Adapter
 from reloom.layouts.optimizers.trainer import with_trainer_state
 from reloom.layouts.peft.in_saves import saved_adapter
-from reloom.layouts.shards import INDEX, lack_refusal, read_shards
+from reloom.layouts.shards import INDEX, lack_refusal, read_shards, unlisted_refusal
 from reloom.layouts.weight_files import read_weights_file
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
@@ -48,8 +50,11 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
     weights = _weights(_folder(path), ledger)
     read_file = partial(read_weights_file, ledger=ledger)
     lacking: dict[str, Location] = {}
+    unlisted: dict[str, Location] = {}
     ledger.add(
-        read_shards(weights, read_file, lacking) if weights.name.endswith(".json") else read_file(weights)
+        read_shards(weights, read_file, lacking, unlisted)
+        if weights.name.endswith(".json")
+        else read_file(weights)
     )
     ledger.remarks.facts["weights"] = weights.name
     if not ledger.tensors:
@@ -57,11 +62,14 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
     if adapter := saved_adapter(request, ledger):
         return adapter
     model = _read_model(weights, lacking, request, ledger)
+    if strays := {name: file for name, file in unlisted.items() if name in ledger}:
+        raise unlisted_refusal(weights, strays)
     return with_trainer_state(model, weights.parent, ledger) if request.optimizer else model
 
 
 def _read_model(weights: Location, lacking: dict[str, Location], request: Request, ledger: Ledger) -> Model:
     config_file = weights.parent / "config.json"
+    refuse_reference_names(ledger)
     if not config_file.is_file() and not request.stated("model_type"):
         raise ReloomError(f"{config_file} is missing. Name the model's config with --config.")
     recorded = read_json(config_file) if config_file.is_file() else {}
@@ -74,7 +82,7 @@ def _read_model(weights: Location, lacking: dict[str, Location], request: Reques
         model = read_hf_names(ledger, config, request.by_name)
     except ReloomError as refusal:
         raise lack_refusal(weights, lacking, f"\n{refusal}") from None
-    if model.structure is None:  # only a table can tell that the model is whole without them
+    if model.structure is None and not placement_of(model):  # Its own code may need them.
         raise lack_refusal(weights, lacking, " If the model does not need them, name them with --drop GLOB.")
     ledger.remarks.dropped |= dict.fromkeys(lacking, f"listed in {weights.name}, but in no shard")
     ledger.remarks.note(
@@ -87,7 +95,7 @@ def stored_tensors(folder: Location) -> dict[str, Tensor]:
     """As they lie in the files, whatever the config says."""
     ledger = Ledger()
     weights, read_file = _weights(folder, ledger), partial(read_weights_file, ledger=ledger)
-    return read_shards(weights, read_file, {}) if weights.name.endswith(".json") else read_file(weights)
+    return read_shards(weights, read_file, {}, {}) if weights.name.endswith(".json") else read_file(weights)
 
 
 def _weights(path: Location, ledger: Ledger) -> Location:

@@ -33,14 +33,14 @@ from reloom.tensor.lazy import Tensor
 
 _VERL_RECORD = "lora_train_meta.json"
 _OWN = re.compile(
-    r"\.(?P<kind>lora_(?:embedding_)?[AB]|lora_magnitude_vector|modules_to_save)"
+    r"\.(?P<kind>lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta|modules_to_save)"
     r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?=\.|$)"
 )
 _NEST = re.compile(
     rf".*?{re.escape(PREFIX)}|(?:(?:app|state|checkpoint|\w*state_dict|model_state|module)\.)*"
     r"(?:model\.(?=(?:model|transformer)\.))?"
 )
-_FROZEN = re.compile(r"\.(?:base_layer|original_module)(?=\.)")
+_FROZEN = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
 _FROZEN_IN_A_LAYER = re.compile(r".*\.[0-9]+\..*\.base_layer\.(?!bias$).*")
 
 Frozen = dict[str, tuple[str, Tensor]]  # the base's name, to the stored name and the tensor
@@ -60,9 +60,10 @@ def saved_adapter(request: Request, ledger: Ledger) -> Adapter | None:
     if frozen and request.unmerged:
         _leave_base(frozen, ledger, "the base that the adapter was trained on")
         ledger.remarks.note(
-            "Only the adapter is written. If the run trained or resized any other tensor, merge it instead."
+            "Only the adapter is written, as peft would save it. --base holds the rest of the run to that model."
         )
-    elif frozen:
+        return replace(as_source(lora), left_out={name: tensor for name, (_, tensor) in frozen.items()})
+    if frozen:
         return with_saved_base(
             lora, frozen, lambda request: config_near(request.folders, request, ledger), ledger
         )
@@ -127,10 +128,14 @@ def _plain_names(ledger: Ledger) -> dict[str, str]:
     if not marks:
         raise ReloomError("The checkpoint holds a PEFT adapter that is no LoRA. Merge it with peft.")
     adapters = {mark["adapter"] for mark in marks if mark["kind"] != "modules_to_save"} - {None}
-    if len(adapters) > 1:
+    if picked := ledger.picked(adapters, "adapters"):
+        for stored, name in list(names.items()):
+            if (mark := _OWN.search(name)) and mark["adapter"] not in (picked, None):
+                ledger.drop(stored, f"not of --pick {picked}")
+                del names[stored]
+    elif len(adapters) > 1:
         raise ReloomError(
-            f"The checkpoint holds several adapters: {some(sorted(adapters))}. "
-            f"Leave out all but one, as with --drop '*.{max(adapters)}*'."
+            f"The checkpoint holds several adapters: {some(sorted(adapters))}. Choose one with --pick NAME."
         )
     nest = found[0] if (found := _NEST.match(marks[0].string)) else ""
     if strays := [stored for stored, name in names.items() if not name.startswith(nest)]:

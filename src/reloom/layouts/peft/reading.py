@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import islice
 
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
@@ -9,6 +10,7 @@ from reloom.families.live_names import unwrapped
 from reloom.families.name_checks import require_values
 from reloom.families.request import Request
 from reloom.layouts.base import Adapter
+from reloom.layouts.peft.dialects import MLX_FILE, UNSLOTH_KEYS, from_mlx, in_pefts_order, is_of_mlx
 from reloom.layouts.weight_files import read_weights_file
 from reloom.model.ledger import Ledger
 from reloom.model.lora import AdapterConfig, Lora, Update, Whole
@@ -18,6 +20,9 @@ from reloom.tensor.dtypes import FLOATS
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in peft's order of preference
 
+TRAINED_IN_FULL = ("vit.safetensors", "non_lora_trainables.bin")  # ms-swift and LLaVA keep these beside it.
+_MOST_FOLDERS = 1000
+
 # What the tensors cannot tell, so that `--set` may.
 ADAPTER_KEYS = ("lora_alpha", "alpha_pattern", "use_rslora", "bias", "task_type")
 
@@ -26,11 +31,13 @@ _PART = re.compile(
     r"(?P<module>.+?)(?P<wrappers>(?:\.base_layer)*)\.lora_(?P<part>(?:embedding_)?[AB]|magnitude_vector)"
     r"(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
 )
-_WRAPPERS = re.compile(r"\.(?:base_layer|modules_to_save(?:\.default)?)(?=\.)")
+_WRAPPERS = re.compile(
+    r"(?<!token_adapter)\.(?:base_layer|modules_to_save(?:\.default)?)(?=\.)|(?<=_delta)\.default$"
+)
 
 
 def recognise(path: Location) -> Location | None:
-    folder = path.parent if path.name.startswith("adapter_") and path.is_file() else path
+    folder = path.parent if path.name.startswith(("adapter_", MLX_FILE)) and path.is_file() else path
     return folder if ADAPTER_CONFIG in folder.names() else None
 
 
@@ -45,14 +52,44 @@ def has_values(folder: Location) -> bool:
     return bool(tensors) and all(tensor.size for tensor in tensors.values())
 
 
+def adapters_in(folder: Location) -> dict[str, Location]:
+    """peft saves the adapter called `default` at the top, and each other in a folder of its name."""
+    inner = (name for name in folder.names() if not name.startswith("checkpoint-"))
+    places = {"default": folder} | {name: folder / name for name in islice(inner, _MOST_FOLDERS)}
+    return {
+        name: place for name, place in places.items() if place.is_dir() and ADAPTER_CONFIG in place.names()
+    }
+
+
+def _chosen(path: Location, ledger: Ledger) -> Location:
+    if (folder := recognise(path)) and ledger.pick is None:
+        return folder
+    found = adapters_in(folder or path)
+    if name := ledger.picked(found, "adapters") if found else None:
+        return found[name]
+    if len(found) > 1:
+        raise ReloomError(
+            f"{path} holds several adapters: {some(sorted(found))}. Choose one with --pick NAME."
+        )
+    return next(iter(found.values()), path.parent)
+
+
 def read(path: Location, request: Request, ledger: Ledger) -> Adapter:
-    folder = recognise(path) or path.parent
+    folder = _chosen(path, ledger)
+    keys = read_json(folder / ADAPTER_CONFIG)
     own = {key: value for key, value in request.overrides.items() if key in ADAPTER_KEYS}
-    config = AdapterConfig.checked({**read_json(folder / ADAPTER_CONFIG), **own}, folder)
+    if is_of_mlx(keys):
+        ledger.add(read_weights_file(folder / MLX_FILE, ledger))
+        return as_source(adapter_from(ledger, AdapterConfig.checked(from_mlx(keys, ledger) | own, folder)))
+    config = AdapterConfig.checked({key: keys[key] for key in keys if key not in UNSLOTH_KEYS} | own, folder)
     if not (file := adapter_file(path, folder)):
         raise ReloomError(f"{folder} is a PEFT adapter that lacks its {ADAPTER_FILES[0]}.")
-    ledger.add(read_weights_file(file, ledger))
-    return as_source(adapter_from(ledger, config))
+    for each in (
+        file,
+        *(folder / name for name in TRAINED_IN_FULL if name in folder.names() and ledger.admits(name)),
+    ):
+        ledger.add(read_weights_file(each, ledger))
+    return as_source(in_pefts_order(adapter_from(ledger, config), keys))
 
 
 def as_source(lora: Lora) -> Adapter:
