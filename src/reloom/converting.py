@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 from reloom.conversion.convert import READING, Conversion
 from reloom.conversion.report import Report
-from reloom.conversion.runs import Iterations, require_all_exported
+from reloom.conversion.runs import Iterations, require_all_exported, wanted_saves
 from reloom.errors import ReloomError
 from reloom.model.model import Model
 from reloom.model.source import PathLike
@@ -110,9 +110,14 @@ def convert(
         return conversion.run(src, dst)
     exports = {}
     for export in conversion.run_on_saves(src, dst, iterations, watch):
-        if watch and export.refusal:
-            warnings.warn(f"{export.save.name} will be tried again: {export.refusal}", stacklevel=2)
-        exports[export.save.name] = export
+        if watch and not export.report:
+            cause = export.refusal or export.save.unfinished
+            warnings.warn(
+                f"{export.save.name} is not exported{'' if export.is_final else ' for now'}: {cause}",
+                stacklevel=2,
+            )
+        if not watch or wanted_saves(iterations):  # Otherwise this never returns.
+            exports[export.save.name] = export
     require_all_exported(exports.values())
     return [export.report for export in exports.values() if export.report]
 

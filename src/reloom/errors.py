@@ -18,6 +18,10 @@ class ReloomError(Exception):
         if code:
             self.code = code
 
+    def as_dict(self) -> dict[str, object]:
+        """Gives what `--json` prints."""
+        return {"error": str(self), "code": self.code} | ({"accept": self.accept} if self.accept else {})
+
 
 class StorageError(ReloomError):
     """A disk, a server or a cluster failed. It says nothing about the checkpoint, and trying again may work."""

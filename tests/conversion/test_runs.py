@@ -10,7 +10,7 @@ import torch
 import reloom
 from reloom import ReloomError
 from reloom.compare.inspection import inspect
-from reloom.conversion import runs
+from reloom.conversion import watching
 from tests.deepspeed.zero import save_zero
 from tests.files import GOLDEN, run_main
 
@@ -96,7 +96,7 @@ def test_watching_exports_a_save_only_once_it_is_whole(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     steps = train()
-    monkeypatch.setattr(runs.time, "sleep", lambda _: (seen.append(len(os.listdir(out))), next(steps)))
+    monkeypatch.setattr(watching.time, "sleep", lambda _: (seen.append(len(os.listdir(out))), next(steps)))
     status, printed, _ = run_main("convert", run, out, "--watch", "--json")
     lines = [json.loads(line) for line in printed.splitlines()]
     assert status == 130 and seen == [1, 1, 1, 2]

@@ -21,7 +21,10 @@ TRAVELLING = {
     "1_Pooling/config.json": "{}",
     "2_Dense/model.safetensors": "weights",
     "modeling_own.py": "from .helpers import rotate",
-    "helpers.py": "",
+    "helpers.py": """VOCAB_FILES_NAMES = {"vocab_file": "ours.ranks"}""",
+    "ours.ranks": "",
+    "processor_config.json": '{"auto_map": {"AutoProcessor": "modeling_own.Ours"}}',
+    "qformer_tokenizer/vocab.txt": "a",
 }
 
 

@@ -87,5 +87,18 @@ def test_other_quantisations_are_refused_by_name(method, hf_folder):
     source = hf_folder("qwen3")
     with editing_json(source / "config.json") as config:
         config["quantization_config"] = {"quant_method": method}
+    assert (
+        "quantization_config" not in reloom.open(source).hf_config()
+    )  # It is left over from before dequantising.
+    with editing_tensors(source) as tensors:
+        tensors[UP] = tensors[UP].view(torch.uint8)
     with pytest.raises(reloom.ReloomError, match=f"quantised with {method}"):
         reloom.open(source)
+
+
+def test_a_scheme_within_the_text_config_is_followed(hf_folder):
+    quantise(source := hf_folder("gemma3"), [8, 8])
+    with editing_json(source / "config.json") as config:
+        config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    model = reloom.open(source)
+    assert "dequantised" in model.remarks.changes[0].text and "quant_method" not in str(model.hf_config())

@@ -1,6 +1,8 @@
 """Quantised output and further quantised sources, against torch, transformers and compressed-tensors."""
 
 import pickle
+import random
+import shutil
 
 import numpy as np
 import pytest
@@ -21,9 +23,10 @@ from reloom.quant.mxfp4 import Mxfp4Experts
 from reloom.storage.location import Location
 from tests.files import assert_same_tensors, config_of, editing_json, editing_tensors, run_main, tensors_in
 from tests.hf.test_fp8 import SCALE, UP, quantise
-from tests.models import build, loaded
+from tests.models import build, first_output, loaded
 
 GPT_OSS = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+IN_BLOCKS = {"hidden_size": 256, "intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 2}
 DOWN = "model.layers.0.mlp.experts.down_proj"
 
 
@@ -47,7 +50,7 @@ def assert_quantised_as_torch_would(source, output, block, scale_dtype=torch.flo
 
 
 def test_transformers_loads_fp8(tmp_path):
-    source = saved(tmp_path / "in", "qwen3_moe", hidden_size=256, num_hidden_layers=2)
+    source = saved(tmp_path / "in", "qwen3_moe", **IN_BLOCKS, moe_intermediate_size=128, num_experts=4)
     report = reloom.convert(source, tmp_path / "out", quantize="fp8", check=True)
     assert "relative error of 2." in report.changes[0]
     output = tensors_in(tmp_path / "out")
@@ -70,25 +73,49 @@ def test_fp8_spares_a_vision_tower(recipe, tmp_path):
     reloom.convert(source, tmp_path / "out", quantize="fp8", check=True)
     output = tensors_in(tmp_path / "out")
     in_language_model = {n for n in output if n.endswith("_proj.weight") and "vis" not in n}
-    assert {name for name in output if name + SCALE in output} == in_language_model != set()
+    assert {name for name in output if f"{name}_scale" in output} == in_language_model != set()
     reloom.convert(tmp_path / "out", tmp_path / "plain", dtype="fp32")
     plain = loaded(tmp_path / "plain")
     model, info = type(plain).from_pretrained(tmp_path / "out", dtype=torch.float32, output_loading_info=True)
+    assert_holds_the_weights_of(plain, model, info)
+
+
+def assert_holds_the_weights_of(plain, model, info):
     assert not any(info.values())
-    assert_same_tensors(model.state_dict(), plain.state_dict())
+    first_output(model)  # compressed-tensors dequantises at the first call.
+    assert_same_tensors({name: model.state_dict()[name] for name in plain.state_dict()}, plain.state_dict())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sides_that_blocks_do_not_fill_are_scaled_by_row(seed, tmp_path):
+    chance = random.Random(seed)
+    odd = [{"hidden_size": 192}, {"intermediate_size": 320}, {"head_dim": 32}, {"head_dim": 96}][seed]
+    source = saved(tmp_path / "in", chance.choice(["llama-tied", "qwen3", "mistral"]), **IN_BLOCKS | odd)
+    assert "scale for each row" in reloom.convert(source, tmp_path / "out", quantize="fp8").warnings[0]
+    assert not reloom.convert(source, tmp_path / "asked", quantize="fp8-row").warnings
+    assert_same_tensors(tensors_in(tmp_path / "asked"), tensors_in(tmp_path / "out"))
+    reloom.convert(tmp_path / "out", tmp_path / "plain", dtype="fp32")
+    found = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", dtype=torch.float32, output_loading_info=True
+    )
+    assert_holds_the_weights_of(loaded(tmp_path / "plain"), *found)
 
 
 def test_short_blocks_zeros_and_quantising_again(tmp_path):
     source = saved(tmp_path / "in", "deepseek_v3", hidden_size=130, intermediate_size=260)
     with editing_tensors(source) as tensors:
         tensors[UP][:128] = 0
-    status, _, errors = run_main("convert", source, tmp_path / "out", "--quantize", "fp8", "--check")
-    assert not status and "short block" in errors
+    quantise(like := shutil.copytree(source, tmp_path / "like"), [128, 128])
+    status, _, errors = run_main("convert", source, tmp_path / "out", "--like", like)
+    assert status == 2 and "misread-blocks" in errors and "give --quantize fp8" in errors
+    assert not run_main("convert", source, tmp_path / "advised", "--quantize", "fp8")[0]
+    knowingly = {"like": like, "accept": ["misread-blocks"]}
+    reloom.convert(source, tmp_path / "out", check=True, **knowingly)
     output = tensors_in(tmp_path / "out")
     assert_quantised_as_torch_would(tensors_in(source), output, (128, 128))
     reloom.convert(tmp_path / "out", tmp_path / "run", "megatron")
     for again in ("out", "run"):
-        reloom.convert(tmp_path / again, tmp_path / f"{again}-again", quantize="fp8")
+        reloom.convert(tmp_path / again, tmp_path / f"{again}-again", **knowingly)
         assert_same_tensors(tensors_in(tmp_path / f"{again}-again"), output)
 
 
@@ -109,8 +136,8 @@ def test_transformers_dequantises_mxfp4_to_the_nearest_values(tmp_path):
 @pytest.mark.parametrize("scheme", ["fp8", "mxfp4"])
 def test_the_worst_error_is_that_of_all_values(scheme, tmp_path):
     name = UP if scheme == "fp8" else DOWN
-    sizes = {"hidden_size": 256, "intermediate_size": 384} if scheme == "fp8" else GPT_OSS
-    source = saved(tmp_path / "in", "qwen2" if scheme == "fp8" else "gpt_oss", **sizes)
+    sizes = IN_BLOCKS | {"intermediate_size": 384} if scheme == "fp8" else GPT_OSS
+    source = saved(tmp_path / "in", "qwen3" if scheme == "fp8" else "gpt_oss", **sizes)
     with editing_tensors(source) as tensors:  # beyond the sample: values that lie midway between two codes
         tensors[name][-1] = 128 * (1.0625 if scheme == "fp8" else 5)
         tensors[name][-1, ::32] = 128 * (1.75 if scheme == "fp8" else 6)
@@ -152,7 +179,9 @@ def test_any_window_of_codes_and_scales(tmp_path):
 
 
 def test_like_copies_the_scheme_and_the_choice_of_tensors(tmp_path):
-    source, like = saved(tmp_path / "in", "qwen3"), saved(tmp_path / "like", "qwen3")
+    source, like = (
+        saved(tmp_path / name, "qwen3", hidden_size=32, intermediate_size=48) for name in ("in", "like")
+    )
     quantise(like, [8, 16], torch.bfloat16)
     with editing_tensors(like) as tensors:
         tensors[UP] = tensors[UP].bfloat16()

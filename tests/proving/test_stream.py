@@ -25,9 +25,14 @@ def test_another_live_model_is_refused():
         reloom.stream(torch.nn.Linear(2, 2))
 
 
-@pytest.mark.parametrize(("recipe", "method"), [("llama", "fp8"), ("gpt_oss", "mxfp4")])
+@pytest.mark.parametrize(("recipe", "method"), [("qwen3", "fp8"), ("llama", "fp8-row"), ("gpt_oss", "mxfp4")])
 def test_it_quantises_as_convert_does(recipe, method, tmp_path):
-    folder = saved(tmp_path / "hf", recipe, hidden_size=160, intermediate_size=288)
+    sizes = (256, 384, 64) if method == "fp8" else (160, 288, 8)
+    folder = saved(
+        tmp_path / "hf",
+        recipe,
+        **dict(zip(("hidden_size", "intermediate_size", "head_dim"), sizes, strict=True)),
+    )
     reloom.convert(folder, tmp_path / "out", quantize=method)
     written = tensors_in(tmp_path / "out")
     assert_same_tensors(dict(reloom.stream(folder, quantize=method)), written)

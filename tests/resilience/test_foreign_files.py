@@ -9,18 +9,20 @@ import random
 import shutil
 import stat
 import sys
+from pathlib import Path
 
 import pytest
 
 import reloom
 from reloom import ReloomError
 from reloom.conversion import convert as converting
+from reloom.opening.companions import KNOWN
 from reloom.storage.local import LocalFiles
 from tests.files import GOLDEN, editing_json, editing_tensors
 from tests.resilience.helpers import Stop, at_change, contents, die, was_killed
 
-FOREIGN = [".git/HEAD", "README.md", "eval/results.json", "release/notes.txt", "LICENSE", "head.safetensors"]
-FOREIGN += ["iter_0000009/__0_0.distcp", "optimizer.pt"]
+FOREIGN = [".git/HEAD", "README.md", "eval/results.json", "notes/release.txt", "LICENSE", "head.safetensors"]
+FOREIGN += ["eval_vocab_coverage.json", "chat_template.jinja.bak"]
 TARGETS = [{"max_shard_size": "100kB"}, {"to": "megatron"}, {"to": "megatron-legacy"}, {"dtype": "bf16"}]
 
 
@@ -107,6 +109,52 @@ def test_one_stray_file_makes_no_checkpoint(stray, source, tmp_path):
     with pytest.raises(ReloomError, match="not a checkpoint") as refusal:
         reloom.convert(source, documents, overwrite=True)
     assert refusal.value.code == "not_replaceable" and contents(documents) == before
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_name_that_only_resembles_a_models_file_is_neither_deleted_nor_carried(seed, source, tmp_path):
+    choose, out = random.Random(seed), tmp_path / "out"
+    names = [*sorted(KNOWN), "LICENSE", "modeling_x.py", "model-00001-of-00002.safetensors"]
+    forms = [
+        "{}.bak",
+        "old_{}",
+        "{0.stem}_results{0.suffix}",
+        "eval_{0.stem}_2{0.suffix}",
+        "{0.stem}.key",
+        "{0.stem}.old{0.suffix}",
+    ]
+    alike = {form.format(Path(choose.choice(names))) for form in forms * 6}
+    alike = {name for name in alike if not name.endswith(".safetensors")} | {
+        "preprocessing_data.py",
+        "modeling_notes.py",
+    }
+    reloom.convert(source, out) if seed % 2 else shutil.copytree(source, out)
+    kept = plant(out, [*alike, "model-00001-of-00002.old.safetensors"])
+    for name in alike:
+        (source / name).write_text("private")
+    report = reloom.convert(source, out, overwrite=True)
+    assert report.carried == ["generation_config.json"] and alike <= report.left_behind.keys()
+    assert kept.items() <= contents(out).items()
+
+
+@pytest.mark.parametrize(
+    "name", ["adapter_config.json", "tokenizer.json", "chat_template.jinja", "optimizer.pt", "modules.json"]
+)
+def test_nothing_is_left_that_would_be_loaded_with_the_new_model(name, source, tmp_path):
+    reloom.convert(source, out := tmp_path / "out")
+    plant(out, [name])
+    before = contents(out)
+    with pytest.raises(ReloomError, match="would be loaded with it"):
+        reloom.convert(source, out, overwrite=True)
+    assert contents(out) == before
+
+
+def test_an_output_that_a_run_has_saved_into_is_not_replaced(source, tmp_path):
+    reloom.convert(source, out := tmp_path / "out", "megatron")
+    shutil.copytree(next(folder for folder in out.iterdir() if folder.is_dir()), out / "iter_0002000")
+    (out / "latest_checkpointed_iteration.txt").write_text("2000")
+    with pytest.raises(ReloomError, match="a run of 2 saves"):
+        reloom.convert(source, out, "megatron", overwrite=True)
 
 
 def test_an_empty_name_is_not_the_current_folder(source, tmp_path, monkeypatch):
@@ -236,14 +284,15 @@ def test_unfinished_work_of_the_released_version_is_started_again(at, source, tm
 
 
 @pytest.mark.parametrize("meanwhile", [[], ["job.log"]])
-def test_what_the_released_version_had_moved_aside_is_rescued(meanwhile, source, tmp_path):
+def test_what_the_released_version_had_moved_aside_is_named_and_left_alone(meanwhile, source, tmp_path):
     home, out = tmp_path / ".out.reloom-partial", tmp_path / "out"
     _released_journal(home, source, 9, publishing=True)
     plant(shutil.copytree(source, home / "replaced"), ["README.md"])
-    out.mkdir()
     plant(out, meanwhile)
-    reloom.convert(source, out, dtype="bf16", resume=True, overwrite=True)
-    assert len(list(tmp_path.glob("out*/README.md"))) == 1 and reloom.open(out).dtype.name == "bfloat16"
+    before = contents(tmp_path)
+    with pytest.raises(ReloomError, match=r"reloom-partial/replaced, perhaps with files of yours"):
+        reloom.convert(source, out, resume=True, overwrite=True)
+    assert contents(tmp_path) == before
 
 
 def test_a_file_system_without_flock_or_folder_sync(source, tmp_path, monkeypatch):

@@ -154,7 +154,7 @@ def _follow(exports: Iterator["Export"], watch: bool, dry_run: bool, json: bool)
     started = time.perf_counter()
     for export in exports:
         name, earlier = export.save.name, outcomes.get(export.save.name)
-        outcomes[name] = export
+        outcomes[name] = replace(export, report=None) if watch else export  # A watch may go on for months.
         if export.report:
             say_warnings(
                 f"{name}: {warning}" for warning in export.report.warnings if not export.report.was_finished
@@ -165,11 +165,15 @@ def _follow(exports: Iterator["Export"], watch: bool, dry_run: bool, json: bool)
             elif watch:
                 say_json_line(export.report.as_dict())
         elif not export.refusal:
-            say_warnings([f"{name} is passed over, as {export.save.unfinished}."])
+            place = export.save.path if watch else name
+            say_warnings(
+                [f"{place} is {'waited for' if watch else 'passed over'}, as {export.save.unfinished}."]
+            )
         elif not earlier or str(earlier.refusal) != str(export.refusal):
-            say_warnings([f"{name} is not exported{', and will be tried again' * watch}: {export.refusal}"])
+            later = ", and will be tried again" if watch and not export.is_final else ""
+            say_warnings([f"{name} is not exported{later}: {export.refusal}"])
             if json and watch:
-                say_json_line({"error": str(export.refusal), "code": export.refusal.code, "iteration": name})
+                say_json_line(export.refusal.as_dict() | {"iteration": name})
         sys.stdout.flush()
         started = time.perf_counter()
     require_all_exported(outcomes.values())
@@ -202,6 +206,8 @@ def _summarise(report: "Report", dst: str, seconds: float | None) -> None:
     say(f"  Values: {printable('; '.join(report.changes)) or 'kept bit for bit'}{checked}")
     for line in by_reason(report.dropped):
         say(f"  Left out: {line}")
+    if report.carried:
+        say(f"  Files carried: {printable(', '.join(report.carried))}")
     if report.left_behind:
         say(f"  Files not carried: {'; '.join(by_reason(report.left_behind))}")
     if report.load_flags:

@@ -5,7 +5,6 @@ import gc
 import os
 import sys
 import traceback
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated
 
@@ -60,6 +59,8 @@ def _before_any_command(
 
 
 def main() -> None:
+    for name in [name for name in ("stdin", "stdout", "stderr") if getattr(sys, name) is None]:
+        setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115  Or a file of the output would get its descriptor.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # never used, yet its threads spin when numpy loads
     # A plan is millions of objects and no cycles; scanning them often would take a third of the time.
     gc.set_threshold(100_000)
@@ -86,24 +87,24 @@ def _run() -> int:
         if isinstance(cause, OSError):
             raise cause from None
         if stop.code == REFUSED and hasattr(cause, "format_message"):
-            _say_as_json("usage", cause.format_message())  # type: ignore[union-attr]
+            _say_as_json(ReloomError(cause.format_message(), code="usage"))  # type: ignore[union-attr]
         if stop.code == INTERRUPTED:
-            _say_as_json("interrupted", "Interrupted.")
+            _say_as_json(ReloomError("Interrupted.", code="interrupted"))
         return FAULT if stop.code == DIFFERENT and not hasattr(cause, "exit_code") else int(stop.code or 0)
     except ReloomError as refusal:
         # Indented, so that a line feed in a file's text cannot start a line that seems to be another's.
         say(f"reloom: {refusal}".replace("\n", "\n  "), error=True)
-        _say_as_json(refusal.code, str(refusal), refusal.accept)
+        _say_as_json(refusal)
         return REFUSED
     except Exception as error:
         if isinstance(error, OSError) and error.filename is None and error.errno in _OF_PRINTING:
             raise
         traceback.print_exc()
-        _say_as_json("fault", f"{type(error).__name__}: {error}")
+        _say_as_json(ReloomError(f"{type(error).__name__}: {error}", code="fault"))
         return FAULT
     return 0
 
 
-def _say_as_json(code: str, message: str, accept: Sequence[str] = ()) -> None:
+def _say_as_json(refusal: ReloomError) -> None:
     if "--json" in sys.argv:
-        say_json_line({"error": message, "code": code} | ({"accept": accept} if accept else {}))
+        say_json_line(refusal.as_dict())

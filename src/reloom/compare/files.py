@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from reloom.errors import some
-from reloom.model.tokens import VOCABULARIES, is_among, parsed
+from reloom.model.privacy import without_private
+from reloom.model.tokens import VOCABULARIES, parsed
 from reloom.opening.companions import LEGAL
 from reloom.tensor.checks import same_bits
 from reloom.tensor.lazy import Tensor
@@ -20,7 +21,7 @@ class FileDifference:
 
 
 def file_differences(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> list[FileDifference]:
-    names = [name for name in sorted({*a, *b}) if not is_among(name, LEGAL)]
+    names = [name for name in sorted({*a, *b}) if name not in LEGAL]
     details = {
         name: _difference(name, a[name], b[name]) if name in a and name in b else f"only in {'AB'[name in b]}"
         for name in names
@@ -31,16 +32,11 @@ def file_differences(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> list[F
 def _difference(name: str, a: Tensor, b: Tensor) -> str:
     if same_bits(a, b):
         return ""
-    kind = (
-        "tokenizer"
-        if is_among(name, VOCABULARIES)
-        else "chat template"
-        if "chat_template" in name
-        else "content"
-    )
+    kind = "tokenizer" if name in VOCABULARIES else "chat template" if "chat_template" in name else "content"
     left, right = (parsed(side) if name.endswith(".json") else None for side in (a, b))
     if not isinstance(left, dict) or not isinstance(right, dict):
         return "" if left is not None and left == right else f"another {kind}"
+    left, right = without_private(left), without_private(right)
     keys = [key for key in left | right if key not in _BOOKKEEPING and left.get(key) != right.get(key)]
     if keys and kind != "content":
         return f"another {kind}"

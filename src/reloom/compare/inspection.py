@@ -10,7 +10,7 @@ from reloom.compare.finite_values import examine
 from reloom.compare.listing import Listing, tensors_in_files
 from reloom.compare.sides import Reading
 from reloom.errors import ReloomError, StorageError
-from reloom.layouts.registry import saves_in
+from reloom.layouts.registry import recognised, saves_in
 from reloom.model.architecture import Architecture
 from reloom.model.model import Model
 from reloom.model.source import PathLike
@@ -40,7 +40,7 @@ def inspect(
     found: dict[str, Any] = _NOTHING | {"path": str(location)}
     refusal = None
     try:
-        model = Opening(**reading, download=False).model(location, ledger)
+        model = Opening(**reading, download=False).model(_newest_save(location), ledger)
         found = describe(model)
         tensors = dict(model.tensors) | ledger.tensors
         ledger.close()
@@ -72,6 +72,12 @@ def inspect(
             tensors, [*ledger.checks, *ledger.thorough_checks], Threads(places=[location]), progress
         )
     return found
+
+
+def _newest_save(path: Location) -> Location:
+    """A Trainer's run has no tracker, so its folder is no checkpoint by itself."""
+    whole = [] if recognised(path) else [save for save in saves_in(path) if not save.unfinished]
+    return whole[-1].path if whole else path
 
 
 def _resumability(model: Model, reading: Reading) -> dict[str, Any] | None:

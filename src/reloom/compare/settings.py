@@ -12,6 +12,7 @@ from reloom.model.config import Config
 from reloom.model.differences import differences
 from reloom.model.family import Family
 from reloom.model.model import Model
+from reloom.model.privacy import without_private
 from reloom.model.roles import Part
 from reloom.model.structure import Structure
 
@@ -36,7 +37,7 @@ class SettingDifference:
 
 def setting_differences(a: Model, b: Model) -> list[SettingDifference]:
     """Those that change the arithmetic come first."""
-    configs = a.hf_config(), b.hf_config()
+    configs = without_private(a.hf_config()), without_private(b.hf_config())
     found, mapped = [], set[str]()
     if a.structure and b.structure:
         found = _between(a.structure, b.structure)

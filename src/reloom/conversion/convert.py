@@ -13,6 +13,7 @@ from reloom.conversion.publishing import Publication, refusing_to_write
 from reloom.conversion.replacing import require_replaceable
 from reloom.conversion.report import Report
 from reloom.conversion.runs import Export, Iterations, export_saves
+from reloom.conversion.watching import Watch
 from reloom.errors import ReloomError
 from reloom.model.model import Model
 from reloom.model.source import LIVE, PathLike
@@ -80,7 +81,7 @@ class Conversion:
             **source.options,
         }
         stamps = {str(file): file.stamp() for file in files}
-        plan = plan.reporting(fingerprint=fingerprint(stamps, options))
+        plan = plan.reporting(fingerprint=fingerprint(source, options))
         if self.dry_run:
             return plan.report
         with cluster or _cluster(self.workers, self.ray) as machines:
@@ -101,7 +102,9 @@ class Conversion:
     def run_on_saves(
         self, run: PathLike, dst: PathLike, iterations: Iterations | None, watch: bool
     ) -> Iterator[Export]:
-        return export_saves(Location.of(run), destination_at(dst), iterations, watch, self._export)
+        if watch:
+            return Watch(Location.of(run), destination_at(dst), self._export).exports(iterations)
+        return export_saves(Location.of(run), destination_at(dst), iterations, self._export)
 
     def _export(self, save: Location, folder: Location) -> Report:
         try:

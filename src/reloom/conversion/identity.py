@@ -10,16 +10,29 @@ from typing import Any
 
 from reloom.errors import ReloomError, some
 from reloom.families.plugins import code_of_plugin
+from reloom.model.source import Source
 from reloom.publish.jobs import Job
 from reloom.storage.location import Location
 
 _DECIDE_NO_FILE = {"__pycache__", "cli", "live", "fusion", "expert_choice", "kernels"}
+_SAMPLED_FILES, _SAMPLE_BYTES = 4, 4096
 
 
-def fingerprint(source: Mapping[str, str], options: Mapping[str, object]) -> str:
-    """Stored in the output, so that a retry knows it for its own. `--check` changes no byte."""
+def fingerprint(source: Source, options: Mapping[str, object]) -> str:
+    """It is stored in the output, so that a retry knows it for its own, even after the run was moved.
+
+    Two runs may have files of one size and time, so some bytes of the largest count too. `--check` changes no byte.
+    """
+    root = f"{source.root.path}/"
+    stamps = sorted(
+        (f.path.removeprefix(root) if f.path.startswith(root) else f.name, f.stamp()) for f in source.files
+    )
     deciding = {name: value for name, value in options.items() if name != "check"}
-    return hashlib.sha256(json.dumps([source, deciding], default=str, sort_keys=True).encode()).hexdigest()
+    found = hashlib.sha256(json.dumps([stamps, deciding], default=str, sort_keys=True).encode())
+    sizes = {file: file.files.size(file.path) for file in source.files if file.is_local}
+    for file in sorted(sizes, key=lambda file: (sizes[file], file.path))[-_SAMPLED_FILES:]:
+        found.update(file.read(sizes[file] // 2, min(_SAMPLE_BYTES, sizes[file] // 2)))
+    return found.hexdigest()
 
 
 def identify(

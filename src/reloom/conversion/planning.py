@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from reloom.containers.text import json_bytes
+from reloom.conversion.privacy import publishable
 from reloom.conversion.report import Report
 from reloom.errors import ReloomError
 from reloom.layouts.base import Layout
@@ -52,7 +53,7 @@ def plan_conversion(opened: Model, target: Target) -> Plan:
         raise ReloomError(
             f"--to {layout.name} writes an adapter, and {source.name} is a whole model.", code="usage"
         )
-    model = prepared(opened, target)
+    model = prepared(publishable(opened), target)
     written = layout.write(model, target.options, remarks := model.remarks)
     remarks.require_accepted(target.accept)
     model, own = written.model, {file.name for file in written.files}
@@ -77,6 +78,7 @@ def plan_conversion(opened: Model, target: Target) -> Plan:
         tensors=len(model.tensors),
         iteration=source.iteration,
         left_behind=left_behind(opened),
+        carried=list(carried),
         accepted=sorted({kind.name for kind, _ in remarks.differences}),
     )
     return Plan(source, layout, replace(model, companions=carried), files, report, remarks.changes)

@@ -54,7 +54,7 @@ class Publication:
             else:
                 self._publish()
         report = self.plan.report
-        warnings = [*report.warnings, *draft.warnings, *self._warnings]
+        warnings = [*report.warnings, *self._warnings]
         return replace(report, warnings=warnings, checked=self.check, was_finished=was_finished)
 
     def _is_finished(self) -> bool:

@@ -2,15 +2,16 @@
 
 import os
 import posixpath
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError, StorageError, some
 from reloom.layouts.base import Layout
+from reloom.layouts.peft.reading import ADAPTER_CONFIG
 from reloom.layouts.registry import LAYOUTS
-from reloom.model.tokens import is_among
+from reloom.layouts.saves import Save
 from reloom.opening.checkpoints import detect
-from reloom.opening.companions import LEGAL, PATTERNS, companions_in
+from reloom.opening.companions import LEGAL, companions_in
 from reloom.opening.stored_report import REPORT_FILE, stored_report
 from reloom.publish.base import PARTIAL
 from reloom.storage.location import Location
@@ -19,6 +20,15 @@ from reloom.tensor.output import OutputFile, Payload
 from reloom.tensor.stored import whole_file
 
 _MODEL_KEYS = {"model_type", "architectures", "init_class", "hidden_size"}
+# transformers applies an adapter that lies beside a model, and a Trainer resumes from the rest.
+_ALSO_LOADED = (
+    ADAPTER_CONFIG,
+    "optimizer.pt",
+    "optimizer.bin",
+    "scheduler.pt",
+    "scaler.pt",
+    "trainer_state.json",
+)
 
 
 def require_replaceable(destination: Location, overwrite: bool, resume: bool = False) -> None:
@@ -53,19 +63,20 @@ def files_to_remove(
     own = [*_checkpoint_files(folder), *left]
     if set(own) - set(left) and not overwrite:
         raise _exists(destination)
+    loaded = [name for name in companions_in(folder) if name not in LEGAL]
     for file in new:
         present = folder / file.name
-        is_model_file = own and is_among(file.name, PATTERNS) and not is_among(file.name, LEGAL)
-        if present.is_file() and (is_model_file or _holds(present, file)):
+        if present.is_file() and ((own and file.name in loaded) or _holds(present, file)):
             own.append(file.name)
     doomed = list(dict.fromkeys(_without_passing_links(folder, name) for name in own))
-    # Leftover weights of the new layout could be loaded in the place of the new ones.
-    wanted = [*(file.name for file in new), *folder.matching(layout.files)]
+    # What is left must not change the model that then loads. Code that nothing names any more is never run.
+    loaded = [name for name in loaded if not name.endswith(".py")]
+    wanted = [*(file.name for file in new), *folder.matching([*layout.files, *_ALSO_LOADED]), *loaded]
     going = set(doomed)
     if blocking := sorted({found for name in wanted if (found := _in_the_way(folder, name, going))}):
         raise _spared(
-            f"{destination} holds {some(blocking)}, which is no part of a checkpoint there and is in the way of the "
-            "new one. Move it, or name another folder."
+            f"{destination} holds {some(blocking)}, which --overwrite does not delete, and which is in the way of the "
+            "new checkpoint or would be loaded with it. Move it, or name another folder."
         )
     # The report goes last, so that whatever an interruption leaves is still known to be the checkpoint's.
     return {name: _stamp(folder / name) for name in sorted(doomed, key=lambda name: name == REPORT_FILE)}
@@ -76,19 +87,19 @@ def _checkpoint_files(folder: Location) -> list[str]:
     if report := stored_report(folder):
         layout = LAYOUTS.get(report["layout"])
         names = [name for name in report["files"] if (folder / name).is_file()]
-        if layout:  # and stale shards, but no save that a run has made here since
+        if layout:  # Stale shards go too.
+            saves = [save for save in layout.saves(folder) if save.files]
+            if any(not set(folder.matching(save.files)) & report["files"].keys() for save in saves):
+                raise _is_a_run(folder, saves)
             places = {"", *map(posixpath.dirname, names)}
             globs = [*layout.files, *(glob for save in layout.saves(folder) for glob in save.files)]
             names += [name for name in folder.matching(globs) if posixpath.dirname(name) in places]
     elif layout := _layout_of(folder):
         saves = [save for save in layout.saves(folder) if save.files]
         if len(saves) > 1:
-            raise _spared(
-                f"{folder} is a run of {len(saves)} saves ({some(save.name for save in saves)}), "
-                "and --overwrite replaces only one checkpoint. Name another folder."
-            )
+            raise _is_a_run(folder, saves)
         names = folder.matching([*layout.files, *(glob for save in saves for glob in save.files)])
-        names += [name for name in companions_in(folder) if not is_among(name, (*LEGAL, "*.py"))]
+        names += [name for name in companions_in(folder) if name not in LEGAL and not name.endswith(".py")]
     else:
         return []
     marks = layout.marks if layout else ()
@@ -147,6 +158,13 @@ def _stamp(file: Location) -> str:
 def _exists(destination: Location, resume: bool = False) -> ReloomError:
     other = ", and is not the finished output of this conversion" if resume else ""
     return ReloomError(f"{destination} already exists{other}. Add --overwrite to replace it.", code="exists")
+
+
+def _is_a_run(folder: Location, saves: Sequence[Save]) -> ReloomError:
+    return _spared(
+        f"{folder} is a run of {len(saves)} saves ({some(save.name for save in saves)}), "
+        "and --overwrite replaces only one checkpoint. Name another folder."
+    )
 
 
 def _spared(message: str) -> ReloomError:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from reloom.model.privacy import without_private
 from reloom.opening.stored_report import FORMAT_VERSION
+from reloom.storage.urls import without_credentials
 
 _FOLDERS = re.compile(r"(?:(?<=file://)|(?<![^\s'\"(=]))(?:[A-Za-z]:)?/(?:[^\s/]+/)+")
-_ABSOLUTE_PATH = re.compile(r"(?:/|[A-Za-z]:[/\\])(?:[^/\\\n]+[/\\])+([^/\\\n]+)[/\\]?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Report:
     left_behind: dict[str, str] = field(
         default_factory=dict
     )  # the source's other files, each with the reason
+    carried: list[str] = field(default_factory=list)  # the files that travelled beside the weights
     accepted: list[str] = field(default_factory=list)  # the differences that `--accept` let pass
     fingerprint: str = ""  # of the source's files and the options
     checked: bool = field(default=False, compare=False)  # this call read the output back
@@ -55,22 +57,14 @@ class Report:
         def relative(text: str) -> str:
             for folder in sorted(folders, key=len, reverse=True):
                 text = text.replace(f"{folder}/", "") if folder.strip("/") else text
-            return _FOLDERS.sub("", text)
+            return _FOLDERS.sub("", without_credentials(text))
 
         return self.as_dict() | {
             "source": relative(source),
             "warnings": list(map(relative, self.warnings)),
             "changes": list(map(relative, self.changes)),
             "dropped": {name: relative(reason) for name, reason in self.dropped.items()},
-            "load_flags": _without_paths(self.load_flags),
-            "config": _without_paths(self.config),
+            **without_private(
+                {"load_flags": self.load_flags, "config": self.config, "details": self.details}
+            ),
         }
-
-
-def _without_paths(value: Any) -> Any:
-    """A config may name the folder that training started from, as in `_name_or_path`. Labels are no paths."""
-    if isinstance(value, dict):
-        return {key: item if "label" in str(key) else _without_paths(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_paths, value))
-    return path[1] if isinstance(value, str) and (path := _ABSOLUTE_PATH.fullmatch(value)) else value

@@ -1,21 +1,18 @@
 """A training run's saves: listing them, and exporting each into a folder of its own."""
 
-import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from reloom.conversion.destination import draft_for
 from reloom.conversion.report import Report
-from reloom.errors import ReloomError, some
+from reloom.errors import ReloomError, StorageError, some
 from reloom.layouts.registry import saves_in
 from reloom.layouts.saves import Save
 from reloom.storage.location import Location
 
 Iterations: TypeAlias = str | int | Iterable[int | str]
-
-POLL_SECONDS = 5.0
-_LONGEST_PAUSE_POLLS = 120
 
 
 @dataclass(frozen=True)
@@ -26,64 +23,52 @@ class Export:
     destination: Location
     report: Report | None = None
     refusal: ReloomError | None = None
+    is_final: bool = False  # The refusal will not be tried again.
+
+
+Convert: TypeAlias = Callable[[Location, Location], Report]
 
 
 def export_saves(
-    run: Location,
-    destination: Location,
-    iterations: Iterations | None,
-    watch: bool,
-    convert: Callable[[Location, Location], Report],
+    run: Location, destination: Location, iterations: Iterations | None, convert: Convert
 ) -> Iterator[Export]:
-    """One save's refusal does not stop the others. With `watch`, this ends only if the saves were named."""
-    wanted = _wanted(iterations)
-    if not watch:
-        for save in _chosen(run, wanted):
-            yield (
-                Export(save, destination / save.name)
-                if save.unfinished
-                else _export(save, destination, convert)
-            )
-        return
-    if run.is_file():
-        raise ReloomError(f"{run} is a file, and --watch follows a run's folder.", code="usage")
-    done: dict[str, Save] = {}
-    failures: dict[str, tuple[int, int]] = {}  # by name: how often, and the poll at which to try again
-    for poll in itertools.count():
-        for save in _polled(run):
-            count, due = failures.get(save.name, (0, 0))
-            if save.unfinished or save.name in done or poll < due or (wanted and not _words(save) & wanted):
-                continue
-            export = _export(save, destination, convert)
-            if export.refusal:
-                failures[save.name] = count + 1, poll + min(2**count, _LONGEST_PAUSE_POLLS)
-            else:
-                done[save.name] = save
-            yield export
-        if wanted and wanted <= {word for save in done.values() for word in _words(save)}:
-            return
-        time.sleep(POLL_SECONDS)
+    """One save's refusal does not stop the others."""
+    for save in _chosen(run, wanted_saves(iterations)):
+        yield Export(save, destination / save.name) if save.unfinished else export(save, destination, convert)
 
 
-def _polled(run: Location) -> list[Save]:
-    try:
-        return saves_in(run.afresh())
-    except ReloomError as refusal:
-        if refusal.code not in ("storage", "not_found", "source_changed"):
-            raise
-        return []  # the run is deleting an old save, or its storage is away for a moment
-
-
-def _export(save: Save, destination: Location, convert: Callable[[Location, Location], Report]) -> Export:
+def export(save: Save, destination: Location, convert: Convert) -> Export:
     folder = (destination / save.name).afresh()
     try:
         return Export(save, folder, convert(save.path.afresh(), folder))
     except ReloomError as refusal:
-        return Export(save, folder, refusal=refusal)
+        with suppress(StorageError):
+            run = save.path.parent.afresh()
+            if run.is_dir() and not any(f"{name}.".startswith(f"{save.name}.") for name in run.names()):
+                return given_up(save, destination)
+        return Export(save, folder, refusal=refusal.with_traceback(None))
 
 
-def _wanted(iterations: Iterations | None) -> set[str]:
-    """Numbers without leading zeros, and names. Empty for all."""
+def given_up(save: Save, destination: Location) -> Export:
+    """The run has deleted this save, so the work on it can never be finished."""
+    draft = draft_for(folder := (destination / save.name).afresh())
+    with suppress(ReloomError, OSError):
+        if draft.partial.is_dir():
+            with draft.claimed():
+                if not (
+                    draft.journal.stamps or draft.journal.cleared
+                ):  # Otherwise it holds the only whole copy.
+                    draft.discard()
+    return Export(
+        save,
+        folder,
+        refusal=ReloomError(f"The run no longer has {save.name}.", code="not_found"),
+        is_final=True,
+    )
+
+
+def wanted_saves(iterations: Iterations | None) -> set[str]:
+    """Gives names, and numbers without leading zeros. None at all stands for every save."""
     if iterations is None or (isinstance(iterations, str) and iterations.strip().lower() == "all"):
         return set()
     listed = [iterations] if isinstance(iterations, str | int) else iterations
@@ -93,7 +78,7 @@ def _wanted(iterations: Iterations | None) -> set[str]:
     return {word.lstrip("0") or "0" if word.isdecimal() else word for word in words}
 
 
-def _words(save: Save) -> set[str]:
+def words_for(save: Save) -> set[str]:
     return {save.name, str(save.number)}
 
 
@@ -103,12 +88,12 @@ def _chosen(run: Location, wanted: set[str]) -> list[Save]:
         raise ReloomError(
             f"{run} is not a run's folder: it holds no saves for --iterations.", code="not_found"
         )
-    if absent := wanted - {word for save in saves for word in _words(save)}:
+    if absent := wanted - {word for save in saves for word in words_for(save)}:
         raise ReloomError(
             f"{run} has no save {some(sorted(absent))}. It has: {some(save.name for save in saves)}.",
             code="not_found",
         )
-    chosen = [save for save in saves if not wanted or _words(save) & wanted]
+    chosen = [save for save in saves if not wanted or words_for(save) & wanted]
     unfinished = [save for save in chosen if save.unfinished]
     if unfinished and (wanted or unfinished == chosen):
         raise ReloomError(
@@ -122,5 +107,7 @@ def require_all_exported(exports: Iterable[Export]) -> None:
     if failed := [(export.save.name, export.refusal) for export in exports if export.refusal]:
         name, refusal = failed[0]
         raise ReloomError(
-            f"Not exported: {some(name for name, _ in failed)}.\n{name}: {refusal}", code=refusal.code
+            f"Not exported: {some(name for name, _ in failed)}.\n{name}: {refusal}",
+            code=refusal.code,
+            accept=refusal.accept,
         )

@@ -1,10 +1,9 @@
 """The saves of a training run, and how to tell that one is finished."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, StorageError
 from reloom.storage.location import Location
 
 _ZIP_END = b"PK\x05\x06"
@@ -33,9 +32,12 @@ def number_in(name: str) -> int | None:
 
 def tracked_name(tracker: Location) -> str:
     """What a tracker holds. It may be absent, or empty for a moment while it is rewritten."""
-    with suppress(ReloomError):
+    try:
         return tracker.read_text().strip() if tracker.is_file() else ""
-    return ""
+    except StorageError:
+        raise
+    except ReloomError:
+        return ""
 
 
 def ahead_of(tracker: Location, newest: str, name: str) -> str:

@@ -84,4 +84,4 @@ def shard_files(
 def shard_globs(name: str) -> tuple[str, ...]:
     """Every name that `shard_files` may give."""
     stem, _, extension = name.rpartition(".")
-    return name, name + INDEX, f"{stem}-[0-9]*-of-[0-9]*.{extension}"
+    return name, name + INDEX, f"{stem}-{'[0-9]' * 5}-of-{'[0-9]' * 5}.{extension}"

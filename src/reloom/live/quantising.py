@@ -1,4 +1,4 @@
-"""Quantises a live tensor to the bits that `convert` writes: block FP8 and MXFP4 on its own device."""
+"""Quantises a live tensor to the bits that `convert` writes: FP8 and MXFP4 on its own device."""
 
 import torch
 from torch.nn.functional import pad
@@ -8,12 +8,15 @@ from reloom.kernels.arrays import from_torch, to_torch
 from reloom.live.on_device import torch_dtype
 from reloom.quant.base import Form
 from reloom.quant.block_fp8 import BlockFp8, scale_name
+from reloom.quant.compressed_tensors import Grouped
 from reloom.quant.mxfp4 import GROUP, LARGEST_SAFE_SCALE, MAGNITUDES, Mxfp4Experts
 
 _FP8 = torch.float8_e4m3fn
 
 
 def quantised(name: str, values: torch.Tensor, form: Form) -> dict[str, torch.Tensor]:
+    if isinstance(form, Grouped) and form == Grouped(False, (1, 0), form.scale_dtype):
+        form = BlockFp8((1, values.shape[1]), form.scale_dtype, ending="weight_scale")
     if isinstance(form, BlockFp8):
         return dict(zip((name, scale_name(name, form.ending)), _fp8(name, values, form), strict=True))
     if isinstance(form, Mxfp4Experts):

@@ -2,28 +2,24 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
 from reloom.storage.location import MAX_TEXT_BYTES
 from reloom.tensor.lazy import Tensor
 
-VOCABULARIES = (
-    "tokenizer.json",
-    "tokenizer.model*",
-    "*vocab*.json",
-    "vocab.txt",
-    "spiece.model",
-    "sentencepiece*.model",
-    "spm*.model",
-    "*.spm",
-    "tekken.json",
-    "*.tiktoken",
-    "tiktoken.model",
-)
+_VOCABULARIES = """tokenizer.json tokenizer.model vocab.json vocab.txt vocab-src.json vocab-tgt.json spiece.model
+    spm.model sentencepiece.model sentencepiece.bpe.model spm_char.model source.spm target.spm prophetnet.tokenizer
+    tekken.json tiktoken.model qwen.tiktoken cl100k_base.tiktoken tokenizer.model.v1 tokenizer.model.v2
+    tokenizer.model.v3 tokenizer.model.v7 tokenizer.model.v7m1"""
+_BESIDE_THEM = """tokenizer_config.json special_tokens_map.json added_tokens.json merges.txt bpe.codes dict.txt
+    emoji.json normalizer.json byte_maps.json entity_vocab.json target_vocab.json word_pronunciation.json
+    word_shape.json chat_template.jinja"""
+VOCABULARIES = frozenset(_VOCABULARIES.split())
+TOKENIZER_FILES = VOCABULARIES.union(_BESIDE_THEM.split())
+MORE_TEMPLATES = "additional_chat_templates/"
 TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 GENERATION_CONFIG, TEMPLATE = "generation_config.json", "chat_template.jinja"
 NO_TOKENIZER = (
@@ -46,7 +42,7 @@ class Tokens:
 
     @property
     def has_vocabulary(self) -> bool:
-        return any(is_among(name, VOCABULARIES) for name in self.files)
+        return not VOCABULARIES.isdisjoint(self.files)
 
     @cached_property
     def texts(self) -> dict[int, str]:
@@ -128,8 +124,8 @@ def _sentence_pieces(model: bytes) -> list[str]:
 
 
 def lacks_tokenizer(tokens: Tokens, config: Mapping[str, Any]) -> bool:
-    has_code = any(fnmatchcase(name, "tokenization_*.py") for name in tokens.files)
-    return ("vocab_size" in config or "text_config" in config) and not (tokens.has_vocabulary or has_code)
+    takes_tokens = "vocab_size" in config or "text_config" in config
+    return takes_tokens and not (tokens.has_vocabulary or "auto_map" in tokens.content(TOKENIZER_CONFIG))
 
 
 def text_of(token: object) -> str | None:
@@ -151,7 +147,3 @@ def parsed(content: Tensor) -> Any:
         return json.loads(content.read().tobytes()) if content.size <= MAX_TEXT_BYTES else None
     except (ValueError, RecursionError):
         return None
-
-
-def is_among(name: str, globs: Collection[str]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)

@@ -11,8 +11,8 @@ from reloom.containers.text import read_json
 from reloom.errors import ReloomError
 from reloom.layouts.hf.reading import WEIGHT_FILES
 from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES
-from reloom.model.tokens import is_among, mapping
-from reloom.opening.companions import PATTERNS, code_named_in, module_folders
+from reloom.model.tokens import MORE_TEMPLATES, mapping
+from reloom.opening.companions import IN_A_MODULE, KNOWN, LEGAL, module_folders, named_in
 from reloom.storage.location import Location
 from reloom.storage.threads import in_threads
 from reloom.storage.urls import without_credentials
@@ -20,9 +20,12 @@ from reloom.storage.urls import without_credentials
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
 _PADDLE_FILES = ("model_state.pdparams", "model_state.pdparams.index.json")
 _CONFIGS = ("config.json", ADAPTER_CONFIG, "model_config.json")
-_USUAL = """tokenizer.model vocab.json sentencepiece.bpe.model spm.model tokenizer_config.json chat_template.jinja
-    chat_template.json preprocessor_config.json processor_config.json video_preprocessor_config.json
-    sentence_bert_config.json LICENSE LICENSE.txt LICENSE.md NOTICE"""
+_USUAL_LEGAL = (
+    "LICENSE",
+    "LICENSE.txt",
+    "LICENSE.md",
+    "NOTICE",
+)  # Where nothing is listed, each costs a request.
 _AT_ONCE = 8
 
 
@@ -83,13 +86,13 @@ class _Snapshot:
             self.listed = self.folder.matching(["*", "*/*"])
 
     def filled(self, weights: bool) -> Location:
-        usual = [*(name for name in PATTERNS if not set("*[") & set(name)), *_USUAL.split()]
-        self._fetch([*_CONFIGS, *(name for name in self.listed or usual if is_among(name, PATTERNS))])
-        for module in module_folders(self.folder.afresh()):
-            usual = [f"{module}/{name}" for name in ("config.json", *WEIGHT_FILES)]
-            self._fetch(name for name in self.listed or usual if name.startswith(f"{module}/"))
+        self._fetch([*_CONFIGS, *KNOWN, *(LEGAL if self.listed else _USUAL_LEGAL)])
+        modules = module_folders(self.folder.afresh())
+        inner = (*(f"{module}/" for module in modules), MORE_TEMPLATES)
+        usual = [f"{module}/{name}" for module in modules for name in IN_A_MODULE]
+        self._fetch(name for name in self.listed or usual if name.startswith(inner) or "_tokenizer/" in name)
         asked: set[str] = set()
-        while code := code_named_in(self.folder.afresh()) - asked:
+        while code := named_in(self.folder.afresh()) - asked:
             self._fetch(code)
             asked |= code
         is_adapter = (self.folder / ADAPTER_CONFIG).is_file()

@@ -21,7 +21,6 @@ class Draft(ABC):
         self.destination = destination
         self.partial = partial  # holds the lock, the journal and whatever is staged
         self.journal = Journal()
-        self.warnings: list[str] = []
 
     def in_use(self, remedy: str = "") -> ReloomError:
         return ReloomError(f"Another conversion is writing {self.destination} now.{remedy}", code="in_use")

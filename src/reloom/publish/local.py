@@ -17,7 +17,6 @@ from reloom.storage.local import LocalFiles
 from reloom.storage.location import ByteSource, Location
 from reloom.tensor.output import OutputFile
 
-_REPLACED = "replaced"
 # What a file system answers that cannot flush a folder. Windows does not even open one.
 _NO_FOLDER_SYNC = {
     errno.EINVAL,
@@ -52,6 +51,12 @@ class LocalDraft(Draft):
     def claimed(self) -> Iterator[None]:
         from filelock import FileLock, Timeout
 
+        if (aside := self._home / "replaced").exists():
+            raise ReloomError(
+                f"An interrupted --overwrite of reloom 0.1 left the former {self.destination} in {aside}, "
+                "perhaps with files of yours. Move that folder away first.",
+                code="unfinished_output",
+            )
         self._home.mkdir(parents=True, exist_ok=True)
         path = self._home / "lock"
         lock = FileLock(path, blocking=False)  # where there is no flock, the file's existence is the lock
@@ -62,7 +67,6 @@ class LocalDraft(Draft):
         try:
             if self._journal.exists():
                 self.journal = Journal.parse(self._journal.read_bytes().splitlines())
-            self._rescue_replaced()
             yield
         finally:
             try:
@@ -74,19 +78,6 @@ class LocalDraft(Draft):
                 lock.release()
                 with suppress(OSError):  # it holds a journal, or the next run's lock
                     self._home.rmdir()
-
-    def _rescue_replaced(self) -> None:
-        """reloom 0.1.0 moved a whole destination aside, with the user's own files in it, before it deleted it."""
-        replaced = self._home / _REPLACED
-        if not replaced.exists():
-            return
-        with suppress(OSError):
-            self._target.rmdir()
-        if self.is_occupied():
-            kept = replaced.rename(self._target.with_name(f"{self._target.name}.replaced-{self.journal.run}"))
-            self.warnings.append(f"What an interrupted --overwrite had moved aside is now in {kept.name}.")
-        else:
-            replaced.rename(self._target)
 
     def is_occupied(self) -> bool:
         return self._target.exists()
@@ -188,7 +179,7 @@ class LocalDraft(Draft):
         self._journal.unlink(missing_ok=True)
         self._journal.with_suffix(".new").unlink(missing_ok=True)
         for folder in list(self._home.iterdir()):
-            if folder.is_dir() and folder.name != _REPLACED:
+            if folder.is_dir():
                 shutil.rmtree(folder, ignore_errors=True)
         self.journal = Journal()
 

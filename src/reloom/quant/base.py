@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
+from reloom.tensor.boxes import Shape
 from reloom.tensor.lazy import Tensor
 
 Tensors: TypeAlias = Mapping[str, Tensor]
@@ -30,6 +31,10 @@ class Form(ABC):
     @abstractmethod
     def encode(self, name: str, tensor: Tensor) -> Encoded:
         """Reads no value. A tensor that was decoded from this very form keeps its codes."""
+
+    def misreading(self, shape: Shape) -> str:
+        """Says how a loader would get a weight of this shape wrong, if one would."""
+        return ""
 
 
 class Recipe(NamedTuple):

@@ -1,15 +1,14 @@
 """FP8 with a scale for each block, as DeepSeek published it. DeepSeek-V4 has its experts in FP4 beside it."""
 
-import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 import numpy as np
 
 from reloom.errors import ReloomError, some
 from reloom.quant.base import Encoded, Form, Format, Recipe, Scheme, Stored, Tensors
 from reloom.quant.mxfp4 import GROUP, Fp4Codes, Fp4Scales, Mxfp4, groups_in
+from reloom.quant.projections import usual_projections
 from reloom.quant.scaling import LARGEST_FP8, STEP, Fp8Rounder, FromWeights, magnitudes, scales_for
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import Dequantised, cast, in_whole_bands
@@ -31,12 +30,6 @@ SCALE = "weight_scale_inv"  # Despite the name, weights are multiplied by it.
 _ENDINGS = (SCALE, "scale")  # Each takes the place of `weight`. The second is DeepSeek-V4's.
 _FLOAT8S = frozenset(FLOAT8S)
 _LARGEST_BLOCK = 1024
-
-# The published models spare embeddings, heads, routers, towers, and the small matrices that steer others.
-_PROJECTION = re.compile(
-    r"(.*\.)?layers\.\d+\.(.*\.)?(?!eh_proj|weights_proj)"
-    r"(\w+_proj|kv_a_proj_with_mqa|in_proj_(qkvz|qkv|z)|w[123]|wq_b|wk|query_key_value|dense\w*)\.weight"
-)
 
 
 def scale_name(weight: str, ending: str) -> str:
@@ -64,6 +57,14 @@ class BlockFp8(Form):
             {name: measured[0] if measured else codes, scale_name(name, self.ending): scales},
             values,
             measured,
+        )
+
+    def misreading(self, shape: Shape) -> str:
+        is_ragged = any(size > step and size % step for size, step in zip(shape, self.block, strict=True))
+        return (
+            "ends in a short block, which transformers on a CPU and vLLM's joined matrices misread"
+            if is_ragged
+            else ""
         )
 
     def _is_the_form_of(self, tensor: Dequantised) -> bool:
@@ -218,17 +219,10 @@ def _form_of(name: str, values: Tensor, stored: Tensors, scheme: Scheme) -> Form
 
 
 def _recipe(tensors: Tensors, spared: Sequence[str]) -> Recipe:
-    if stacks := [name for name, tensor in tensors.items() if "experts" in name and len(tensor.shape) == 3]:
-        raise ReloomError(f"--quantize fp8 needs experts stored one by one, and {stacks[0]} is a stack.")
-    matrices = [
-        name for name, tensor in tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight")
-    ]
-    chosen = [
-        n for n in filter(_PROJECTION.fullmatch, matrices) if not any(fnmatchcase(n, glob) for glob in spared)
-    ]
-    left, form = {name.removesuffix(".weight") for name in {*matrices} - {*chosen}}, BlockFp8()
+    chosen, left = usual_projections(tensors, spared)
+    form = BlockFp8()
     scheme = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
-    lists = {"weight_block_size": list(form.block), "modules_to_not_convert": sorted({*left, "lm_head"})}
+    lists = {"weight_block_size": list(form.block), "modules_to_not_convert": left}
     return Recipe(dict.fromkeys(chosen, form), scheme | lists)
 
 

@@ -1,14 +1,17 @@
 """Weights whose scales are called `weight_scale`: FP8 by tensor, channel or block, and compressed-tensors' INT4."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 import numpy as np
 
 from reloom.errors import ReloomError, some
-from reloom.quant.base import Encoded, Form, Format, Scheme, Stored, Tensors
+from reloom.quant.base import Encoded, Form, Format, Recipe, Scheme, Stored, Tensors
 from reloom.quant.block_fp8 import BlockFp8
 from reloom.quant.groups import LARGEST_INT4, PER_WORD, GroupCodes, GroupScales, ScaledRows, WholeScale
+from reloom.quant.projections import usual_projections
 from reloom.quant.scaling import LARGEST_FP8
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import Dequantised
@@ -26,6 +29,7 @@ _FOR_ACTIVATIONS = (
     "kv_scale",
 )
 _OF_WEIGHTS = ("weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx", "weight_global_scale")
+_PREFIXES = re.compile(r"^(?:(?:model|language_model)\.)+")
 _FORMATS = ("float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 
 
@@ -205,6 +209,38 @@ def _form_of(name: str, values: Tensor, stored: Tensors, scheme: Scheme) -> Form
     return Grouped(is_int4, block, scales.dtype, ending, len(scales.shape), shape.dtype if shape else None)
 
 
+def _by_row(tensors: Tensors, spared: Sequence[str]) -> Recipe:
+    """This is llm-compressor's FP8_DYNAMIC."""
+    chosen, left = usual_projections(tensors, spared)
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": fp8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
+    }
+    # Each loader puts prefixes of its own before a tower and before the language model beside it.
+    endings = [rf"re:(.*\.)?{re.escape(_PREFIXES.sub('', name))}$" for name in left] if spared else []
+    towers = [
+        rf"re:(.*\.)?{re.escape(_PREFIXES.sub('', glob).removesuffix('*'))}.*" for glob in sorted(spared)
+    ]
+    endings = [
+        each
+        for each, name in zip(endings, left, strict=False)
+        if not any(fnmatchcase(name, glob) for glob in spared)
+    ]
+    scheme = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+    }
+    forms = {name: Grouped(False, (1, 0), tensors[name].dtype) for name in chosen}
+    return Recipe(forms, scheme | {"config_groups": {"group_0": group}, "ignore": [*left, *endings, *towers]})
+
+
 FORMAT = Format(
-    summary="compressed-tensors' FP8 and INT4", recognises=_recognises, decode=_decode, form_of=_form_of
+    summary="compressed-tensors' FP8 and INT4",
+    recognises=_recognises,
+    decode=_decode,
+    form_of=_form_of,
+    recipes={"fp8-row": _by_row},
 )

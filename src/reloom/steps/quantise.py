@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from operator import mod
 
 import numpy as np
 
@@ -13,15 +14,22 @@ from reloom.layouts.hf.reading import stored_tensors
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.remarks import Remarks
+from reloom.model.remarks import Difference, Remarks
 from reloom.quant import RECIPES, SCHEME, dequantise, format_of
 from reloom.quant.base import Encoded, Quantised, Recipe, Tensors
+from reloom.quant.block_fp8 import BlockFp8
 from reloom.quant.scaling import measured_error
 from reloom.steps.base import Target
 from reloom.storage.location import Location
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT32, FLOATS
 from reloom.tensor.lazy import Tensor
+
+MISREAD = Difference(
+    "misread-blocks",
+    "In the form that `--like` names, a matrix would end in a short block, which some loaders misread.",
+    "Give `--quantize fp8` in place of `--like`, which then scales by row.",
+)
 
 _SAMPLED_TENSORS = 512
 _SAMPLE = (128, 256)
@@ -34,7 +42,11 @@ def quantise(model: Model, target: Target) -> Model:
     if model.training:
         raise ReloomError("--optimizer keeps the master weights, so they cannot be quantised.", code="usage")
     plain, config = {name: tensor for name, (tensor, _) in hf_named(model).items()}, model.hf_config()
-    recipe = _recipe_like(like, method, plain) if like else _usual_recipe(str(method), plain, config)
+    recipe = (
+        _recipe_like(like, method, plain)
+        if like
+        else _usual_recipe(str(method), plain, config, model.remarks)
+    )
     if not recipe.forms:
         raise ReloomError("None of the model's tensors is one that this scheme quantises.")
     encoded = {}
@@ -44,6 +56,10 @@ def quantise(model: Model, target: Target) -> Model:
                 f"{name} is {tensor.dtype.name} {list(tensor.shape)}, which this scheme has no form for."
             )
         encoded[name] = form.encode(name, tensor)
+    for name, form in recipe.forms.items():
+        if misreading := form.misreading(plain[name].shape):
+            model.remarks.differ(MISREAD, f"{name} {misreading}. In place of --like, give --quantize fp8.")
+            break
     if target.may_read:
         _record_error(recipe, plain, encoded, model.remarks)
     ledger = Ledger()
@@ -55,17 +71,26 @@ def quantise(model: Model, target: Target) -> Model:
     return replace(model, weights={role: weights[role] for role in model.weights}, quantised=quantised)
 
 
-def _usual_recipe(method: str, tensors: Tensors, config: Config) -> Recipe:
+def _usual_recipe(method: str, tensors: Tensors, config: Config, remarks: Remarks) -> Recipe:
     if family := family_named(model_type := config.get("model_type")):
         usual = family.quantised
     else:  # Without a table, a tower cannot be told from the language model.
         usual = {} if {"vision_config", "audio_config"} & config.keys() else {"fp8": ()}
-    if method not in usual:
+    if (kind := method.partition("-")[0]) not in usual:
         raise ReloomError(
             f"reloom knows no form in which a {model_type} is loaded as {method}. "
             f"Use {' or '.join([*(f'--quantize {name}' for name in usual), '--like MODEL'])}."
         )
-    return RECIPES[method](tensors, usual[method])
+    recipe = RECIPES[method](tensors, usual[kind])
+    # Engines join query, key and value, and gate and up, and then lay one grid of blocks over the whole.
+    for name, form in recipe.forms.items():
+        if isinstance(form, BlockFp8) and any(map(mod, tensors[name].shape, form.block)):
+            remarks.note(
+                f"{name} is {list(tensors[name].shape)}, which blocks of {form.block[0]} do not fill. So that every "
+                "engine reads the model rightly, it gets a scale for each row, as with --quantize fp8-row."
+            )
+            return RECIPES["fp8-row"](tensors, usual[kind])
+    return recipe
 
 
 def _recipe_like(folder: Location, method: str | None, tensors: Tensors) -> Recipe:
@@ -116,16 +141,6 @@ def _record_error(recipe: Recipe, plain: Tensors, encoded: Mapping[str, Encoded]
         )
 
     remarks.change(f"{done} sampled relative error of {error:.1%}, in {worst}", over_all_values)
-    blocks = {name: getattr(form, "block", ()) for name, form in recipe.forms.items()}
-    if ragged := [
-        n
-        for n, block in blocks.items()
-        if any(a > b > 0 and a % b for a, b in zip(plain[n].shape, block, strict=False))
-    ]:
-        remarks.note(
-            f"{some(ragged, 2)} end in a short block, as some of DeepSeek-V3's weights do. Where transformers "
-            "dequantises as it loads, as on a CPU, it takes blocks to be equal, and refuses or misreads these."
-        )
 
 
 def _error(source: Tensor, result: Tensor) -> float:

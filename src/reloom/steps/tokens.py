@@ -14,12 +14,12 @@ from reloom.model.model import Model
 from reloom.model.remarks import Difference
 from reloom.model.tokens import (
     GENERATION_CONFIG,
+    MORE_TEMPLATES,
     SPECIAL_TOKENS,
     TEMPLATE,
     TOKENIZER_CONFIG,
-    VOCABULARIES,
+    TOKENIZER_FILES,
     Tokens,
-    is_among,
     listed,
     mapping,
     text_of,
@@ -35,15 +35,6 @@ TOKENS = Difference(
 )
 
 _ROLES = ("bos_token", "eos_token", "pad_token")
-_TOKENIZER = (
-    *VOCABULARIES,
-    "tokenizer*.json",
-    SPECIAL_TOKENS,
-    "added_tokens.json",
-    "merges.txt",
-    TEMPLATE,
-    "additional_chat_templates/*",
-)
 _WITH_A_TEMPLATE = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
 
 
@@ -53,7 +44,7 @@ def with_own_files(model: Model, inherited: Tokens, own: Tokens) -> Model:
     kept = {
         name: file
         for name, file in inherited.files.items()
-        if not (has_tokenizer and is_among(name, _TOKENIZER))
+        if not (has_tokenizer and (name in TOKENIZER_FILES or name.startswith(MORE_TEMPLATES)))
     }
     model = replace(model, companions={**kept, **own.files})
     if not (inherited.files or model.source.is_adapter):
@@ -170,7 +161,11 @@ def _edited(model: Model, name: str, keys: Mapping[str, Any]) -> Model:
     content = model.tokens.content(name)
     if name not in model.companions or all(content.get(key) == value for key, value in keys.items()):
         return model
-    return _with_file(model, name, json_bytes({**content, **keys}))
+    return with_json(model, name, {**content, **keys})
+
+
+def with_json(model: Model, name: str, content: Mapping[str, Any]) -> Model:
+    return _with_file(model, name, json_bytes(content))
 
 
 def _with_file(model: Model, name: str, content: bytes) -> Model:

@@ -38,7 +38,7 @@ def parse_float_dtype(name: object) -> DType:
     """The dtype that a user means by `bf16`, `float32`, `torch.float16` and so on."""
     dtype = _SPELLINGS.get(str(name).lower().removeprefix("torch."))
     if dtype is None:
-        raise ReloomError(f"--dtype {name} is not one of bf16, fp16, fp32, fp64.")
+        raise ReloomError(f"--dtype {name} is not one of bf16, fp16, fp32, fp64.", code="usage")
     return dtype
 
 

@@ -9,7 +9,7 @@ from reloom.layouts.hf.writing import write
 from reloom.layouts.options import MAX_SHARD_SIZE, Option, choice
 from reloom.quant import RECIPES
 
-QUANTIZE = choice("quantize", tuple(RECIPES), f"Write {' or '.join(RECIPES)}.")
+QUANTIZE = choice("quantize", tuple(RECIPES), f"Write {', '.join(RECIPES)}.")
 LIKE = Option(
     "like",
     "PATH|HUB_ID",
