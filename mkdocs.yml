@@ -26,6 +26,7 @@ nav:
       - refused.md
   - Reference:
       - cli.md
+      - differences.md
       - families.md
       - optimizer.md
       - quantised.md

@@ -1,0 +1,11 @@
+"""import-linter holds the rooms to their order, and this holds the files within them."""
+
+from graphlib import TopologicalSorter
+
+import grimp
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = grimp.build_graph("reloom", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(graph.modules) > 300
