@@ -23,7 +23,7 @@ from reloom.quant.mxfp4 import Mxfp4Experts
 from reloom.storage.location import Location
 from tests.files import assert_same_tensors, config_of, editing_json, editing_tensors, run_main, tensors_in
 from tests.hf.test_fp8 import SCALE, UP, quantise
-from tests.models import build, first_output, loaded
+from tests.models import build, loaded
 
 GPT_OSS = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 IN_BLOCKS = {"hidden_size": 256, "intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 2}
@@ -82,8 +82,7 @@ def test_fp8_spares_a_vision_tower(recipe, tmp_path):
 
 def assert_holds_the_weights_of(plain, model, info):
     assert not any(info.values())
-    first_output(model)  # compressed-tensors dequantises at the first call.
-    assert_same_tensors({name: model.state_dict()[name] for name in plain.state_dict()}, plain.state_dict())
+    assert_same_tensors(model.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -15,7 +15,7 @@ from reloom.quant.projections import usual_projections
 from reloom.quant.scaling import LARGEST_FP8
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import Dequantised
-from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOATS, DType
+from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, FLOATS, DType
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import from_array
 
@@ -228,12 +228,14 @@ def _by_row(tensors: Tensors, spared: Sequence[str]) -> Recipe:
         for each, name in zip(endings, left, strict=False)
         if not any(fnmatchcase(name, glob) for glob in spared)
     ]
-    scheme = {
+    scheme: Scheme = {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
     }
-    forms = {name: Grouped(False, (1, 0), tensors[name].dtype) for name in chosen}
+    # Without this, transformers dequantises at the first call, imitates FP8 activations and refuses `.float()`.
+    scheme["dequantize"] = True
+    forms = dict.fromkeys(chosen, Grouped(False, (1, 0), FLOAT32))
     return Recipe(forms, scheme | {"config_groups": {"group_0": group}, "ignore": [*left, *endings, *towers]})
 
 
