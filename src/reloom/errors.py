@@ -34,7 +34,7 @@ class ValuesInMotion(ReloomError):
 
 
 def some(names: Iterable[object], shown: int = 5) -> str:
-    """The first few of `names` for a message, with a count of the rest."""
+    """Gives the first few of `names` for a message, with a count of the rest."""
     listed = list(names)
     rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
     return ", ".join(str(name).replace("\n", "\\n") for name in listed[:shown]) + rest

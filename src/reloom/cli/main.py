@@ -79,7 +79,7 @@ def main() -> None:
 
 
 def _run() -> int:
-    """The exit status. Python and typer both use 1 for any failure, and here it means "different" alone."""
+    """Gives the exit status. Python and typer both use 1 for any failure, and here it means "different" alone."""
     try:
         app()
     except SystemExit as stop:

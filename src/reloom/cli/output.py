@@ -13,12 +13,12 @@ DIFFERENT, REFUSED, FAULT, INTERRUPTED, CLOSED_PIPE = 1, 2, 3, 130, 141  # exit 
 
 
 def printable(text: object) -> str:
-    """One line, with each control character spelt out."""
+    """Gives one line, with each control character spelt out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def pasteable(path: str) -> str:
-    """One word for a shell. What a terminal cannot show is spelt in bytes, as bash and zsh read them."""
+    """Gives one word for a shell. What a terminal cannot show is spelt in bytes, as bash and zsh read them."""
     encoding = sys.stdout.encoding
     if path.isprintable() and path.encode(encoding, "replace").decode(encoding) == path:
         return shlex.quote(path)
@@ -41,7 +41,7 @@ def say_json_line(value: object) -> None:
 
 
 def say_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    """Aligned columns that are never wrapped or cut, so that names can be searched and copied."""
+    """Prints aligned columns that are never wrapped or cut, so that names can be searched and copied."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -54,7 +54,7 @@ def say_warnings(warnings: Iterable[str]) -> None:
 
 
 def by_reason(dropped: Mapping[str, str], most: int = 6) -> list[str]:
-    """A line for each of the first few reasons, with some of its names."""
+    """Gives a line for each of the first few reasons, with some of its names."""
     groups: dict[str, list[str]] = {}
     for name, reason in dropped.items():
         groups.setdefault(reason, []).append(name)
@@ -72,7 +72,7 @@ def size(count: float) -> str:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
-    """A callback that draws on stderr, if that is a terminal."""
+    """Gives a callback that draws on stderr, if that is a terminal."""
     if not sys.stderr.isatty():
         yield None
         return

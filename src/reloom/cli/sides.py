@@ -34,7 +34,6 @@ Rtol = Annotated[float, Option(metavar="X", help="See --atol.")]
 def reading_keywords(
     from_: list[str] | None, config: list[str] | None, set: list[str] | None, drop: list[str] | None
 ) -> dict[str, Any]:
-    """The keywords of `reloom.diff` and `reloom.verify`."""
 
     def keywords(aim: str) -> dict[str, Any]:
         return {

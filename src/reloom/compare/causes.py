@@ -121,7 +121,7 @@ class Causes:
         return self._orders[names]
 
     def _crosses(self, names: tuple[str, ...]) -> bool:
-        """Whether the tensors together hold the same rows, and some row has moved to another of them."""
+        """Tells whether the tensors together hold the same rows, and some row has moved to another of them."""
         order = self._order(names)
         if order is None:
             return False
@@ -160,7 +160,7 @@ def _of_values(a: Tensor, b: Tensor) -> Iterator[Cause]:
 
 
 def _group_of(name: str, groups: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-    """The tensors that may have been fused with this one, itself included."""
+    """Gives the tensors that may have been fused with this one, itself included."""
     *path, module, kind = ["", *name.split(".")]
     group = next((group for group in groups if module in group), ())
     return tuple(".".join([*path[1:], sibling, kind]) for sibling in group)
@@ -179,7 +179,7 @@ def _kind_of_move(name: str, original: str) -> Kind:
 
 
 def _rotary_head_size(order: Array) -> int | None:
-    """The head size for which `order` turns Meta's rotary pairs into Hugging Face's, or back."""
+    """Gives the head size for which `order` turns Meta's rotary pairs into Hugging Face's, or back."""
     for size in (size for size in range(4, min(len(order), 1024) + 1, 2) if len(order) % size == 0):
         rows = np.arange(len(order))
         if any(np.array_equal(order, rows.reshape(s).swapaxes(1, 2).ravel()) for s in _pairings(size)):
@@ -192,7 +192,7 @@ def _pairings(head_size: int) -> tuple[Shape, Shape]:
 
 
 def _sample(tensor: Tensor) -> Array:
-    """From the middle, since a first row is often a padding token's zeros."""
+    """It comes from the middle, since a first row is often a padding token's zeros."""
     start = max(0, (tensor.size - _SAMPLE) // 2)
     blocks = widened(tensor).blocks(start, min(start + _SAMPLE, tensor.size))
     return np.concatenate([block.astype(np.float64) for block in blocks])
@@ -208,7 +208,7 @@ def _truncated(original: Tensor, result: Tensor) -> bool:
 
 
 def _alike(left: Tensor, right: Tensor) -> bool:
-    """Equal in row-major order, once one is rounded to the other's dtype: a faulty tool may also cast."""
+    """Compares in row-major order, once one is rounded to the other's dtype: a faulty tool may also cast."""
     if left.dtype == right.dtype or left.dtype not in FLOATS or right.dtype not in FLOATS:
         return _equal(left, right)
     return _equal(_rounded(left, right.dtype), right) or _equal(left, _rounded(right, left.dtype))

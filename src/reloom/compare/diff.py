@@ -118,7 +118,7 @@ def _compare(
     workers: Threads,
     progress: Progress,
 ) -> tuple[dict[str, Gap], list[str]]:
-    """The gap of each pair that is not the same bit for bit, and the complaints of the stored checks."""
+    """Gives the gap of each pair that is not the same bit for bit, and the complaints of the stored checks."""
     measured: dict[str, list[Measurement]] = {}
 
     def measure(names: Iterable[str]) -> list[Check]:

@@ -154,7 +154,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def _notable_settings(arch: Architecture) -> dict[str, Any]:
-    """All but those that are at their default, which mostly means that the model has no such thing."""
+    """Gives all but those that are at their default, which mostly means that the model has no such thing."""
     values = {entry.name: (getattr(arch, entry.name), entry.default) for entry in fields(arch)}
     return {
         name: sorted(value) if isinstance(value, frozenset | tuple) else value

@@ -39,7 +39,7 @@ class Listing(Ledger):
 
 
 def tensors_in_files(path: Location) -> dict[str, Tensor]:
-    """Those of every file that opens, whatever its layout, up to two folders down."""
+    """Gives those of every file that opens, whatever its layout, up to two folders down."""
     if path.is_file():
         return _tensors_in(path)
     globs = ["*/" * depth + glob for depth in range(3) for glob in _CONTAINERS]
@@ -66,7 +66,7 @@ def _tensors_in(file: Location) -> dict[str, Tensor]:
 
 
 def _nested_tensors(content: object) -> dict[str, Tensor]:
-    """Those in a pickle's dicts. Each dict is entered once, since it may hold itself."""
+    """Gives those in a pickle's dicts. Each dict is entered once, since it may hold itself."""
     found, seen, level = {}, set[int](), [("", content)]
     for _ in range(_DEPTH + 1):
         inner = []

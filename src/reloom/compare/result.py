@@ -63,7 +63,7 @@ class Diff:
 
 
 def as_json(content: Mapping[str, Any]) -> dict[str, Any]:
-    """With NaN and infinities as text, since JSON has no such numbers."""
+    """NaN and infinities become text, since JSON has no such numbers."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):

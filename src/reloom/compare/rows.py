@@ -14,7 +14,7 @@ _GLANCE = 4  # leading columns, which settle nearly every case
 
 
 def row_order(a: Sequence[Tensor], b: Sequence[Tensor]) -> Array | None:
-    """For each row of `b`'s tensors laid end to end, the row of `a`'s that it repeats; None if there is none."""
+    """For each row of `b`'s tensors laid end to end, it gives the row of `a`'s that it repeats, or None."""
     tensors = [*a, *b]
     if not all(len(t.shape) in (1, 2) and t.size and t.dtype in FLOATS for t in tensors):
         return None
@@ -41,7 +41,7 @@ def _order(a: Sequence[Tensor], b: Sequence[Tensor], dtype: DType, columns: int 
 
 
 def _keys(tensor: Tensor, dtype: DType, columns: int | None) -> Array:
-    """A 64-bit hash of each row's leading `columns`."""
+    """Gives a 64-bit hash of each row's leading `columns`."""
     matrix = tensor if len(tensor.shape) == 2 else tensor.reshape((tensor.size, 1))
     rows, width = matrix.shape[0], min(columns or matrix.shape[1], matrix.shape[1])
     matrix = matrix.narrow(1, 0, width)

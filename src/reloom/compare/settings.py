@@ -66,7 +66,7 @@ def _between(a: Structure, b: Structure) -> list[SettingDifference]:
 
 
 def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """With the keys of a composite model's inner configs brought out, as in `text_config.vocab_size`."""
+    """Brings out the keys of a composite model's inner configs, as in `text_config.vocab_size`."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, dict) and key.endswith("_config") and not prefix:

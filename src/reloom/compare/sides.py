@@ -85,7 +85,7 @@ def _globs(options: Reading) -> tuple[str, ...]:
 
 
 def _by_name(path: PathLike, options: dict[str, Any]) -> Model | None:
-    """The checkpoint under its own names, if nothing but the fit of its tensors is wrong."""
+    """Gives the checkpoint under its own names, if nothing but the fit of its tensors is wrong."""
     try:
         model = Opening(by_name=True, **options).model(path)
         if family := family_named(model.config.get("model_type")):

@@ -51,7 +51,7 @@ class Integrity:
     def _of(self, used: Iterable[Tensor]) -> list[Summed]:
         @cache
         def ranges() -> dict[object, tuple[list[int], list[int]]]:
-            """For each file, the starts of what is read, and how far the reads up to each one reach."""
+            """For each file, it gives the starts of what is read, and how far the reads up to each one reach."""
             found: dict[object, list[tuple[int, int]]] = {}
             for tensor in used:
                 for file, start, stop in extents(tensor):
@@ -77,7 +77,7 @@ class Integrity:
 
 
 def _affordable(replica: Duplicate) -> Duplicate:
-    """The whole of a small one. Of a large one, the first rows, which tell a rank of another step or run."""
+    """A small one is compared whole. Of a large one, the first rows, which tell a rank of another step or run."""
     if replica.nbytes <= SMALL_REPLICA_BYTES or replica.copy.shape != replica.original.shape:
         return replica
     rows = max(1, replica.copy.shape[0] * _SAMPLE_BYTES // replica.nbytes)

@@ -26,7 +26,7 @@ def in_pieces(whole: Duplicate) -> list[Duplicate]:
 
 
 def windows(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Two tensors of one shape, cut alike in row-major order."""
+    """Gives two tensors of one shape, cut alike in row-major order."""
     boxes = cover(left.shape, 0, left.size, TASK_BYTES // max(left.dtype.itemsize, right.dtype.itemsize))
     return [(left.window(*box), right.window(*box)) for box in boxes]
 
@@ -34,7 +34,7 @@ def windows(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
 def failures(
     checks: Sequence[Check], step: str, workers: Workers, progress: Progress, seen: Tally | None = None
 ) -> Iterator[tuple[int, ReloomError]]:
-    """The index and complaint of each check that fails, as it is found. `seen` knows bytes read before."""
+    """Gives the index and complaint of each check that fails, as it is found. `seen` knows bytes read before."""
     tasks = [
         (index, piece)
         for index, check in enumerate(checks)

@@ -65,7 +65,7 @@ class Measurement:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """The same values in a dtype that numpy computes in quickly."""
+    """Gives the same values in a dtype that numpy computes in quickly."""
     return affine(tensor, "", dtype=FLOAT32) if tensor.dtype in (BFLOAT16, FLOAT16) else tensor
 
 

@@ -32,7 +32,6 @@ class Plan:
 
     @cached_property
     def files(self) -> list[OutputFile]:
-        """`contents`, and the report."""
         local = [file.path for file in (self.source.root, *self.source.other_folders) if file.is_local]
         stored = self.report.as_stored(self.source.name, [posixpath.dirname(path) for path in local])
         return [*self.contents, OutputFile(REPORT_FILE, [json_bytes(stored)])]

@@ -32,7 +32,6 @@ _ALSO_LOADED = (
 
 
 def require_replaceable(destination: Location, overwrite: bool, resume: bool = False) -> None:
-    """Of a destination that exists."""
     folder = destination.afresh()
     names = [name for name in folder.names() if name != PARTIAL]
     if not overwrite and not (resume and folder.is_dir() and not names):
@@ -52,7 +51,7 @@ def files_to_remove(
     overwrite: bool,
     begun: Mapping[str, str],
 ) -> dict[str, str]:
-    """The name and stamp of each file that must go, in order, for `new` to take its place.
+    """Gives the name and stamp of each file that must go, in order, for `new` to take its place.
 
     `begun` is what an interrupted run had settled on removing, which may no longer look like a checkpoint.
     """
@@ -83,7 +82,7 @@ def files_to_remove(
 
 
 def _checkpoint_files(folder: Location) -> list[str]:
-    """None unless `folder` is a checkpoint. Those that make it loadable come first."""
+    """It is empty unless `folder` is a checkpoint. Those that make it loadable come first."""
     if report := stored_report(folder):
         layout = LAYOUTS.get(report["layout"])
         names = [name for name in report["files"] if (folder / name).is_file()]
@@ -128,7 +127,7 @@ def _holds(present: Location, file: OutputFile) -> bool:
 
 
 def _without_passing_links(folder: Location, name: str) -> str:
-    """The link itself, for a file in a linked folder: what it leads to lies outside the destination."""
+    """For a file in a linked folder, it gives the link itself: what that leads to lies outside the destination."""
     return next((up for up in _folders_above(name) if _is_link(folder / up)), name)
 
 

@@ -43,7 +43,7 @@ class Report:
 
     @property
     def load_command(self) -> str:
-        """`load_flags`, safe to paste in a shell."""
+        """It is safe to paste in a shell."""
         return shlex.join(self.load_flags)
 
     def as_dict(self) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class Report:
         }
 
     def as_stored(self, source: str, folders: Sequence[str]) -> dict[str, Any]:
-        """For a folder that may be uploaded: with `source` for the source, and no path of this machine."""
+        """The folder may be uploaded, so this names the source as `source`, and has no path of this machine."""
 
         def relative(text: str) -> str:
             for folder in sorted(folders, key=len, reverse=True):

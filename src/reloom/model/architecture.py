@@ -104,7 +104,6 @@ def flat_view(structure: Structure) -> Architecture:
 
 
 def _beyond(structure: Structure, flat: Mapping[str, Any]) -> dict[str, Any]:
-    """What the fields cannot show."""
     beyond = {}
     for name, value in plain_settings(structure).items():
         if name in ("window", "parts"):

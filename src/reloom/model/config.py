@@ -23,7 +23,7 @@ _SAME_ACTIVATION |= {"gelu_python": "gelu", "swish": "silu"}
 
 
 def setting(config: Config, key: str, kind: type[T], default: T | None = None) -> T:
-    """`config[key]`, held to its type. With no default it is required, and a size must be positive."""
+    """Gives `config[key]`, held to its type. With no default it is required, and a size must be positive."""
     value: Any = config.get(key)
     if value is None and default is None:
         raise ReloomError(f"The setting {key} is not recorded. Give it with --set {key}=VALUE or --config.")
@@ -47,7 +47,7 @@ class Setting(Protocol):
     def keys(self) -> tuple[str, ...]: ...
 
     def read(self, config: Config, fields: Fields) -> Fields:
-        """The settings that `config` implies. `fields` holds those of the rows before this one."""
+        """Gives the settings that `config` implies. `fields` holds those of the rows before this one."""
 
     def write(self, structure: Structure) -> dict[str, Any]: ...
 
@@ -130,7 +130,7 @@ class Derived:
 
 
 def only_with(kind: type[Block], rows: Sequence[Setting]) -> Setting:
-    """`rows`, for a model that has a block of this kind. An earlier row says which blocks it has."""
+    """Applies `rows` only to a model that has a block of this kind. An earlier row says which blocks it has."""
     return Derived(
         tuple(key for row in rows for key in row.keys),
         lambda config, fields: read_settings(rows, config, fields) if kind in kinds_in(fields) else {},

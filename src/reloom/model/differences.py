@@ -14,7 +14,7 @@ Differences: TypeAlias = dict[str, tuple[Any, Any]]
 
 
 def differences(this: Structure, that: Structure) -> Differences:
-    """Each with this value and that, as plain data. A setting that differs between layers is a list."""
+    """Gives each with this value and that, as plain data. A setting that differs between layers is a list."""
     mine, theirs = _effective(this), _effective(that)
     pairs = {name: (_value(mine, name), _value(theirs, name)) for name in mine | theirs}
     pairs |= {key: (this.other.get(key), that.other.get(key)) for key in {**this.other, **that.other}}
@@ -22,7 +22,6 @@ def differences(this: Structure, that: Structure) -> Differences:
 
 
 def plain_settings(structure: Structure) -> dict[str, Any]:
-    """Those of the blocks that the model has, as JSON values."""
     return {name: _plain(name, value) for name, value in structure.used.items()}
 
 
@@ -63,7 +62,7 @@ def same(left: Any, right: Any) -> bool:
 
 
 def describe_losses(losses: Mapping[str, tuple[Any, Any]]) -> str:
-    """Indented lines for a refusal, from the differences between a model and the nearest that a target has."""
+    """Gives indented lines for a refusal, from the differences between a model and the nearest that a target has."""
     return "".join(
         f"\n  {name} is {_shown(wanted)}, "
         + ("which has no counterpart" if got is None else f"but would become {_shown(got)}")

@@ -38,20 +38,19 @@ class PerLayer:
 
 
 def per_layer(values: Iterable[Any]) -> Any:
-    """A PerLayer, or the one value if all layers that have the setting agree."""
+    """Gives a PerLayer, or the one value if all layers that have the setting agree."""
     each = PerLayer(tuple(values))
     first = each.first
     return first if all(value is ... or value == first for value in each.values) else each
 
 
 def kinds_in(settings: Mapping[str, Any]) -> set[Any]:
-    """Of the layers' blocks."""
     places = [settings[place] for place in PLACES]
     return {kind for place in places for kind in (place.values if isinstance(place, PerLayer) else [place])}
 
 
 def single_blocks(pattern: str, key: str) -> dict[str, Any]:
-    """The settings for layers of one block each, from a pattern such as `M-M*E` that a config has under `key`."""
+    """Gives the settings for layers of one block each, from a pattern such as `M-M*E` that a config has under `key`."""
     if not pattern or set(pattern) - _SINGLE_BLOCKS.keys():
         raise ReloomError(
             f"The setting {key} is {pattern!r:.80}; reloom maps the layers {' '.join(_SINGLE_BLOCKS)}."
@@ -61,7 +60,7 @@ def single_blocks(pattern: str, key: str) -> dict[str, Any]:
 
 
 def single_block_prediction(pattern: str, key: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings for a prediction layer that a config spells as single blocks, such as `*E`."""
+    """Gives the settings for a prediction layer that a config spells as single blocks, such as `*E`."""
     feed = {"*E": Experts, "*-": Mlp}.get(pattern)
     if not {Attention, feed} <= kinds_in(settings) - {None}:
         raise ReloomError(
@@ -76,7 +75,7 @@ def prediction_symbols(feed: Any) -> str:
 
 
 def symbols_of(mixers: Iterable[Any], feeds: Iterable[Any]) -> str:
-    """The inverse of `single_blocks`, with `?` for any other kind of layer."""
+    """Undoes `single_blocks`, and writes `?` for any other kind of layer."""
     symbols = {kinds: symbol for symbol, kinds in _SINGLE_BLOCKS.items()}
     return "".join(symbols.get(kinds, "?") for kinds in zip(mixers, feeds, strict=True))
 
@@ -114,7 +113,6 @@ def in_layer(settings: Mapping[str, Any], layer: int) -> dict[str, Any]:
 
 
 def settings_of(tower: Tower) -> dict[str, Any]:
-    """Those of the tower's layers."""
     distinct = {id(layer): _settings(layer) for layer in tower.layers}
     each = [distinct[id(layer)] for layer in tower.layers]
     names = dict.fromkeys(name for settings in distinct.values() for name in settings)

@@ -31,7 +31,7 @@ class Ledger:
         return name in self.tensors
 
     def admits(self, name: str) -> bool:
-        """False, with the drop recorded, for a name that `--drop` matches."""
+        """It is false, and the drop is recorded, for a name that `--drop` matches."""
         for glob in (*self.drop_globs, *self.spare_globs):
             if name == glob or fnmatchcase(name, glob):
                 self._used_globs.add(glob)
@@ -54,7 +54,6 @@ class Ledger:
         return self.tensors.pop(name)
 
     def origin(self, name: str) -> tuple[str, ...]:
-        """The stored tensors that `name` was made from."""
         return self._origins.get(name, (name,))
 
     def replace(self, old: Iterable[str], new: Mapping[str, Tensor]) -> None:

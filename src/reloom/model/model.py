@@ -69,7 +69,7 @@ class Model:
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        """`weights`, with one added to the zero-centred norms, in float32."""
+        """Gives `weights`, with one added to the zero-centred norms, in float32."""
         scales = {role: affine(self.weights[role], role, shift=1.0, dtype=FLOAT32) for role in self.centred}
         return (
             _ByRole({**self.weights, **scales}, self.own_names) if scales or self.own_names else self.weights
@@ -80,13 +80,13 @@ class Model:
         return common_dtype(self.weights)
 
     def described(self, layout: str) -> Structure:
-        """The structure, without which `layout` cannot be written."""
+        """Gives the structure, without which `layout` cannot be written."""
         if self.structure is None:
             raise ReloomError(f"This model converts to hf only, not to {layout}: {self.obstacle}")
         return self.structure
 
     def reduced_to(self, structure: Structure, remarks: Remarks, reason: str) -> "Model":
-        """With another structure, and the tensors that it has no place for dropped by name."""
+        """Gives it another structure, and drops by name the tensors that this has no place for."""
         for role in self.weights:
             if role not in structure.slots:
                 remarks.dropped |= dict.fromkeys(self.origins[role], reason)
@@ -96,16 +96,16 @@ class Model:
 
     @property
     def moments(self) -> dict[str, Tensor]:
-        """All of the optimizer's, each as `exp_avg.ROLE` or `exp_avg_sq.ROLE`."""
+        """Gives all of the optimizer's, each as `exp_avg.ROLE` or `exp_avg_sq.ROLE`."""
         moments = self.training.moments if self.training else {}
         return {f"{kind}.{role}": tensor for kind, of in moments.items() for role, tensor in of.items()}
 
     def holding(self, values: Mapping[str, Tensor]) -> "Model":
-        """With `values` in the place of those weights, so that whatever arranges weights arranges them."""
+        """Puts `values` in the place of those weights, so that whatever arranges weights arranges them."""
         return replace(self, weights={**self.weights, **values}, training=None)
 
     def hf_config(self) -> dict[str, Any]:
-        """`config`, brought up to date with the structure."""
+        """Gives `config`, brought up to date with the structure."""
         if self.family is None or self.structure is None:
             return dict(self.config)
         mapped, count = self.family.keys, self.structure["labels"]

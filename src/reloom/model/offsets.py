@@ -23,7 +23,7 @@ def norm_scales(model: Model) -> frozenset[str]:
 def recentred(
     model: Model, centred: Collection[str], remarks: Remarks | None = None, *, may_read: bool = True
 ) -> Model:
-    """With exactly the `centred` norms stored zero-centred. Unless it `may_read` them, changed ones become float32."""
+    """Stores exactly the `centred` norms zero-centred. Unless it `may_read` them, changed ones become float32."""
     wanted = frozenset(centred)
     shifts = {role: 1.0 if role in model.centred else -1.0 for role in sorted(model.centred ^ wanted)}
     if not shifts:

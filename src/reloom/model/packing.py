@@ -85,7 +85,6 @@ class Binding:
 
     @property
     def shape(self) -> Shape:
-        """Of the native tensor."""
         shape = self.slots[0].shape
         if len(self.slots) > 1:
             shape = (sum(slot.shape[0] for slot in self.slots), *shape[1:])
@@ -93,7 +92,7 @@ class Binding:
         return (len(self.roles) // len(self.slots), *shape) if self.rule.stacked else shape
 
     def parts(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """The tensor of each role, and zeros for one that is unused."""
+        """Gives the tensor of each role, and zeros for one that is unused."""
         used = self.used_roles
         parts = [tensors[role] for role in used]
         if any(part.dtype != parts[0].dtype for part in parts[1:]):
@@ -122,7 +121,7 @@ class Binding:
         return {role: by_role[role] for role in self.used_roles}
 
     def _oriented(self, tensor: Tensor) -> Tensor:
-        """From the role's form to the native one, or back."""
+        """Turns the role's form into the native one, or back."""
         if self.rule.swapped:
             return concat(tensor.chunk(2, 1)[::-1], 1)
         if self.rule.as_row:

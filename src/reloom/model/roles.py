@@ -14,5 +14,4 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 
 def part_of(role: str) -> Part | None:
-    """The optional part that a role belongs to."""
     return next((part for part in PARTS if role.startswith(f"{part}.")), None)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def with_flat_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` with `rope_parameters` spelt as transformers 4 does, which transformers 5 reads too."""
+    """Gives `config` with `rope_parameters` spelt as transformers 4 does, which transformers 5 reads too."""
     flat = dict(config)
     nested = flat.get("rope_scaling") or flat.get("rope_parameters")
     if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
@@ -26,7 +26,7 @@ def yarn_magnitude(factor: float, mscale: float) -> float:
 
 
 def yarn_attention_factor(scaling: Mapping[str, Any]) -> float:
-    """What transformers multiplies the rotation by."""
+    """Gives what transformers multiplies the rotation by."""
     factor, mscale, all_dims = scaling["factor"], scaling.get("mscale"), scaling.get("mscale_all_dim")
     if scaling.get("attention_factor") is not None:
         return float(scaling["attention_factor"])
@@ -36,7 +36,7 @@ def yarn_attention_factor(scaling: Mapping[str, Any]) -> float:
 
 
 def effective_scaling(scaling: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """One spelling for all `rope_scaling` values that compute the same."""
+    """Gives one spelling for all `rope_scaling` values that compute the same."""
     if scaling is None:
         return None
     kind = scaling["rope_type"]

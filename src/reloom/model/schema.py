@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"(?<=\.)(\d+)(?=\.)")
 
 
 def within(name: str, role: str, rules: Iterable[Rule], also: Sequence[str] = ()) -> list[Rule]:
-    """`rules` with `name` put before their names and `role` before their roles."""
+    """Gives `rules` with `name` put before their names and `role` before their roles."""
     result = []
     for rule in rules:
         first, *others = [prefix + ending for prefix in (name, *also) for ending in (rule.name, *rule.also)]
@@ -49,13 +49,13 @@ class Schema:
         return Schema(*(replace(r, name=change(r.name), also=tuple(map(change, r.also))) for r in self.rules))
 
     def spellings(self, role: str) -> list[str]:
-        """The native names under which `role` may be stored, the usual one first; none if no rule has it."""
+        """Gives the native names under which `role` may be stored, the usual one first; none if no rule has it."""
         pieces = _NUMBER.split(role)
         found = self._find("{}".join(pieces[::2]))
         return Binding(found[0], tuple(map(int, pieces[1::2])), found[1], (), ()).spellings if found else []
 
     def bind(self, structure: Structure, layout: str) -> list[Binding]:
-        """Each native tensor of a model, once. Refuses roles for which `layout` has no name."""
+        """Gives each native tensor of a model, once. Refuses roles for which `layout` has no name."""
         if not structure["gated"] and any(rule.if_gated for rule in self.rules):
             return Schema(*(rule for rule in self.rules if not rule.if_gated)).bind(structure, layout)
         grouped: dict[tuple[int, str, bool], tuple[list[_Group], list[str]]] = {}
@@ -79,7 +79,7 @@ class Schema:
         return bindings
 
     def _grouped(self, block: Block, prefix: str, in_prediction: bool) -> tuple[list[_Group], list[str]]:
-        """With the roles that no rule has."""
+        """Also gives the roles that no rule has."""
         members: dict[tuple[int, str, int | None], list[tuple[int, Slot]]] = {}
         groups, unplaced = {}, []
         for slot in block.slots():
@@ -102,7 +102,7 @@ class Schema:
         return list(groups.values()), unplaced
 
     def _find(self, pattern: str) -> tuple[Rule, str, int] | None:
-        """The rule, the suffix of its name, and the role's place in it."""
+        """Gives the rule, the suffix of its name, and the role's place in it."""
         if pattern in self._by_role:
             rule, place = self._by_role[pattern]
             return rule, "", place
@@ -113,7 +113,7 @@ class Schema:
         return rule, rule.suffixes[kind == "bias"], place
 
     def _kept(self, pattern: str) -> tuple[Rule, str, int] | None:
-        """By the last rule that names a beginning of it, and keeps the rest."""
+        """Finds the last rule that names a beginning of it, and keeps the rest."""
         for rule in reversed(self._beginnings):
             if pattern.startswith(rule.roles[0]):
                 rest = pattern.removeprefix(rule.roles[0])

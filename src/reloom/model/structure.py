@@ -80,7 +80,7 @@ class Structure:
 
     @cached_property
     def used(self) -> dict[str, Any]:
-        """The settings of the blocks that the model has. One that differs between layers is a PerLayer."""
+        """Gives the settings of the blocks that the model has. One that differs between layers is a PerLayer."""
         return _settings_in(self.towers)
 
     @cached_property
@@ -88,18 +88,18 @@ class Structure:
         return {**self.idle, **self.used, "other": self.other}
 
     def __getitem__(self, name: str) -> Any:
-        """A setting, as the first layer that has it has it; its default if nothing has."""
+        """Gives a setting, as the first layer that has it has it; its default if nothing has."""
         value = self.settings[name] if name in self.settings else declaration(name).default
         return value.first if isinstance(value, PerLayer) else value
 
     def each(self, name: str) -> list[Any]:
-        """A setting in each layer. One whose blocks do not have it gets that of the first that has."""
+        """Gives a setting in each layer. One whose blocks do not have it gets that of the first that has."""
         value, first = self.settings.get(name), self[name]
         values = [value.at(n) if isinstance(value, PerLayer) else first for n in range(self["layers"])]
         return [first if value is ... else value for value in values]
 
     def predicted(self, name: str) -> Any:
-        """A setting, as a prediction layer has it or would have it."""
+        """Gives a setting, as a prediction layer has it or would have it."""
         return self.settings.get(PREDICTED + name, self.each(name)[-1])
 
     def has(self, kind: type[Block]) -> bool:
@@ -118,7 +118,7 @@ class Structure:
         return bool(self["tied"])
 
     def sites(self) -> Iterator[Site]:
-        """Every block, in the order in which tensors are written."""
+        """Gives every block, in the order in which tensors are written."""
         for tower in self.towers.values():
             yield from tower.body()
         for tower in self.towers.values():
@@ -133,7 +133,6 @@ class Structure:
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
-        """By role."""
         declared: dict[int, list[tuple[str, Slot]]] = {}
         slots: dict[str, Slot] = {}
         for block, prefix, layer, _ in self.sites():
@@ -170,7 +169,6 @@ def _settings_in(towers: Mapping[str, Tower]) -> dict[str, Any]:
 
 
 def _require_within_limits(settings: Mapping[str, Any]) -> None:
-    """Before anything loops over these counts."""
     layers = settings["layers"] + settings.get("prediction_layers", 0)
     most = max(layers, settings.get("decoder_layers", 0))
     experts, heads = settings.get("experts", 0), settings.get("heads", 0)

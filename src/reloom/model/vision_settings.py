@@ -19,7 +19,6 @@ def section(config: Config, key: str) -> Config:
 
 
 def vision_settings(tower: str, config: Config) -> Fields:
-    """From a whole model's config."""
     inner = section(config, "vision_config")
     own = {key: _value(inner, key, default) for key, default in TOWERS[tower].config.items()}
     if (depth := own.get("depth") or own["num_hidden_layers"]) > MAX_LAYERS:

@@ -30,7 +30,7 @@ class Draft(ABC):
         self.journal.update(changes)
 
     def record_jobs(self, done: Mapping[int, Done], files: Collection[str]) -> None:
-        """Once their bytes, which lie in `files`, would survive a power cut."""
+        """Records the jobs once their bytes, which lie in `files`, would survive a power cut."""
         self.record(jobs=done)
 
     @abstractmethod
@@ -42,15 +42,15 @@ class Draft(ABC):
 
     @abstractmethod
     def is_occupied(self) -> bool:
-        """Whether anything is at the destination."""
+        """Tells whether anything is at the destination."""
 
     def is_published(self) -> bool:
-        """Whether only `discard` remains to be done. If in doubt False, and every step is gone through again."""
+        """Tells whether only `discard` remains to be done. If in doubt False, and every step is gone through again."""
         return False
 
     @abstractmethod
     def cut(self, files: Sequence[OutputFile]) -> list[Job]:
-        """Jobs of the sizes that this storage takes."""
+        """Gives jobs of the sizes that this storage takes."""
 
     @abstractmethod
     def begin(self, journal: Journal, *, replacing: bool, checking: bool) -> None:
@@ -68,7 +68,7 @@ class Draft(ABC):
 
     @abstractmethod
     def assemble(self) -> Location:
-        """After the last job. Gives a folder that holds the whole output, if it is staged."""
+        """Call this after the last job. Gives a folder that holds the whole output, if it is staged."""
 
     @abstractmethod
     def publish(self, survey: Callable[[], dict[str, str]]) -> None:

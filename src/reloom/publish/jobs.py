@@ -32,7 +32,7 @@ Copier: TypeAlias = Callable[[ByteSource, int, int], int]
 
 class Blocks(Protocol):
     def __call__(self, copy: Copier | None = None) -> Iterator[bytes | memoryview]:
-        """A job's bytes, from the start at each call, but for those that `copy` takes."""
+        """Gives a job's bytes, from the start at each call, but for those that `copy` takes."""
 
 
 Writer: TypeAlias = Callable[[Blocks], str]  # stores them and gives the storage's receipt; picklable
@@ -53,7 +53,7 @@ class Span:
         return (self.stop - self.start) * self.tensor.dtype.itemsize - sum(self.trim)
 
     def __reduce__(self) -> tuple[type["Span"], tuple[object, ...]]:
-        """With only its own rows: a stack of experts has tens of thousands of tiles."""
+        """A span is pickled with only its own rows: a stack of experts has tens of thousands of tiles."""
         tensor, start, stop = self.tensor, self.start, self.stop
         for axis in range(len(tensor.shape) if stop > start else 0):
             row = prod(tensor.shape[axis + 1 :])
@@ -95,7 +95,7 @@ class Job:
     )  # starts of payloads, so as not to wait for their jobs
 
     def blocks(self, sums: Sums, copy: Copier | None = None) -> Generator[bytes | memoryview]:
-        """The job's bytes; each block is valid until the next. `sums` holds those of the jobs that it
+        """Gives the job's bytes; each block is valid until the next. `sums` holds those of the jobs that it
         needs, from `sums_for`, and gains its own."""
         with keeping_files_open():
             for span in self.summed_again:
@@ -109,7 +109,7 @@ class Job:
                         yield from _piece_blocks(piece, sums, copy)
 
     def sums_for(self, finished: Mapping[int, Sums]) -> Sums:
-        """What `blocks` needs, from the `own_sums` of finished jobs."""
+        """Gives what `blocks` needs, from the `own_sums` of finished jobs."""
         sums: Sums = {}
         for number in sorted(self.needs):
             for payload, spans in finished[number].items():
@@ -117,7 +117,7 @@ class Job:
         return sums
 
     def own_sums(self, sums: Sums) -> Sums:
-        """The part of `sums` that `blocks` added."""
+        """Gives the part of `sums` that `blocks` added."""
         return {p.payload: sums[p.payload][-1:] for p in self.pieces if isinstance(p, Span) and p.checksum}
 
 
@@ -174,7 +174,7 @@ def _piece_blocks(piece: Piece, sums: Sums, copy: Copier | None) -> Iterable[byt
 
 
 def _untouched(span: Span) -> list[Stored]:
-    """The stored ranges that are the span, if nothing needs to see their bytes."""
+    """Gives the stored ranges that are the span, if nothing needs to see their bytes."""
     if span.checksum or any(span.trim) or len(span) < _SHORTEST_COPY:
         return []
     found = list(map(dense_parts, _windows([span])))
@@ -217,7 +217,7 @@ def plan_jobs(files: Sequence[OutputFile], job_bytes: int = JOB_BYTES) -> list[J
 
 
 def in_waves(jobs: Sequence[Job]) -> list[list[Job]]:
-    """Groups to run one after another. Within one, files take turns, since a file takes one write at a time."""
+    """Gives groups to run one after another. Within one, files take turns, since a file takes one write at a time."""
     ordered = sorted(jobs, key=lambda job: job.offset)
     return [[job for job in ordered if job.wave == wave] for wave in sorted({job.wave for job in jobs})]
 

@@ -33,7 +33,7 @@ class Journal:
 
     @classmethod
     def parse(cls, entries: Iterable[bytes]) -> "Journal":
-        """From the entries before the first that is torn. Forgetting work is always safe."""
+        """Reads the entries before the first that is torn. Forgetting work is always safe."""
         journal = cls()
         for entry in entries:
             try:

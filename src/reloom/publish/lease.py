@@ -21,7 +21,7 @@ class Lease:
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def acquire(self) -> bool:
-        """False if its holder is alive."""
+        """It fails if the holder is alive."""
         try:
             self._write("create")
         except (FileExistsError, StorageError):  # servers other than Amazon's say "it exists" in other words

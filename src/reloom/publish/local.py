@@ -86,7 +86,6 @@ class LocalDraft(Draft):
         return bool(self.journal.stamps) and len(self._placed()) == len(self.journal.stamps)
 
     def _placed(self) -> list[str]:
-        """The new files that are in the destination already."""
         return [
             name
             for name, stamp in self.journal.stamps.items()

@@ -156,14 +156,13 @@ class RemoteDraft(Draft):
             self._files.request(path, "removed", partial(self._fs.rm_file, path))
 
     def _remove_folders(self, paths: Iterable[str]) -> None:
-        """Those that are empty, where folders are real."""
         for path in sorted(set(paths), reverse=True) if self._files.has_folders else ():
             with suppress(Exception):  # each file system has its own way of saying "not empty"
                 self._fs.rmdir(path)
 
 
 def at_once(work: Callable[[str], Result], items: Iterable[str]) -> list[Result]:
-    """The results of small requests, in order."""
+    """Gives the results of small requests, in order."""
     listed = list(items)
     results = dict(in_threads(work, listed, _REQUESTS_AT_ONCE))
     return [results[item] for item in listed]

@@ -59,7 +59,7 @@ class S3Draft(RemoteDraft):
         self.record(uploads=dict(zip(lost, at_once(self._create, lost), strict=True)))
 
     def _review(self, name: str) -> bool:
-        """Whether the file still has its upload, which a bucket's lifecycle rule may have aborted."""
+        """Tells whether the file still has its upload, which a bucket's lifecycle rule may have aborted."""
         receipts: dict[int, str] = {}
         if name in self.journal.uploads:
             if self._is_completed(name):

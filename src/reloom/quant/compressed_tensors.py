@@ -74,7 +74,7 @@ def _decode(stored: Stored, scheme: Scheme) -> Iterator[str]:
 
 
 def _stated_blocks(scheme: Scheme) -> set[Shape]:
-    """The blocks and groups of a compressed-tensors config. Refuses whatever else it does to the weights."""
+    """Gives the blocks and groups of a compressed-tensors config. Refuses whatever else it does to the weights."""
 
     def refusal(what: str) -> ReloomError:
         return ReloomError(

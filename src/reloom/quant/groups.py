@@ -101,7 +101,7 @@ class GroupCodes(FromWeights):
         return self._blocks((1, self._each), self.starts, tuple(map(int.__add__, self.starts, self.shape)))
 
     def _groups(self) -> tuple[Array, Array]:
-        """The scale's row and column for each of the window's."""
+        """Gives the scale's row and column for each of the window's."""
         (top, left), (rows, columns) = (self.starts[0], self.starts[1] * self._each), self._needed().shape
         return np.arange(top, top + rows) // self.block[0], np.arange(left, left + columns) // self.block[1]
 

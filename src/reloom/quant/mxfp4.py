@@ -63,7 +63,7 @@ class Mxfp4(Tensor):
 
 @cache
 def _pairs() -> Array:
-    """For each scale and byte, the bits of its two values."""
+    """For each scale and byte, it gives the bits of its two values."""
     nibbles = np.array([*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)])
     pairs = np.stack([np.tile(nibbles, 16), np.repeat(nibbles, 16)], axis=1)
     scales = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
@@ -117,7 +117,8 @@ class Fp4Codes(FromWeights):
 
 
 def _exponents(values: Array, name: str) -> Array:
-    """Plus 127: for each group, of the least power of two that brings it within 6, so that nothing is clipped."""
+    """Gives 127 plus the exponent of the least power of two that brings each group within 6, so that nothing is
+    clipped."""
     peaks = magnitudes(values).reshape(len(values), -1, GROUP).max(axis=2).view(values.dtype)
     rounded_up = (finite(peaks, name).view(np.int32) + 0x3FFFFF) >> 23  # carries if the mantissa is above 1.5
     exponents: Array = np.clip(rounded_up - 2, 0, LARGEST_SAFE_SCALE)
@@ -125,7 +126,8 @@ def _exponents(values: Array, name: str) -> Array:
 
 
 def _shortened(values: Array) -> Array:
-    """The upper 16 bits of each float32, the last of them set if any lower one is. That rounds as the whole does."""
+    """Gives the upper 16 bits of each float32, the last of them set if any lower one is. That rounds as the whole
+    does."""
     whole = bits(values)
     lower: Array = whole & 0xFFFF
     lower += 0xFFFF
@@ -142,7 +144,7 @@ def _every_bfloat16() -> Array:
 
 @cache
 def _fp4_codes() -> Array:
-    """The nearest, and the even one of two that are as near."""
+    """Gives the nearest, and the even one of two that are as near."""
     values, halfway = _every_bfloat16(), np.add(MAGNITUDES[:-1], MAGNITUDES[1:]) / 2
     low, high = np.searchsorted(halfway, abs(values), "left"), np.searchsorted(halfway, abs(values), "right")
     codes: Array = np.where(low % 2, high, low) + 8 * np.signbit(values)

@@ -21,7 +21,7 @@ Errors = dict[Shape, tuple[int, float, float]]
 
 
 def scales_for(peaks: Array, largest: int, dtype: DType, name: str, powers_of_two: bool = False) -> Array:
-    """That bring each peak to the `largest` code."""
+    """They bring each peak to the `largest` code."""
     peaks, least = (
         finite(peaks, name),
         float(np.finfo(np.float16 if dtype == np.float16 else np.float32).tiny),
@@ -52,7 +52,7 @@ class FromWeights(Tensor):
             self.errors[self.starts] = self.size, error, length
 
     def _needed(self) -> Tensor:
-        """The whole blocks of the source that this window is computed from."""
+        """Gives the whole blocks of the source that this window is computed from."""
         raise NotImplementedError
 
     def inputs(self) -> list[Tensor]:
@@ -100,7 +100,7 @@ class Fp8Rounder:
 
 
 def measured_error(codes: Sequence[Tensor]) -> float | None:
-    """The length of the error over that of the weights, if this process has computed each of the codes once."""
+    """Gives the length of the error over that of the weights, if this process has computed each of the codes once."""
     noted = [
         window for part in codes if isinstance(part, FromWeights) for window in (part.errors or {}).values()
     ]
@@ -110,7 +110,7 @@ def measured_error(codes: Sequence[Tensor]) -> float | None:
 
 
 def magnitudes(values: Array) -> Array:
-    """As integers, which are in the same order, with NaN above all."""
+    """Gives them as integers, which are in the same order, with NaN above all."""
     unsigned: Array = bits(values) & ((1 << (8 * values.itemsize - 1)) - 1)
     return unsigned
 

@@ -84,7 +84,7 @@ def _requests(extents: Iterable[Extent]) -> dict[object, list[tuple[int, int]]]:
 
 
 def _held(file: object, offset: int) -> memoryview | None:
-    """What this thread holds of `file` from `offset` on."""
+    """Gives what this thread holds of `file` from `offset` on."""
     for index, (holder, start, data) in enumerate(_thread.held):
         if start <= offset < start + len(data) and holder == file:
             _thread.held.insert(0, _thread.held.pop(index))

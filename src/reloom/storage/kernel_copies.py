@@ -18,7 +18,7 @@ class KernelCopies:
         self._costs: dict[tuple[int, int, bool], tuple[int, float]] = {}
 
     def copy(self, source: int, offset: int, length: int, target: int, at: int) -> int:
-        """How many of the bytes it copied, from the first on."""
+        """Tells how many of the bytes it copied, from the first on."""
         done = 0
         with suppress(OSError):
             status = os.fstat(target)

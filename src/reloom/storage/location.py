@@ -31,13 +31,13 @@ class ByteSource(Protocol):
 
 class FileSystem(Protocol):
     def afresh(self) -> "FileSystem":
-        """The same, with no memory of what it held."""
+        """Gives the same, with no memory of what it held."""
 
     def show(self, path: str) -> str:
-        """The path as users know it, without credentials."""
+        """Gives the path as users know it, without credentials."""
 
     def stamp(self, path: str) -> str:
-        """Text that changes when the file does, as of the first look at it."""
+        """Gives text that changes when the file does, as of the first look at it."""
 
     def require_unchanged(self, paths: Iterable[str]) -> None:
         """Raises ReloomError if a file is no longer what it was at the first look."""
@@ -73,7 +73,6 @@ class Location:
 
     @classmethod
     def of(cls, path: "str | os.PathLike[str] | Location") -> "Location":
-        """From a path or an fsspec URL."""
         if isinstance(path, Location):
             return path
         if is_url(path):
@@ -107,13 +106,13 @@ class Location:
         return Location(posixpath.dirname(self.path), self.files)
 
     def __truediv__(self, name: str) -> "Location":
-        """An entry of this folder. Names often come from untrusted files, so none may lead outside."""
+        """Gives an entry of this folder. Names often come from untrusted files, so none may lead outside."""
         if not name or name.startswith("/") or "\0" in name or ".." in name.replace("\\", "/").split("/"):
             raise ReloomError(f"{self}: the file name {name!r} leads out of the checkpoint's folder.")
         return Location(posixpath.join(self.path, name), self.files)
 
     def afresh(self) -> "Location":
-        """The same place, with no memory of what was there."""
+        """Gives the same place, with no memory of what was there."""
         return Location(self.path, self.files.afresh())
 
     def stamp(self) -> str:
@@ -126,11 +125,11 @@ class Location:
         return self.files.is_dir(self.path)
 
     def names(self) -> list[str]:
-        """The sorted entries of a folder; none for anything else."""
+        """Gives the sorted entries of a folder; none for anything else."""
         return sorted(self.files.names(self.path)) if self.is_dir() else []
 
     def matching(self, globs: Iterable[str]) -> list[str]:
-        """The files in this folder whose relative names match. `*` matches no slash."""
+        """Gives the files in this folder whose relative names match. `*` matches no slash."""
         steps, found = [glob.partition("/") for glob in globs], []
         for name in self.names() if steps else ():
             rests = [rest for first, _, rest in steps if fnmatchcase(name, first)]
@@ -152,13 +151,12 @@ class Location:
         self.files.read_ranges(self.path, ranges)
 
     def read(self, offset: int, length: int) -> bytes:
-        """Exactly `length` bytes. The caller bounds `length`, since it is allocated before reading."""
+        """Gives exactly `length` bytes. The caller bounds `length`, since it is allocated before reading."""
         buffer = bytearray(length)
         self.read_ranges([(offset, memoryview(buffer))])
         return bytes(buffer)
 
     def head(self, length: int) -> bytes:
-        """The first `length` bytes, or all of a shorter file."""
         return self.read(0, min(length, self.files.size(self.path)))
 
     def read_all(self, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -178,7 +176,7 @@ class Location:
             raise ReloomError(f"{self} is not UTF-8 text: {error}") from None
 
     def open(self, start: int = 0, length: int | None = None) -> BinaryIO:
-        """A buffered, seekable stream over part of the file, whose position 0 is `start`."""
+        """Gives a buffered, seekable stream over part of the file, whose position 0 is `start`."""
         return io.BufferedReader(_Window(self, start, self.size() - start if length is None else length))
 
 

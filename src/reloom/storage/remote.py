@@ -25,7 +25,7 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified
 
 
 def connect(url: str) -> tuple["RemoteFiles", str]:
-    """The file system of `url`, with nothing remembered from earlier use, and the path within it."""
+    """Gives the file system of `url`, with nothing remembered from earlier use, and the path within it."""
     if url.startswith(("s3://", "s3a://")) and without_credentials(url) != url.partition("?")[0]:
         raise ReloomError(
             f"{without_credentials(url)} was given with credentials in it, which S3 does not take. "
@@ -64,7 +64,7 @@ class RemoteFiles:
         return type(self)(self.url)
 
     def show(self, path: str) -> str:
-        """The URL of `path`, without credentials."""
+        """Gives the URL of `path`, without credentials."""
         first, *chained = self.shown_url.split("::")
         first = first.rstrip("/")
         if self.root and first.endswith(self.root):
@@ -74,7 +74,8 @@ class RemoteFiles:
         return f"{self.protocol}://{path}"
 
     def request(self, path: str, verb: str, action: Callable[[], Result]) -> Result:
-        """`action`, tried again after a passing error. FileNotFoundError and FileExistsError are the caller's."""
+        """Runs `action`, and tries it again after a passing error. FileNotFoundError and FileExistsError are the
+        caller's."""
         pauses = list(RETRY_PAUSES)
         while True:
             try:
@@ -94,7 +95,7 @@ class RemoteFiles:
         return without_credentials(" ".join(text.split()))[:300].rstrip(".")
 
     def content(self, path: str) -> bytes | None:
-        """All that a small file holds at this moment, if it exists."""
+        """Gives all that a small file holds at this moment, if it exists."""
         try:
             self.fs.invalidate_cache(path)
             return bytes(self.request(path, "read", partial(self.fs.cat_file, path)))

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 def in_threads(
     work: Callable[[Item], Result], items: Sequence[Item], workers: int
 ) -> Generator[tuple[Item, Result]]:
-    """Each item with its result, as it finishes. After an error, no further item is started."""
+    """Gives each item with its result, as it finishes. After an error, no further item is started."""
     pool = ThreadPoolExecutor(workers)
     try:
         futures = {pool.submit(work, item): item for item in items}

@@ -13,5 +13,5 @@ def is_url(path: object) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """`text` with the user, password and query of each URL in it left out."""
+    """Gives `text` with the user, password and query of each URL in it left out."""
     return _QUERY.sub(r"\1", _USER.sub("", text))

@@ -24,7 +24,7 @@ def slices(starts: Shape, sizes: Shape) -> tuple[slice, ...]:
 
 
 def cover(shape: Shape, start: int, stop: int, most: int) -> Iterator[Box]:
-    """Boxes of at most `most` elements that, in order, are elements `start` to `stop` in row-major order."""
+    """Gives boxes of at most `most` elements that, in order, are elements `start` to `stop` in row-major order."""
     if not shape:
         yield from [((), ())] * (stop - start)
         return
@@ -39,7 +39,7 @@ def cover(shape: Shape, start: int, stop: int, most: int) -> Iterator[Box]:
 
 
 def tile_exactly(shape: Shape, boxes: Iterable[Box]) -> bool:
-    """Whether `boxes` cover `shape` with no gap, overlap or overhang.
+    """Tells whether `boxes` cover `shape` with no gap, overlap or overhang.
 
     They do exactly when their corners, signed by parity, cancel down to those of the whole.
     That takes linear time, where comparing each pair would not.

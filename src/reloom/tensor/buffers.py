@@ -55,12 +55,12 @@ def reusing_buffers() -> Iterator[None]:
 
 
 def room_for(size: int) -> int:
-    """The memory that a buffer of `size` bytes may hold."""
+    """Gives the memory that a buffer of `size` bytes may hold."""
     return 1 << (size - 1).bit_length()
 
 
 def new_buffer(shape: Shape, dtype: DType) -> Array:
-    """Like `np.empty`. Its memory is used again only when no view of it is left."""
+    """It serves as `np.empty` does. Its memory is used again only when no view of it is left."""
     count = prod(shape)
     if count * dtype.itemsize <= _LARGEST_UNSHARED or not _pool.users:
         return np.empty(shape, dtype)

@@ -18,7 +18,7 @@ from reloom.tensor.tally import noted_runs
 class Check(Protocol):
     @property
     def nbytes(self) -> int:
-        """About how much running it reads."""
+        """Tells about how much running it reads."""
 
     def run(self) -> None:
         """Raises ReloomError if the fact does not hold."""
@@ -112,7 +112,7 @@ def same_block(one: Array, other: Array) -> bool:
 
 
 def in_stored_order(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Both transposed if both are stored so. If only one is, they are turned to have short rows: a block of
+    """Transposes both if both are stored so. If only one is, they are turned to have short rows: a block of
     many rows takes longer runs from the side that is stored the other way."""
     turned = sum(tensor.block_bytes > BLOCK_BYTES for tensor in (left, right))
     if len(left.shape) == 2 and (turned == 2 or (turned == 1 and left.shape[0] < left.shape[1])):
@@ -121,7 +121,7 @@ def in_stored_order(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def paired_blocks(left: Tensor, right: Tensor) -> Iterator[tuple[Array, Array]]:
-    """The same elements of each, in row-major order and in flat pieces that are valid until the next."""
+    """Gives the same elements of each, in row-major order and in flat pieces that are valid until the next."""
     most = BLOCK_BYTES // max(left.dtype.itemsize, right.dtype.itemsize)
     others, other = right.blocks(), np.empty(0)
     for one in left.blocks():

@@ -18,7 +18,7 @@ def checksum(kind: ChecksumKind, data: bytes | memoryview, so_far: int = 0) -> i
 
 
 def join_checksums(kind: ChecksumKind, first: int, second: int, second_length: int) -> int:
-    """The checksum of two runs of bytes laid end to end, from the checksum of each."""
+    """Gives the checksum of two runs of bytes laid end to end, from the checksum of each."""
     if kind == "crc32":
         return zlib_ng.crc32_combine(first, second, second_length)
     power = 1 << 23  # x^8, which moves a remainder past one byte

@@ -15,7 +15,7 @@ _STEP = 1 << 17  # elements; the temporaries of one step fit in a core's cache
 
 
 def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
-    """Rounded as torch rounds. Reading it refuses, citing `name`, a finite value that `dtype` cannot hold."""
+    """Rounds as torch rounds. Reading it refuses, citing `name`, a finite value that `dtype` cannot hold."""
 
     def change(leaf: Tensor) -> Tensor:
         if isinstance(leaf, Rounded):
@@ -30,7 +30,7 @@ def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
 def affine(
     tensor: Tensor, name: str, scale: float = 1.0, shift: float = 0.0, dtype: DType | None = None
 ) -> Tensor:
-    """`tensor * scale + shift`, computed in float32 or wider and rounded to `dtype` (by default its own)."""
+    """Gives `tensor * scale + shift`, computed in float32 or wider and rounded to `dtype` (by default its own)."""
     result = dtype or tensor.dtype
     return tensor.map_leaves(lambda leaf: Computed(leaf.shape, result, leaf, name, scale, shift), result)
 
@@ -116,7 +116,7 @@ class Dequantised(Rounded):
 
 
 def in_whole_bands(matrix: Tensor, height: int, most: int) -> int:
-    """At most `most` bytes, and if possible a whole number of bands of `height` rows."""
+    """Gives at most `most` bytes, and if possible a whole number of bands of `height` rows."""
     band = height * matrix.shape[1] * matrix.dtype.itemsize
     return most - most % band if 0 < band <= most else most
 
@@ -147,12 +147,12 @@ def round_into(out: Array, values: Array, name: str) -> None:
 
 @cache
 def _table(source: DType, target: DType) -> Array:
-    """The bits of every 16-bit value in `target`: a look-up is faster than numpy's conversion."""
+    """Gives the bits of every 16-bit value in `target`: a look-up is faster than numpy's conversion."""
     return bits(np.arange(1 << 16, dtype=np.uint16).view(source).astype(FLOAT32).astype(target))
 
 
 def _has_infinity(values: Array) -> bool:
-    """Whether any value is infinite or NaN, found by two integer passes that numpy vectorises."""
+    """Tells whether any value is infinite or NaN, found by two integer passes that numpy vectorises."""
     infinity = int(bits(np.array([np.inf], values.dtype))[0])
     sign = 1 << (8 * values.itemsize - 1)
     return bool(values.view(f"i{values.itemsize}").max() >= infinity or bits(values).max() >= sign | infinity)

@@ -35,7 +35,6 @@ _SPELLINGS |= {dtype.name: dtype for dtype in FLOATS}
 
 
 def parse_float_dtype(name: object) -> DType:
-    """The dtype that a user means by `bf16`, `float32`, `torch.float16` and so on."""
     dtype = _SPELLINGS.get(str(name).lower().removeprefix("torch."))
     if dtype is None:
         raise ReloomError(f"--dtype {name} is not one of bf16, fp16, fp32, fp64.", code="usage")
@@ -43,10 +42,9 @@ def parse_float_dtype(name: object) -> DType:
 
 
 def bits(array: Array) -> Array:
-    """The same memory as unsigned integers, which numpy copies fastest and compares bit for bit."""
+    """Gives the same memory as unsigned integers, which numpy copies fastest and compares bit for bit."""
     return array.view(f"u{array.itemsize}")
 
 
 def raw(array: Array) -> memoryview:
-    """The bytes of a contiguous array, without a copy."""
     return array.reshape(-1).view(np.uint8).data

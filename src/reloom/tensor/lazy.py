@@ -53,16 +53,16 @@ class Tensor(ABC):
 
     @property
     def block_bytes(self) -> int:
-        """How much of this tensor is best read at once."""
+        """Tells how much of this tensor is best read at once."""
         return BLOCK_BYTES
 
     @property
     def buffer_bytes(self) -> int:
-        """The most that `blocks` holds."""
+        """Gives the most that `blocks` holds."""
         return self.block_bytes if self.nbytes > _LARGE_BYTES else min(self.block_bytes, self.nbytes)
 
     def strip(self) -> tuple[Hashable, int] | None:
-        """For columns of a wider matrix: what stands for its rows, and how far along them these start.
+        """For columns of a wider matrix, it gives what stands for its rows, and how far along them these start.
         A `window` may then reach to the right, as far as the end of another strip of the same rows."""
         return None
 
@@ -85,7 +85,6 @@ class Tensor(ABC):
         return [self.narrow(axis, edges[i], edges[i + 1]) for i in range(len(edges) - 1)]
 
     def chunk(self, count: int, axis: int = 0) -> list["Tensor"]:
-        """`count` equal parts."""
         if count > 2:
             self._require_few(count)
         size, spare = divmod(self.shape[axis], count)
@@ -104,7 +103,6 @@ class Tensor(ABC):
         return [part.reshape(self.shape[1:]) for part in self.chunk(self.shape[0])] if self.shape[0] else []
 
     def pad_rows(self, rows: int) -> "Tensor":
-        """With zeros added at the end of the first axis, up to `rows`."""
         return concat([self, Zeros((rows - self.shape[0], *self.shape[1:]), self.dtype)])
 
     def transpose(self) -> "Tensor":
@@ -135,7 +133,7 @@ class Tensor(ABC):
         return Squeezed(shape, self.dtype, self)
 
     def runs(self) -> list["Tensor"]:
-        """One-dimensional tensors that, end to end, hold the values in row-major order."""
+        """Gives one-dimensional tensors that, end to end, hold the values in row-major order."""
         if len(self.shape) < 2:
             return [self.reshape((self.size,))]
         self._require_few(prod(self.shape[:-1]))
@@ -148,27 +146,25 @@ class Tensor(ABC):
         return stack([part._fold(shape[1:]) for part in self.chunk(shape[0])])
 
     def map_leaves(self, change: Change, dtype: DType) -> "Tensor":
-        """With an elementwise `change` applied beneath all rearranging, where reads are sequential."""
+        """Applies an elementwise `change` beneath all rearranging, where reads are sequential."""
         return change(self)
 
     def with_rows(self, choose: Change) -> "Tensor | None":
-        """`choose(self)`, if choosing rows of what this tensor is computed from is cheaper."""
+        """Gives `choose(self)`, if choosing rows of what this tensor is computed from is cheaper."""
         return None
 
     def inputs(self) -> list["Tensor"]:
-        """The tensors that reading this one reads."""
         values = [getattr(self, entry.name) for entry in fields(self)]
         return [value for value in values if isinstance(value, Tensor)]
 
     def read(self) -> Array:
-        """All the values at once. Use `blocks` for a tensor that may be large."""
         out = np.empty(self.shape, self.dtype)
         if self.size:
             self.fill(out)
         return out
 
     def blocks(self, start: int = 0, stop: int | None = None, elements: int | None = None) -> Iterator[Array]:
-        """Elements `start` to `stop` in row-major order, as flat blocks that share one buffer."""
+        """Gives elements `start` to `stop` in row-major order, as flat blocks that share one buffer."""
         stop = self.size if stop is None else stop
         elements = elements or self.block_bytes // self.dtype.itemsize
         is_large = (stop - start) * self.dtype.itemsize > _LARGE_BYTES
@@ -318,7 +314,7 @@ class Squeezed(Tensor):
 
 
 def mosaic(shape: Shape, dtype: DType, tiles: Iterable[Tile]) -> Tensor:
-    """The tensor that `tiles` make up. Check tiles that a file describes with `boxes.tile_exactly` first."""
+    """Gives the tensor that `tiles` make up. Check tiles that a file describes with `boxes.tile_exactly` first."""
     flat: list[Tile] = []
     for at, tile in tiles:
         if isinstance(tile, Mosaic):
@@ -359,6 +355,6 @@ def _without_ones(shape: Shape) -> list[int]:
 
 
 def _moved(values: Shape, old: Shape, new: Shape, for_unit_axes: int) -> Shape:
-    """Per-axis `values` of shape `old`, for a shape `new` that differs only by axes of size one."""
+    """Moves per-axis `values` from the shape `old` to a shape `new` that differs only by axes of size one."""
     kept = iter([value for value, size in zip(values, old, strict=True) if size != 1])
     return tuple([for_unit_axes if size == 1 else next(kept) for size in new])

@@ -65,7 +65,7 @@ class Merged(Rounded):
         return np.broadcast_to(self._gains[0], self.base.shape)
 
     def _sums(self, starts: Shape, sizes: Shape) -> Iterator[tuple[Shape, Array]]:
-        """Each cell of the grid, as far as it lies in this window, with where it starts."""
+        """Gives each cell of the grid, as far as it lies in this window, with where it starts."""
         (top, first), bottom, last = starts, starts[0] + sizes[0], starts[1] + sizes[1]
         rights = [
             (start, stop, cell, _floats(self.right.narrow(1, cell, min(cell + _COLUMNS, self.base.shape[1]))))
@@ -87,7 +87,7 @@ class Merged(Rounded):
                     yield (row, start), sums
 
     def update_and_error(self) -> tuple[float, float]:
-        """The squared lengths of the update and of what rounding changes, in the first rows of this window."""
+        """Gives the squared lengths of the update and of what rounding changes, in the first rows of this window."""
         sample = replace(self, shape=(min(self.shape[0], _SAMPLED_ROWS), self.shape[1]), magnitudes=None)
         exact = _floats(sample).astype(float)
         with np.errstate(all="ignore"):
@@ -116,7 +116,7 @@ class Sum(Rounded):
 
 
 def _cells(start: int, stop: int, step: int) -> list[tuple[int, int, int]]:
-    """A range cut at the multiples of `step`: where each part starts and stops, and where its cell starts."""
+    """Gives a range cut at the multiples of `step`: where each part starts and stops, and where its cell starts."""
     return [(max(at, start), min(at + step, stop), at) for at in range(start - start % step, stop, step)]
 
 

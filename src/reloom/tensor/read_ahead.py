@@ -11,7 +11,7 @@ from reloom.tensor.stored import Stored
 
 
 def reading(things: Callable[[], Iterable[object]]) -> AbstractContextManager[None]:
-    """For a block in which this thread reads all of these tensors, or of the tensors in these checks."""
+    """Within this block, this thread reads all of these tensors, or of the tensors in these checks."""
     return expecting(lambda: [extent for thing in things() for extent in extents(thing)])
 
 
@@ -26,7 +26,6 @@ def extents(thing: object) -> Iterator[Extent]:
 
 
 def tensors_in(thing: object) -> list[Tensor]:
-    """That a tensor or a check reads."""
     if isinstance(thing, Tensor):
         return thing.inputs()
     values = [getattr(thing, field.name) for field in fields(thing)] if is_dataclass(thing) else []

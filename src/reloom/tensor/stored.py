@@ -49,7 +49,6 @@ class Stored(Tensor):
 
     @property
     def span(self) -> int:
-        """The bytes from its first value to its last."""
         return _span(self.shape, self.strides) * self.dtype.itemsize
 
     @property
@@ -131,7 +130,7 @@ class Deferred(Tensor):
 
 
 def dense_parts(tensor: Tensor) -> list[Stored]:
-    """Unbroken ranges of stored bytes that, end to end, are the tensor. Empty if it is anything else."""
+    """Gives unbroken ranges of stored bytes that, end to end, are the tensor. Empty if it is anything else."""
     if isinstance(tensor, Stored):
         return [tensor] if tensor._is_dense else []
     if not isinstance(tensor, Mosaic):
@@ -142,12 +141,11 @@ def dense_parts(tensor: Tensor) -> list[Stored]:
 
 
 def stored(source: ByteSource, offset: int, shape: Shape, dtype: DType) -> Tensor:
-    """A row-major tensor at a byte offset."""
     return Stored(shape, dtype, source, offset, dense_strides(shape)) if all(shape) else Zeros(shape, dtype)
 
 
 def strided(source: ByteSource, offset: int, room: int, shape: Shape, strides: Shape, dtype: DType) -> Tensor:
-    """A view that a file describes, which must lie within the `room` bytes from `offset`."""
+    """Gives a view that a file describes, which must lie within the `room` bytes from `offset`."""
     if not all(shape):
         return Zeros(shape, dtype)
     if len(strides) != len(shape) or _span(shape, strides) * dtype.itemsize > room:
@@ -170,7 +168,7 @@ def is_count(value: object) -> TypeGuard[int]:
 
 
 def checked_shape(value: object, where: object) -> Shape:
-    """A shape as a file states it, held to the limits."""
+    """Gives a shape as a file states it, held to the limits."""
     if not isinstance(value, list | tuple) or len(value) > MAX_RANK or not all(map(is_count, value)):
         raise ReloomError(f"{where}: a shape is not a list of at most {MAX_RANK} sizes.")
     if prod(filter(None, value)) > MAX_ELEMENTS:

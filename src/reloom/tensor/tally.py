@@ -39,7 +39,7 @@ class Tally:
             runs.sort()
 
     def has_seen(self, source: ByteSource, start: int, stop: int) -> bool:
-        """Whether a run starts between `start` and `stop`."""
+        """Tells whether a run starts between `start` and `stop`."""
         runs = self.runs.get(source, [])
         return bisect_left(runs, (start,)) < bisect_left(runs, (stop,))
 
@@ -53,7 +53,6 @@ _thread = _Thread()
 
 
 def is_tallied(source: ByteSource) -> bool:
-    """Whether this thread sums what it reads from `source`."""
     return bool(_thread.tally and source in _thread.tally.kinds)
 
 
@@ -64,7 +63,7 @@ def note_read(source: ByteSource, offset: int, data: memoryview) -> None:
 
 
 def noted_runs(source: ByteSource, start: int, stop: int) -> Iterator[Run]:
-    """Known runs between `start` and `stop`, in order and without overlap."""
+    """Gives known runs between `start` and `stop`, in order and without overlap."""
     tally = _thread.tally
     runs = tally.runs.get(source, []) if tally and not tally.kinds else []
     for run in runs[bisect_left(runs, (start,)) : bisect_left(runs, (stop,))]:

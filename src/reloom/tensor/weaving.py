@@ -16,7 +16,7 @@ _LONG_RUN_BYTES = 32 << 10  # from here on, a run is read by itself
 
 
 def weave(parts: Sequence[Tensor], turns: int) -> Tensor:
-    """In each of `turns` turns, an equal share of the rows of each part."""
+    """In each of `turns` turns, it takes an equal share of the rows of each part."""
     if turns == 1 or len(parts) == 1:
         return concat(parts)
     if turns <= _FEW_TURNS:
@@ -30,7 +30,7 @@ def weave(parts: Sequence[Tensor], turns: int) -> Tensor:
 
 
 def unweave(tensor: Tensor, rows: Sequence[int], turns: int) -> list[Tensor]:
-    """The parts, of so many rows each, that `weave` made `tensor` from."""
+    """Gives the parts, of so many rows each, that `weave` made `tensor` from."""
     runs = [count // turns for count in rows]
     if turns <= _FEW_TURNS or len(rows) == 1:
         pieces = tensor.split(rows if len(rows) == 1 else runs * turns)
@@ -40,7 +40,7 @@ def unweave(tensor: Tensor, rows: Sequence[int], turns: int) -> list[Tensor]:
 
 
 def pick(tensor: Tensor, axis: int, period: int, first: int, run: int) -> Tensor:
-    """Of each `period` indices along `axis`, `run` from the `first` on."""
+    """Of each `period` indices along `axis`, it takes `run` from the `first` on."""
     if isinstance(tensor, Transposed):  # so that only what is picked is transposed
         return pick(tensor.matrix, 1 - axis, period, first, run).transpose()
     if not axis and (own := tensor.with_rows(lambda rows: pick(rows, 0, period, first, run))):
@@ -50,7 +50,7 @@ def pick(tensor: Tensor, axis: int, period: int, first: int, run: int) -> Tensor
 
 
 def _picked_from(parts: Sequence[Tensor], runs: Shape) -> Tensor | None:
-    """The tensor of which `parts` are exactly the turns, if there is one."""
+    """Gives the tensor of which `parts` are exactly the turns, if there is one."""
     if all(isinstance(part, Transposed) for part in parts):
         whole = _picked_along([part.transpose() for part in parts], runs, 1)
         return whole and whole.transpose()
@@ -152,7 +152,7 @@ class Woven(Tensor):
         return [part for part, _ in self._wanted()]
 
     def _wanted(self) -> Iterator[tuple[Tensor, Any]]:
-        """The rows of each part that this window shows, and where they go."""
+        """Gives the rows of each part that this window shows, and where they go."""
         period = sum(self.runs_of)
         for part, run, first in zip(
             self.parts, self.runs_of, accumulate(self.runs_of, initial=0), strict=False

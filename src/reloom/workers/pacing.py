@@ -31,7 +31,7 @@ class Pace:
         self.restart()
 
     def restart(self) -> None:
-        """For work of another kind, whose speed cannot be compared with that so far."""
+        """Call this for work of another kind, whose speed cannot be compared with that so far."""
         self._before_trial: tuple[int, float] | None = None  # the count, and its speed
         self._rest = 0
         self._begin_round()
@@ -42,7 +42,7 @@ class Pace:
         self._seconds = 0.0  # that the storage as a whole gave to those items
 
     def note(self, began: float, work: int, running: int) -> None:
-        """An item of `work` bytes, begun at `began`, has ended as one of `running`."""
+        """Notes that an item of `work` bytes, begun at `began`, has ended as one of `running`."""
         now = self.clock()
         if began < self._began:  # under another count
             return

@@ -30,14 +30,13 @@ class Demand(NamedTuple):
 
     @classmethod
     def of(cls, work: int, tensors: Iterable[Tensor]) -> "Demand":
-        """For reading these tensors, one after another."""
         block = max((tensor.buffer_bytes for tensor in tensors), default=0)
         return cls(work, room_for(block) + min(4 * block, _MOST_TEMPORARIES))
 
 
 class Cluster(Protocol):
     def run(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Generator[tuple[Item, Result]]:
-        """Like `spread`. `work` and the items are pickled."""
+        """It works as `spread` does. `work` and the items are pickled."""
 
 
 class Threads:
@@ -56,7 +55,6 @@ Workers: TypeAlias = Threads | Cluster
 
 
 def default_workers() -> int:
-    """How many start."""
     return min(_FEW_WORKERS, usable_cores())
 
 
@@ -67,7 +65,7 @@ def checked_workers(count: int | None) -> int | None:
 def spread(
     work: Callable[[Item], Result], items: Sequence[Item], workers: Workers, demand: Callable[[Item], Demand]
 ) -> Generator[tuple[Item, Result]]:
-    """Each item with its result, as it finishes. After an error, no further item is started."""
+    """Gives each item with its result, as it finishes. After an error, no further item is started."""
     if isinstance(workers, Threads):
         return _Run(workers, work, [(item, demand(item)) for item in items]).results()
     return workers.run(work, items)

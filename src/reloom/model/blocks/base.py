@@ -70,7 +70,6 @@ class Block(ABC):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        """From those of `settings` that it has a field for."""
         own: dict[str, Any] = {}
         values: dict[str, dict[str, Any]] = {}
         for name, declared in _declared(cls).items():

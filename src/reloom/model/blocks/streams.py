@@ -14,14 +14,14 @@ class Streams(Block):
     stream_iterations: int = 0  # of the Sinkhorn steps that balance the mix between streams
 
     def connection(self) -> Iterator[Slot]:
-        """What gives the weights of reading, of writing, and of each stream in each other."""
+        """These give the weights of reading, of writing, and of each stream in each other."""
         weights = (2 + self.streams) * self.streams
         yield Slot("streams.mix.weight", (weights, self.streams * self.hidden_size))
         yield Slot("streams.mix.bias", (weights,))
         yield from (Slot(f"streams.{name}_scale.weight", (1,)) for name in ("read", "write", "carry"))
 
     def join(self) -> Iterator[Slot]:
-        """What makes one stream of them again."""
+        """These make one stream of them again."""
         yield Slot("join.mix.weight", (self.streams, self.streams * self.hidden_size))
         yield Slot("join.mix.bias", (self.streams,))
         yield Slot("join.scale.weight", (1,))
