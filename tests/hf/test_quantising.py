@@ -106,9 +106,9 @@ def test_short_blocks_zeros_and_quantising_again(tmp_path):
         tensors[UP][:128] = 0
     quantise(like := shutil.copytree(source, tmp_path / "like"), [128, 128])
     status, _, errors = run_main("convert", source, tmp_path / "out", "--like", like)
-    assert status == 2 and "misread-blocks" in errors and "give --quantize fp8" in errors
+    assert status == 2 and "misread-form" in errors and "--quantize fp8 scales by row" in errors
     assert not run_main("convert", source, tmp_path / "advised", "--quantize", "fp8")[0]
-    knowingly = {"like": like, "accept": ["misread-blocks"]}
+    knowingly = {"like": like, "accept": ["misread-form"]}
     reloom.convert(source, tmp_path / "out", check=True, **knowingly)
     output = tensors_in(tmp_path / "out")
     assert_quantised_as_torch_would(tensors_in(source), output, (128, 128))

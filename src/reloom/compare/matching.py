@@ -7,6 +7,7 @@ from reloom.families.hf_names import fit_to_class, hf_named
 from reloom.model.model import Model
 from reloom.model.remarks import Remarks
 from reloom.model.roles import OUTPUT, WORDS
+from reloom.quant.bands import InBands
 from reloom.tensor.checks import same_bits
 from reloom.tensor.computed import Dequantised, cast
 from reloom.tensor.dtypes import FLOATS
@@ -104,5 +105,5 @@ def _dequantise_alike(side: Keyed, other: Keyed) -> None:
     """FP8 weights have no dtype of their own once scaled, so they take the other side's."""
     for name, tensor in side.tensors.items():
         twin = other.tensors.get(name)
-        if isinstance(tensor, Dequantised) and twin is not None and twin.dtype in FLOATS:
+        if isinstance(tensor, Dequantised | InBands) and twin is not None and twin.dtype in FLOATS:
             side.tensors[name] = cast(tensor, twin.dtype, name)

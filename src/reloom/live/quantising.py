@@ -1,5 +1,7 @@
 """Quantises a live tensor to the bits that `convert` writes: FP8 and MXFP4 on its own device."""
 
+from collections.abc import Iterator, Mapping
+
 import torch
 from torch.nn.functional import pad
 
@@ -14,15 +16,33 @@ from reloom.quant.mxfp4 import GROUP, LARGEST_SAFE_SCALE, MAGNITUDES, Mxfp4Exper
 _FP8 = torch.float8_e4m3fn
 
 
-def quantised(name: str, values: torch.Tensor, form: Form) -> dict[str, torch.Tensor]:
+def quantised(
+    pairs: Iterator[tuple[str, torch.Tensor]], forms: Mapping[str, Form]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Holds weights back only until those that they share a scale with have come."""
+    waiting: dict[str, torch.Tensor] = {}
+    for name, values in pairs:
+        waiting[name] = values
+        if all(peer in waiting for each in waiting if each in forms for peer in forms[each].peers):
+            for each, held in waiting.items():
+                yield from _encoded(each, waiting, forms[each]).items() if each in forms else [(each, held)]
+            waiting = {}
+
+
+def _encoded(name: str, held: Mapping[str, torch.Tensor], form: Form) -> dict[str, torch.Tensor]:
+    values = held[name]
     if isinstance(form, Grouped) and form == Grouped(False, (1, 0), form.scale_dtype):
         form = BlockFp8((1, values.shape[1]), form.scale_dtype, ending="weight_scale")
-    if isinstance(form, BlockFp8):
+    if isinstance(form, BlockFp8) and values.dim() == 2:
         return dict(zip((name, scale_name(name, form.ending)), _fp8(name, values, form), strict=True))
     if isinstance(form, Mxfp4Experts):
         blocks, scales = zip(*(_mxfp4(name, expert.T) for expert in values), strict=True)
         return {f"{name}_blocks": torch.stack(blocks), f"{name}_scales": torch.stack(scales)}
-    stored = form.encode(name, from_torch(values.cpu())).stored
+    stored = (
+        form.among({peer: from_torch(held[peer].cpu()) for peer in form.peers})
+        .encode(name, from_torch(values.cpu()))
+        .stored
+    )
     return {own: to_torch(part).to(values.device) for own, part in stored.items()}
 
 

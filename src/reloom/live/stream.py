@@ -133,10 +133,7 @@ def _from_ranks(
 
     failure = None
     try:
-        for name, tensor in computed():
-            yield from (
-                quantised(name, tensor, plan.forms[name]) if name in plan.forms else {name: tensor}
-            ).items()
+        yield from quantised(computed(), plan.forms)
     except Exception as error:
         failure = error
     except GeneratorExit:

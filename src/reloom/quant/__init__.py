@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from reloom.errors import ReloomError, some
-from reloom.quant import block_fp8, compressed_tensors, mxfp4
+from reloom.errors import ReloomError
+from reloom.quant import bitsandbytes, block_fp8, compressed_tensors, gptq, mxfp4, nvfp4
 from reloom.quant.base import Format, Stored
 from reloom.tensor.dtypes import FLOAT8S, FLOATS
 
-FORMATS = (block_fp8.FORMAT, compressed_tensors.FORMAT, mxfp4.FORMAT)
+# The first that recognises a config reads it.
+FORMATS: tuple[Format, ...] = tuple(
+    file.FORMAT for file in (block_fp8, nvfp4, compressed_tensors, mxfp4, bitsandbytes, gptq)
+)
 RECIPES = {name: recipe for each in FORMATS for name, recipe in each.recipes.items()}
 SCHEME = "quantization_config"
 # Others, such as BitNet's, may round floats as they load, so their config is part of the model.
@@ -22,7 +25,7 @@ def format_of(scheme: object) -> Format:
     method = scheme.get("quant_method") if isinstance(scheme, dict) else None
     raise ReloomError(
         f"By its {SCHEME}, the model is quantised with {method or 'an unnamed method'!s:.40}. "
-        f"reloom knows only {some(each.summary for each in FORMATS)}; convert the unquantised model."
+        f"reloom knows only {'; '.join(each.summary for each in FORMATS)}. Convert the unquantised model."
     )
 
 

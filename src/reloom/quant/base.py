@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
+from reloom.errors import ReloomError
 from reloom.tensor.boxes import Shape
 from reloom.tensor.lazy import Tensor
 
@@ -21,7 +22,7 @@ class Encoded(NamedTuple):
 class Form(ABC):
     """How one weight is stored."""
 
-    axes: ClassVar[int] = 2
+    axes: ClassVar[Sequence[int]] = (2,)
     config: ClassVar[Mapping[str, Any]] = {}  # A config needs these keys too.
 
     @property
@@ -32,7 +33,16 @@ class Form(ABC):
     def encode(self, name: str, tensor: Tensor) -> Encoded:
         """Reads no value. A tensor that was decoded from this very form keeps its codes."""
 
-    def misreading(self, shape: Shape) -> str:
+    @property
+    def peers(self) -> Sequence[str]:
+        """Names the weights whose values `among` needs."""
+        return ()
+
+    def among(self, tensors: Tensors) -> "Form":
+        """Call this before `encode`, which may then share a scale with other weights."""
+        return self
+
+    def misreading(self, name: str, shape: Shape) -> str:
         """Says how a loader would get a weight of this shape wrong, if one would."""
         return ""
 
@@ -59,6 +69,12 @@ class Stored(Protocol):
     def drop(self, name: str, reason: str) -> None: ...
 
 
+def _not_written(name: str, values: Tensor, stored: Tensors, scheme: Scheme) -> Form:
+    raise ReloomError(
+        f"It is quantised with {scheme['quant_method']}. `--quantize int4` and `nvfp4` need no such tool."
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Format:
     summary: str
@@ -66,6 +82,6 @@ class Format:
     decode: Callable[[Stored, Scheme], Iterable[str]]  # It yields a line for each change that it made.
     config_keys: Sequence[str] = ()  # These mean nothing once the weights are decoded.
     # For `--like`, it gives the form of one decoded weight, from its name, its values and what was stored.
-    form_of: Callable[[str, Tensor, Tensors, Scheme], Form]
+    form_of: Callable[[str, Tensor, Tensors, Scheme], Form] = _not_written
     # For each name that `--quantize` takes, it gives the recipe for the tensors, with globs of the modules to spare.
     recipes: Mapping[str, Callable[[Tensors, Sequence[str]], Recipe]] = field(default_factory=dict)

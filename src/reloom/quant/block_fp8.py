@@ -43,8 +43,15 @@ class BlockFp8(Form):
     powers_of_two: bool = False
     ending: str = SCALE
     label = "FP8"
+    axes = (2, 3)
 
     def encode(self, name: str, tensor: Tensor) -> Encoded:
+        if len(tensor.shape) == 3:  # These are experts.
+            each = [self.encode(name, matrix) for matrix in tensor.unstack()]
+            stored = {own: stack([one.stored[own] for one in each]) for own in each[0].stored}
+            return Encoded(
+                stored, stack([one.values for one in each]), [codes for one in each for codes in one.measured]
+            )
         if isinstance(tensor, Dequantised) and self._is_the_form_of(tensor):
             codes, scales = tensor.codes, cast(tensor.scales, self.scale_dtype, name)
         else:
@@ -59,13 +66,12 @@ class BlockFp8(Form):
             measured,
         )
 
-    def misreading(self, shape: Shape) -> str:
-        is_ragged = any(size > step and size % step for size, step in zip(shape, self.block, strict=True))
-        return (
-            "ends in a short block, which transformers on a CPU and vLLM's joined matrices misread"
-            if is_ragged
-            else ""
-        )
+    def misreading(self, name: str, shape: Shape) -> str:
+        if len(shape) == 3:
+            return "is a stack of experts, whose scales transformers 5.27 leaves out where it dequantises, as on a CPU."
+        if any(size > step and size % step for size, step in zip(shape, self.block, strict=True)):
+            return "ends in a short block, which transformers and vLLM misread. --quantize fp8 scales by row instead."
+        return ""
 
     def _is_the_form_of(self, tensor: Dequantised) -> bool:
         is_same = (tensor.block, tensor.codes.shape) == (

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from math import gcd
 
 import numpy as np
 
@@ -27,6 +28,7 @@ _FOR_ACTIVATIONS = (
     "k_scale",
     "v_scale",
     "kv_scale",
+    "input_global_scale",
 )
 _OF_WEIGHTS = ("weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx", "weight_global_scale")
 _PREFIXES = re.compile(r"^(?:(?:model|language_model)\.)+")
@@ -36,6 +38,8 @@ _FORMATS = ("float-quantized", "naive-quantized", "pack-quantized", "mixed-preci
 def _recognises(scheme: Scheme) -> bool:
     match scheme:
         case {"quant_method": "compressed-tensors" | "fbgemm_fp8"}:
+            return True
+        case {"quant_method": "modelopt", "quant_algo": "FP8" | "FP8_PER_CHANNEL_PER_TOKEN"}:
             return True
         case {"quant_method": "fp8", **rest}:
             return not rest.get("weight_block_size")
@@ -78,8 +82,8 @@ def _stated_blocks(scheme: Scheme) -> set[Shape]:
 
     def refusal(what: str) -> ReloomError:
         return ReloomError(
-            f"The model is quantised with compressed-tensors' {what:.120}. Of its forms, reloom dequantises FP8 and "
-            "symmetric packed INT4 only; convert the unquantised model."
+            f"The model is quantised with compressed-tensors' {what:.120}. Of its forms, reloom dequantises FP8, "
+            "NVFP4 and symmetric packed INT4 only; convert the unquantised model."
         )
 
     if scheme["quant_method"] != "compressed-tensors":
@@ -209,15 +213,13 @@ def _form_of(name: str, values: Tensor, stored: Tensors, scheme: Scheme) -> Form
     return Grouped(is_int4, block, scales.dtype, ending, len(scales.shape), shape.dtype if shape else None)
 
 
-def _by_row(tensors: Tensors, spared: Sequence[str]) -> Recipe:
-    """This is llm-compressor's FP8_DYNAMIC."""
+def usual(tensors: Tensors, spared: Sequence[str], packing: str, **group: Scheme) -> tuple[list[str], Scheme]:
+    """Gives the weights to quantise, and the config that says so."""
     chosen, left = usual_projections(tensors, spared)
-    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": fp8 | {"strategy": "channel", "dynamic": False},
-        "input_activations": fp8 | {"strategy": "token", "dynamic": True},
-    }
+    if stacks := [name for name in chosen if len(tensors[name].shape) == 3]:
+        raise ReloomError(
+            f"{stacks[0]} is a stack of experts, which engines load only as FP8 in whole blocks of 128."
+        )
     # Each loader puts prefixes of its own before a tower and before the language model beside it.
     endings = [rf"re:(.*\.)?{re.escape(_PREFIXES.sub('', name))}$" for name in left] if spared else []
     towers = [
@@ -228,21 +230,43 @@ def _by_row(tensors: Tensors, spared: Sequence[str]) -> Recipe:
         for each, name in zip(endings, left, strict=False)
         if not any(fnmatchcase(name, glob) for glob in spared)
     ]
-    scheme: Scheme = {
+    return chosen, {
         "quant_method": "compressed-tensors",
-        "format": "float-quantized",
+        "format": packing,
         "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], **group}},
+        "ignore": [*left, *endings, *towers],
+        # Without this, transformers dequantises at the first call, imitates FP8 activations and refuses `.float()`.
+        "dequantize": True,
     }
-    # Without this, transformers dequantises at the first call, imitates FP8 activations and refuses `.float()`.
-    scheme["dequantize"] = True
-    forms = dict.fromkeys(chosen, Grouped(False, (1, 0), FLOAT32))
-    return Recipe(forms, scheme | {"config_groups": {"group_0": group}, "ignore": [*left, *endings, *towers]})
+
+
+def _by_row(tensors: Tensors, spared: Sequence[str]) -> Recipe:
+    """This is llm-compressor's FP8_DYNAMIC."""
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    weights, inputs = (
+        fp8 | {"strategy": "channel", "dynamic": False},
+        fp8 | {"strategy": "token", "dynamic": True},
+    )
+    chosen, scheme = usual(tensors, spared, "float-quantized", weights=weights, input_activations=inputs)
+    return Recipe(dict.fromkeys(chosen, Grouped(False, (1, 0), FLOAT32)), scheme)
+
+
+def _int4(tensors: Tensors, spared: Sequence[str]) -> Recipe:
+    """This is llm-compressor's W4A16, with the largest group that engines take and that divides every row."""
+    weights: Scheme = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "dynamic": False}
+    chosen, scheme = usual(tensors, spared, "pack-quantized", weights=weights)
+    size = weights["group_size"] = max(32, gcd(128, *(tensors[name].shape[1] for name in chosen)))
+    forms = {
+        name: Grouped(True, (1, size), tensors[name].dtype, shape_dtype=np.dtype(np.int64)) for name in chosen
+    }
+    return Recipe(forms, scheme)
 
 
 FORMAT = Format(
-    summary="compressed-tensors' FP8 and INT4",
+    summary="other FP8; compressed-tensors' INT4",
     recognises=_recognises,
     decode=_decode,
     form_of=_form_of,
-    recipes={"fp8-row": _by_row},
+    recipes={"fp8-row": _by_row, "int4": _int4},
 )

@@ -108,7 +108,7 @@ class Fp4Codes(FromWeights):
             scaled = part.astype(FLOAT32).reshape(len(part), -1, GROUP)
             length += float(np.vdot(scaled, scaled))
             scaled *= (factors := np.ldexp(np.float32(1), 127 - _exponents(part, self.name))[..., None])
-            codes = _fp4_codes().take(_shortened(scaled), mode="clip")
+            codes = nearest_codes(scaled)
             lost = (np.array(MAGNITUDES, FLOAT32).take(codes & 7, mode="clip") - np.abs(scaled)) / factors
             error += float(np.vdot(lost, lost))
             pairs = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(len(part), *out.shape[1:-1], -1)
@@ -123,6 +123,10 @@ def _exponents(values: Array, name: str) -> Array:
     rounded_up = (finite(peaks, name).view(np.int32) + 0x3FFFFF) >> 23  # carries if the mantissa is above 1.5
     exponents: Array = np.clip(rounded_up - 2, 0, LARGEST_SAFE_SCALE)
     return exponents
+
+
+def nearest_codes(values: Array) -> Array:
+    return _fp4_codes().take(_shortened(values), mode="clip")
 
 
 def _shortened(values: Array) -> Array:
@@ -160,7 +164,7 @@ def groups_in(name: str, columns: int) -> int:
 class Mxfp4Experts(Form):
     """gpt-oss stores a layer's experts as `X_blocks` and `X_scales`, [out, in], where the plain `X` is [in, out]."""
 
-    axes = 3
+    axes = (3,)
     label = "MXFP4"
 
     def encode(self, name: str, tensor: Tensor) -> Encoded:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from reloom.errors import ReloomError
 from reloom.quant.base import Tensors
 
 # The published models spare embeddings, heads, routers, towers, and the small matrices that steer others.
@@ -16,12 +15,13 @@ _PROJECTION = re.compile(
 
 def usual_projections(tensors: Tensors, spared: Sequence[str]) -> tuple[list[str], list[str]]:
     """Gives the names of those weights, and the modules of all other matrices."""
-    if stacks := [name for name, tensor in tensors.items() if "experts" in name and len(tensor.shape) == 3]:
-        raise ReloomError(f"--quantize needs experts stored one by one, and {stacks[0]} is a stack.")
     matrices = [
         name for name, tensor in tensors.items() if len(tensor.shape) == 2 and name.endswith(".weight")
     ]
     chosen = [
         n for n in filter(_PROJECTION.fullmatch, matrices) if not any(fnmatchcase(n, glob) for glob in spared)
     ]
-    return chosen, sorted({"lm_head", *(name.removesuffix(".weight") for name in {*matrices} - {*chosen})})
+    stacks = [name for name, tensor in tensors.items() if "experts" in name and len(tensor.shape) == 3]
+    return [*chosen, *stacks], sorted(
+        {"lm_head", *(name.removesuffix(".weight") for name in {*matrices} - {*chosen})}
+    )

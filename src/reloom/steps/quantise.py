@@ -1,5 +1,6 @@
 """`--quantize` and `--like`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import mod
@@ -26,11 +27,12 @@ from reloom.tensor.dtypes import FLOAT32, FLOATS
 from reloom.tensor.lazy import Tensor
 
 MISREAD = Difference(
-    "misread-blocks",
-    "In the form that `--like` names, a matrix would end in a short block, which some loaders misread.",
-    "Give `--quantize fp8` in place of `--like`, which then scales by row.",
+    "misread-form",
+    "Some loader misreads the quantised form: a short last block, NVFP4 experts, or FP8 experts in a stack.",
+    "Give `--quantize fp8` or `int4` instead, or accept it if your engine reads the form.",
 )
 
+_MAY_BE_SHARED = re.compile(r"(lm_head|.*\.[0-9]+\.(embed_tokens|shared_head\.head))\.weight")
 _SAMPLED_TENSORS = 512
 _SAMPLE = (128, 256)
 
@@ -51,14 +53,18 @@ def quantise(model: Model, target: Target) -> Model:
         raise ReloomError("None of the model's tensors is one that this scheme quantises.")
     encoded = {}
     for name, form in recipe.forms.items():
-        if (tensor := plain[name]).dtype not in FLOATS or not tensor.size or len(tensor.shape) != form.axes:
+        if (
+            (tensor := plain[name]).dtype not in FLOATS
+            or not tensor.size
+            or len(tensor.shape) not in form.axes
+        ):
             raise ReloomError(
                 f"{name} is {tensor.dtype.name} {list(tensor.shape)}, which this scheme has no form for."
             )
-        encoded[name] = form.encode(name, tensor)
+        encoded[name] = form.among(plain).encode(name, tensor)
     for name, form in recipe.forms.items():
-        if misreading := form.misreading(plain[name].shape):
-            model.remarks.differ(MISREAD, f"{name} {misreading}. In place of --like, give --quantize fp8.")
+        if misreading := form.misreading(name, plain[name].shape):
+            model.remarks.differ(MISREAD, f"{name} {misreading}")
             break
     if target.may_read:
         _record_error(recipe, plain, encoded, model.remarks)
@@ -76,7 +82,7 @@ def _usual_recipe(method: str, tensors: Tensors, config: Config, remarks: Remark
         usual = family.quantised
     else:  # Without a table, a tower cannot be told from the language model.
         usual = {} if {"vision_config", "audio_config"} & config.keys() else {"fp8": ()}
-    if (kind := method.partition("-")[0]) not in usual:
+    if (kind := "mxfp4" if method == "mxfp4" else "fp8") not in usual:  # The others spare what FP8 does.
         raise ReloomError(
             f"reloom knows no form in which a {model_type} is loaded as {method}. "
             f"Use {' or '.join([*(f'--quantize {name}' for name in usual), '--like MODEL'])}."
@@ -84,7 +90,7 @@ def _usual_recipe(method: str, tensors: Tensors, config: Config, remarks: Remark
     recipe = RECIPES[method](tensors, usual[kind])
     # Engines join query, key and value, and gate and up, and then lay one grid of blocks over the whole.
     for name, form in recipe.forms.items():
-        if isinstance(form, BlockFp8) and any(map(mod, tensors[name].shape, form.block)):
+        if isinstance(form, BlockFp8) and any(map(mod, tensors[name].shape[-2:], form.block)):
             remarks.note(
                 f"{name} is {list(tensors[name].shape)}, which blocks of {form.block[0]} do not fill. So that every "
                 "engine reads the model rightly, it gets a scale for each row, as with --quantize fp8-row."
@@ -119,8 +125,8 @@ def _recipe_like(folder: Location, method: str | None, tensors: Tensors) -> Reci
             f"--like {folder} is in a form that reloom does not write. {refusal}", code=refusal.code
         ) from None
     matrices = (name for name, tensor in tensors.items() if len(tensor.shape) > 1)
-    # The head may be tied there.
-    if undecided := [name for name in matrices if name not in decoded and name != "lm_head.weight"]:
+    # The head may be tied there, and a prediction layer may lack its copies of the embedding and the head.
+    if undecided := [name for name in matrices if name not in decoded and not _MAY_BE_SHARED.fullmatch(name)]:
         raise ReloomError(f"--like {folder} is another kind of model: it has no {some(undecided)}.")
     return Recipe(forms, scheme)
 
