@@ -122,7 +122,7 @@ def test_stacked_experts_are_quantised_knowingly(tmp_path):
         reloom.convert(source, tmp_path / "out", quantize="fp8")
     reloom.convert(source, out := tmp_path / "out", quantize="fp8", accept=["misread-form"], check=True)
     found, name = tensors_in(out), "model.language_model.layers.0.mlp.experts.down_proj"
-    for number, expert in enumerate(tensors_in(source)[name]):
+    for number, expert in enumerate(dict(reloom.stream(source))[name]):
         own = {"w": found[name][number], "w_scale_inv": found[f"{name}_scale_inv"][number]}
         assert_quantised_as_torch_would({"w": expert}, own, (128, 128))
     _, info = type(loaded(source)).from_pretrained(out, output_loading_info=True)

@@ -94,6 +94,7 @@ def test_modelopts_nvfp4_and_fp8(judged, monkeypatch):
         "backends.utils": ["fp4_compatible"],
         "utils": ["reduce_amax", "reduce_block_amax", "reduce_block_padding"],
     }
+    unused["utils"] += ["fsdp2_aware_weight_update", "patch_fsdp_mp_dtypes"]
     for name, functions in unused.items():
         vars(stand_in := types.ModuleType(f"modelopt.torch.quantization.{name}")).update(
             dict.fromkeys(functions),
