@@ -1,6 +1,7 @@
 """The families that have tests of their own, between Hugging Face and Megatron, with no Megatron installed."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import save_file
 
 import reloom
 from reloom.layouts.megatron.formats.stacking import unstack
-from reloom.layouts.megatron.plain_form import in_plain_form
+from reloom.layouts.megatron.settings.plain_form import in_plain_form
 from reloom.model.ledger import Ledger
 from reloom.tensor.computed import affine
 from reloom.tensor.dtypes import FLOAT32
@@ -255,8 +256,7 @@ def test_experts_stacked_by_layer_under_a_prefix_keep_their_places():
             )
         }
     )
-    unstack(ledger)
-    in_plain_form({}, ledger)
+    unstack(ledger, {})
     marked = [name for name, tensor in ledger.tensors.items() if next(tensor.blocks()).any()]
     assert marked == ["decoder.layers.0.mlp.experts.local_experts.1.linear_fc2.weight"]
 
@@ -264,7 +264,7 @@ def test_experts_stacked_by_layer_under_a_prefix_keep_their_places():
 def test_interleaved_experts_are_read_only_as_weights_that_0_21_saved():
     older = {"moe_mlp_glu_interleave_size": 4}
     newer = older | {"rmsnorm_weight_decay_mult": 1.0}
-    cases = [(newer, Ledger()), (newer, Ledger(), True), (older, Ledger())]
+    cases = [(newer,), (newer, True), (older,)]
     assert [in_plain_form(*case)["moe_mlp_glu_interleave_size"] for case in cases] == [None, 4, 4]
 
 
@@ -350,7 +350,9 @@ def test_the_keys_and_values_that_gemma_4_never_reads_are_accounted_for(to, hf_f
     assert reloom.convert(source, tmp_path / "run", to, tp=2, check=True).dropped.keys() == {idle}
     dropped = reloom.convert(tmp_path / "run", tmp_path / "back", check=True).dropped
     assert {
-        name.replace("decoder.layers.", "") for name, why in dropped.items() if why.startswith("unused")
+        re.sub(r"decoder\.layers\.|_sliding|_global", "", name)
+        for name, why in dropped.items()
+        if why.startswith("unused")
     } == {
         "24 rows of 2.self_attention.linear_qkv.weight",
         "64 rows of 4.self_attention.linear_qkv.weight",

@@ -7,18 +7,18 @@ from typing import Any
 from reloom.containers.inert import Object
 from reloom.errors import ReloomError
 from reloom.families import FAMILIES
-from reloom.families.placing import take_tensors, with_stored_parts
+from reloom.families.placing import with_stored_parts
 from reloom.families.plugins import all_families, family_named
 from reloom.families.request import Request
 from reloom.families.vocabulary import held_to_tokens
 from reloom.layouts.megatron.placement.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
-from reloom.layouts.megatron.placement.parameters import Placement
+from reloom.layouts.megatron.placement.parameters import take_run
 from reloom.layouts.megatron.placement.sharding import Ranks
-from reloom.layouts.megatron.plain_form import in_plain_form
 from reloom.layouts.megatron.providers import plain_args, provider_of
 from reloom.layouts.megatron.settings.args import has_centred_norms, structure_of
 from reloom.layouts.megatron.settings.caveats import caveats
 from reloom.layouts.megatron.settings.forks import hugging_face_keys, unknown_settings
+from reloom.layouts.megatron.settings.plain_form import in_plain_form
 from reloom.layouts.megatron.settings.spellings import in_usual_spelling
 from reloom.layouts.megatron.settings.training import training_keys
 from reloom.layouts.megatron.settings.vocabulary import held_to_the_run, recorded_size
@@ -62,7 +62,7 @@ def drop_training_state(saved: dict[Any, Any], ledger: Ledger) -> None:
 
 def model_from(args: Config, request: Request, ledger: Ledger, ranks: Ranks | None = None) -> Model:
     """`ranks` are those whose shards lie end to end in the ledger's tensors; None for torch_dist."""
-    args = in_plain_form(args, ledger, request.optimizer)
+    args = in_plain_form(args, request.optimizer)
     if WORD_EMBEDDINGS not in ledger or len(ledger.tensors[WORD_EMBEDDINGS].shape) != 2:
         raise ReloomError(f"The checkpoint has no {WORD_EMBEDDINGS} matrix, so it is neither GPT nor BERT.")
     if not describes_model(args):
@@ -82,15 +82,11 @@ def model_from(args: Config, request: Request, ledger: Ledger, ranks: Ranks | No
         not structure.tied and ledger.remarks.dropped.get(OUTPUT_LAYER, "").startswith("--drop")
     )
     structure = structure.changed(vocab_size=size, parts=frozenset([] if is_headless else ["lm_head"]))
-    structure = with_stored_parts(structure, ledger, schema(structure, is_plain=True))
+    structure = with_stored_parts(structure, ledger, schema(structure))
     structure = _with_stored_prediction_layers(structure, args, ledger)
     types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
     structure = structure.changed(token_types=types.size // structure["hidden_size"] if types else 0)
-    placement = Placement(
-        structure, ranks or Ranks(1, 1, 1, 1), is_local=True, is_dist=ranks is None, is_plain=True
-    )
-    bindings = [binding for binding in placement.bindings if binding.roles[0] not in tower.weights]
-    model = take_tensors(ledger, bindings, structure, padded_vocabulary=True, unpack=placement.unpack)
+    model = take_run(ledger, structure, ranks, lambda binding: binding.roles[0] not in tower.weights)
     model = replace(
         model, weights={**model.weights, **tower.weights}, origins={**model.origins, **tower.origins}
     )

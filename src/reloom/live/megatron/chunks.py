@@ -12,9 +12,9 @@ from reloom.errors import ReloomError
 from reloom.families.request import Request
 from reloom.layouts.megatron.placement.gathering import Rank, gather
 from reloom.layouts.megatron.placement.sharding import Ranks
-from reloom.layouts.megatron.plain_form import in_plain_form
 from reloom.layouts.megatron.reading import model_from
 from reloom.layouts.megatron.settings.args import structure_of
+from reloom.layouts.megatron.settings.plain_form import in_plain_form
 from reloom.live.megatron.adapters import Scales, adapters_in, merged
 from reloom.live.megatron.arguments import live_args
 from reloom.live.megatron.wide_norms import with_whole_norms
@@ -141,7 +141,7 @@ class MegatronPart(Live):
 
     def structure(self, vocab_size: int) -> Structure:
         """What the model's own settings say, which is all but its heads."""
-        return structure_of(in_plain_form(self.args(), Ledger()), self.kind, vocab_size)
+        return structure_of(in_plain_form(self.args()), self.kind, vocab_size)
 
     def _require_same(self, read: Structure) -> None:
         """A stream compares no values, so nothing else would show that a config ties two different matrices."""

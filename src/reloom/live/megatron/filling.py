@@ -1,6 +1,7 @@
 """Fills a live Megatron model from a checkpoint of any layout. Each rank reads its own part."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from reloom.layouts.megatron.placement.gathering import Rank
 from reloom.layouts.megatron.placement.names import INNER_LAYER, NEWER_INNER_LAYER
 from reloom.layouts.megatron.placement.parameters import Placement
 from reloom.layouts.megatron.placement.sharding import Sharding
+from reloom.layouts.megatron.providers import namer_of
 from reloom.layouts.megatron.settings.args import has_centred_norms
 from reloom.live.copying import Filling, copy_into, fitted
 from reloom.live.megatron.adapters import ADAPTER
@@ -72,7 +74,10 @@ def _placement(
         )
     counts = tuple(count // each for count in layers)
     sharding = Sharding(**vars(part.ranks), vpp=len(part.chunks), stage_layers=counts)
-    return Placement(structure, sharding, is_local, is_grouped=is_grouped, has_split_layers=each > 1)
+    renaming = namer_of(structure).renaming
+    if each > 1:
+        renaming = replace(renaming, layers_for_each=each)
+    return Placement(structure, sharding, is_local, is_grouped=is_grouped, renaming=renaming)
 
 
 def _as_built(model: Model, part: MegatronPart) -> Structure:

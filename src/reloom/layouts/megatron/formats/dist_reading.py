@@ -29,7 +29,6 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
     if "metadata.json" not in names and METADATA in names and MARK in (folder / METADATA).head(1 << 18):
         return read_dtensors(folder, request, ledger)
     dcp, common = read_stored(folder, request.optimizer, ledger)
-    unstack(ledger)
     args = args_in(common)
     if not args and (folder / RUN_CONFIG).is_file():
         args = bridge_args(folder / RUN_CONFIG)
@@ -41,6 +40,7 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
                 f"{RUN_CONFIG} has the run's seq_length, {args.get('seq_length')}, and not the model's own limit, "
                 "so that becomes max_position_embeddings. --config or --set max_position_embeddings=N settles it."
             )
+    unstack(ledger, args)
     ledger.remarks.facts |= {"iteration": folder.name, **recorded_sharding(args)}
     model = model_from(args, request, ledger)
     return with_dist_state(model, dcp, common, args, folder, ledger) if request.optimizer else model

@@ -6,13 +6,11 @@ from typing import Any
 
 from reloom.containers.dcp import Dcp, read_dcp
 from reloom.errors import ReloomError, some
-from reloom.families.placing import take_tensors
 from reloom.families.request import Request
 from reloom.layouts.megatron.optimizer.records import MASTER, require_adamw, with_state
 from reloom.layouts.megatron.placement.gathering import Rank, gather
-from reloom.layouts.megatron.placement.parameters import Placement
+from reloom.layouts.megatron.placement.parameters import take_run
 from reloom.layouts.megatron.placement.sharding import Ranks, recorded_sharding
-from reloom.layouts.megatron.plain_form import in_plain_form
 from reloom.layouts.megatron.reading import args_in, describes_model, drop_training_state, model_from
 from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG, bridge_args
 from reloom.layouts.optimizers import adam
@@ -106,14 +104,9 @@ def _with_moments(
     require_adamw(args, folder)
     for name, state in states.items():
         adam.require_moments(name, state, folder)
-    structure = model.described("megatron")
-    placement = Placement(structure, ranks, is_local=True, is_plain=True)
 
     def read(twin: Ledger) -> Model:
-        in_plain_form(args, twin)
-        return take_tensors(
-            twin, placement.bindings, structure, padded_vocabulary=True, unpack=placement.unpack
-        )
+        return take_run(twin, model.described("megatron"), ranks, lambda binding: binding.used_roles)
 
     values: dict[str, Mapping[str, Tensor]] = {MASTER: model.weights}
     for kind in MOMENTS:

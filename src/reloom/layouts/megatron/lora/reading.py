@@ -11,13 +11,15 @@ from reloom.families.request import Request
 from reloom.layouts.base import Adapter
 from reloom.layouts.megatron.formats.dist_reading import read_stored
 from reloom.layouts.megatron.formats.folders import iteration_folder
+from reloom.layouts.megatron.formats.stacking import STACKED_LAYERS
 from reloom.layouts.megatron.lora.runs import RUN_KEYS, Run, bridge_run, swift_run
 from reloom.layouts.megatron.placement.gathering import gathered_name
 from reloom.layouts.megatron.placement.names import schema
-from reloom.layouts.megatron.plain_form import in_plain_form, joined_name, may_split_layers
-from reloom.layouts.megatron.providers import BY_TOWER
+from reloom.layouts.megatron.providers import namer_of
+from reloom.layouts.megatron.providers.renaming import Renaming
 from reloom.layouts.megatron.reading import args_in, describes_model
 from reloom.layouts.megatron.settings.args import has_centred_norms, structure_of
+from reloom.layouts.megatron.settings.plain_form import in_plain_form, pairs_layers
 from reloom.layouts.megatron.tables.base import Cut
 from reloom.layouts.megatron.tables.experts import EXPERTS
 from reloom.layouts.peft.by_role import adapter_of, tabled
@@ -45,7 +47,6 @@ _KINDS = {"linear_in.weight": "down", "linear_out.weight": "up", "weight_magnitu
 _KINDS |= {"lora_A": "down", "lora_B": "up"}
 # Of CanonicalLoRA, which has an adapter for each.
 _PARTS = {"q": "query", "k": "key", "v": "value", "gate": "gate", "up": "up"}
-_STACKED = re.compile(r"(.*?(?:decoder\.layers|deepstack_merger_list)\.)(\D.*)", re.DOTALL)
 _EXPERT = re.compile(rf"{re.escape(EXPERTS)}[0-9]+\.")
 _ALL_EXPERTS = "mlp.experts.experts."
 _SHARED_DOWN = "mlp.shared_experts.linear_fc2"
@@ -65,14 +66,15 @@ class StoredAdapter:
     def on(self, base: Model | None, remarks: Remarks) -> Lora:
         assert base
         structure, _ = tabled(base)
+        if "sequence_head" in structure.parts:
+            raise ReloomError("The base is a classifier, and a Megatron adapter is that of a language model.")
         _compare(self.run.args, structure, remarks)
-        modules, others = self._by_module(structure)
+        modules, others = self._by_module()
         factors: dict[str, Factors] = {}
         whole: Whole = {}
         unplaced = {*modules, *others}
-        for binding in schema(structure, is_local=False, is_dist=True, is_plain=True).bind(
-            structure, "megatron"
-        ):
+        names = schema(structure, is_local=False, is_dist=True, renaming=self._renaming(structure))
+        for binding in names.bind(structure, "megatron"):
             for name in (_EXPERT.sub(_ALL_EXPERTS, spelling) for spelling in binding.spellings):
                 if name in others:
                     whole |= self._whole(binding, *others[name], base)
@@ -110,16 +112,17 @@ class StoredAdapter:
                 f"linear_fc2 {run.tp} times. It is read as the run computed it."
             )
 
-    def _by_module(
-        self, structure: Structure
-    ) -> tuple[dict[str, dict[str | None, dict[str, Stored]]], dict[str, Stored]]:
+    def _renaming(self, structure: Structure) -> Renaming:
+        """An adapter has no last norm to show that its layers are pairs, so their numbers must."""
+        layers = filter(None, map(_IN_A_LAYER.match, self.tensors))
+        may_pair = pairs_layers(self.run.args) or namer_of(structure).renaming.layers_for_each > 1
+        is_paired = may_pair and all(int(layer[1]) % 2 == bool(layer[2]) for layer in layers)
+        return Renaming(layers_for_each=2 if is_paired or structure["streams"] else 1)
+
+    def _by_module(self) -> tuple[dict[str, dict[str | None, dict[str, Stored]]], dict[str, Stored]]:
         modules: dict[str, dict[str | None, dict[str, Stored]]] = defaultdict(lambda: defaultdict(dict))
         others = {}
-        layers = filter(None, map(_IN_A_LAYER.match, self.tensors))
-        may_be_split = may_split_layers(self.run.args) or BY_TOWER[structure["vision"]].is_split
-        is_split = may_be_split and all(int(layer[1]) % 2 == bool(layer[2]) for layer in layers)
-        for own, stored in self.tensors.items():
-            name = joined_name(own) if is_split else own
+        for name, stored in self.tensors.items():
             if found := _FACTOR.fullmatch(name):
                 modules[found["module"]][found["part"]][_KINDS[found["bridge"] or found["swift"]]] = stored
             else:
@@ -223,7 +226,7 @@ def stored_adapter(run: Run, stored: Mapping[str, Tensor]) -> StoredAdapter:
     tensors = {}
     for key, tensor in stored.items():
         name = gathered_name(_WRAPPERS.sub("", key))
-        if not (stacked := _STACKED.fullmatch(name)):
+        if not (stacked := STACKED_LAYERS.fullmatch(name)):
             tensors[name] = key, tensor
         elif tensor.shape and tensor.shape[0] <= MAX_LAYERS:
             tensors |= {f"{stacked[1]}{n}.{stacked[2]}": (key, t) for n, t in enumerate(tensor.unstack())}
@@ -291,7 +294,7 @@ def _as_expert_ranks_compute(factors: Factors, ranks: int) -> Factors:
 
 def _compare(args: Config, structure: Structure, remarks: Remarks) -> None:
     if describes_model(args) and not structure["vision"]:
-        recorded = structure_of(in_plain_form(args, Ledger()), "decoder", structure["vocab_size"])
+        recorded = structure_of(in_plain_form(args), "decoder", structure["vocab_size"])
         recorded = recorded.changed(**{name: structure[name] for name in _UNRECORDED})
         if found := differences(recorded, structure):
             pairs = (

@@ -7,7 +7,6 @@ from typing import Any
 from reloom.containers.dcp import Dcp
 from reloom.containers.torch_file import read_torch_file
 from reloom.errors import ReloomError, some
-from reloom.families.placing import take_tensors
 from reloom.layouts.megatron.formats.rank_files import RankFiles
 from reloom.layouts.megatron.formats.stacking import unstack
 from reloom.layouts.megatron.optimizer.buffers import Buffer, locate
@@ -20,9 +19,8 @@ from reloom.layouts.megatron.optimizer.ranks import (
 )
 from reloom.layouts.megatron.optimizer.records import KINDS, MASTER, require_adamw, with_state
 from reloom.layouts.megatron.placement.gathering import Rank
-from reloom.layouts.megatron.placement.parameters import Placement
+from reloom.layouts.megatron.placement.parameters import take_run
 from reloom.layouts.megatron.placement.sharding import Ranks
-from reloom.layouts.megatron.plain_form import in_plain_form
 from reloom.layouts.optimizers.adam import no_state, require_adam
 from reloom.layouts.optimizers.attaching import as_roles, require_values_as_stored
 from reloom.model.config import Config
@@ -85,14 +83,10 @@ def _from_whole_tensors(
         raise ReloomError(f"{folder} has the 8-bit or 16-bit remainders of --use-precision-aware-optimizer.")
     if odd := kinds[MOMENTS[0]].keys() ^ kinds[MOMENTS[1]].keys():
         raise ReloomError(f"{folder} is damaged: it has only one moment of {some(odd)}.", code="damaged")
-    structure = model.described("megatron")
-    placement = Placement(structure, Ranks(1, 1, 1, 1), is_local=True, is_dist=True, is_plain=True)
-    bindings = [each for each in placement.bindings if each.used_roles]
 
     def read(twin: Ledger) -> Model:
-        unstack(twin)
-        in_plain_form(args, twin)
-        return take_tensors(twin, bindings, structure, padded_vocabulary=True, unpack=placement.unpack)
+        unstack(twin, args)
+        return take_run(twin, model.described("megatron"), None, lambda binding: binding.used_roles)
 
     return {kind: as_roles(model, stored, kinds[kind], read) for kind in KINDS}
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from reloom.errors import ReloomError
-from reloom.layouts.megatron.placement.names import INNER_LAYER, LANGUAGE_MODEL, NEWER_INNER_LAYER, cut_of
+from reloom.layouts.megatron.placement.names import INNER_LAYER, NEWER_INNER_LAYER, cut_of
 from reloom.layouts.megatron.placement.sharding import Ranks
+from reloom.layouts.megatron.providers.renaming import LANGUAGE_MODEL
 from reloom.layouts.megatron.tables.base import Cut
 from reloom.layouts.megatron.tables.experts import EXPERTS
 from reloom.model.structure import MAX_EXPERTS

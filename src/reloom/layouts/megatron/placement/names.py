@@ -1,11 +1,13 @@
 """The names of a whole model's tensors, with layers and experts numbered across all ranks."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
-from reloom.layouts.megatron.providers import BY_TOWER
+from reloom.layouts.megatron.providers import PROVIDERS, namer_of
+from reloom.layouts.megatron.providers.renaming import LANGUAGE_MODEL, Renaming
+from reloom.layouts.megatron.providers.t5 import INNER_HEAD
 from reloom.layouts.megatron.settings.args import tables_for
 from reloom.layouts.megatron.tables import TABLES, deepseek_v4
 from reloom.layouts.megatron.tables.base import Cut, Naming, Table
@@ -17,97 +19,63 @@ from reloom.model.blocks.mamba2 import Mamba2
 from reloom.model.blocks.mlp import FeedForward
 from reloom.model.blocks.sharing_attention import SharingAttention
 from reloom.model.packing import Binding, Rule
-from reloom.model.roles import OUTPUT
 from reloom.model.schema import Schema, within
 from reloom.model.structure import Structure
 from reloom.model.tower import LAYERS, PREDICTIONS
 
 WORD_EMBEDDINGS = "embedding.word_embeddings.weight"
 OUTPUT_LAYER = "output_layer.weight"
-INNER_HEAD = "lm_head.output_layer"  # T5's second name for it
-LANGUAGE_MODEL = "language_model."  # goes before the names of a vision model's text tower
 # The layer within a prediction layer: its key in torch_dist and its name up to Megatron 0.16, and its name since.
 INNER_LAYER, NEWER_INNER_LAYER = ".transformer_layer.", ".mtp_model_layer."
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_OF_A_FEED = re.compile(r"layers\.\d+\.(mlp|moe)\.")
+_HYBRID_NORM = "decoder.final_norm"
 
 
-class _SplitSchema(Schema):
-    """Of a hybrid model in which a layer's mixer is one layer, and its feed-forward block the next."""
-
-    def bind(self, structure: Structure, layout: str) -> list[Binding]:
-        bindings = super().bind(structure, layout)
-        for binding in bindings:
-            if binding.layer is not None and binding.layer < structure["layers"]:
-                layer = 2 * binding.layer + bool(_OF_A_FEED.match(binding.roles[0]))
-                binding.numbers = (layer, *binding.numbers[1:])
-        return bindings
-
-
-class _TwoHeadsSchema(Schema):
-    """Megatron's T5 holds its output layer under two names, and saves and asks for both."""
+class _Renamed(Schema):
+    def __init__(self, rules: Sequence[Rule], renaming: Renaming, is_dist: bool, keeps_unused: bool) -> None:
+        super().__init__(*rules)
+        self._renaming, self._is_dist, self.keeps_unused = renaming, is_dist, keeps_unused
 
     def bind(self, structure: Structure, layout: str) -> list[Binding]:
-        bindings = super().bind(structure, layout)
-        heads = [binding for binding in bindings if binding.roles[0] == OUTPUT]
-        return bindings + [
-            replace(head, rule=replace(head.rule, name=INNER_HEAD, state_of=INNER_HEAD)) for head in heads
-        ]
-
-
-class _SharingSchema(Schema):
-    """Megatron projects keys and values in every layer, even in one that takes them from elsewhere."""
-
-    keeps_unused = True
-
-
-class _ByWindowSchema(_SharingSchema):
-    """In torch_dist, Gemma 4's attention has one name in the layers with a window, and another in the rest."""
-
-    def bind(self, structure: Structure, layout: str) -> list[Binding]:
-        bindings, windows = super().bind(structure, layout), structure.each("window")
-        for binding in bindings:
-            if binding.layer is not None and ".self_attention." in binding.rule.name:
-                module = f".self_attention_{'sliding' if windows[binding.layer] else 'global'}."
-                binding.rule = replace(
-                    binding.rule, name=binding.rule.name.replace(".self_attention.", module)
-                )
-        return bindings
+        return self._renaming.applied(super().bind(structure, layout), structure, self._is_dist)
 
 
 def schema(
-    structure: Structure,
-    is_local: bool = True,
-    is_dist: bool = False,
-    is_plain: bool = False,
-    is_split: bool = False,
+    structure: Structure, is_local: bool = True, is_dist: bool = False, renaming: Renaming | None = None
 ) -> Schema:
-    """With `is_plain`, the text tower has the names that `in_plain_form` gives it."""
-    provider, naming = (
-        BY_TOWER[structure["vision"]],
-        Naming(is_local, is_dist, structure.has(LatentAttention), structure.has(Experts)),
-    )
-    is_split = ((is_split or provider.is_split) and not is_plain) or structure[
-        "streams"
-    ] > 0  # which has no other form
-    prefix = LANGUAGE_MODEL if provider.tower and not is_plain else ""
+    """By default, the names are those of the provider that builds the model."""
+    provider, tables = namer_of(structure), tables_for(structure)
+    renaming = renaming or provider.renaming
+    naming = Naming(is_local, is_dist, structure.has(LatentAttention), structure.has(Experts))
+    is_hybrid = renaming.layers_for_each > 1 or structure.has(Mamba2)
     if structure.kind == "encoder-decoder":
-        return (Schema if is_plain else _TwoHeadsSchema)(*_two_stacks(tables_for(structure), naming))
-    rules = _rules(structure.kind, tables_for(structure), naming, is_split or structure.has(Mamba2))
-    if "sequence_head" in structure.parts and not is_plain:
-        rules.append(Rule("output_layer", "sequence_head"))  # which every rank has whole
+        rules = _two_stacks(tables, naming)
+    else:
+        rules = _rules(structure.kind, tables, naming, is_hybrid)
+    if "sequence_head" in structure.parts:
+        rules.append(Rule("output_layer", "sequence_head"))  # Every rank has it whole.
     if structure["streams"]:
         rules += within("decoder.", "", deepseek_v4.JOIN)
         rules += within("mtp.layers.{}.", f"{PREDICTIONS}prediction.", deepseek_v4.PREDICTION)
-    if is_split or structure.has(Mamba2) or structure.has(AttentionAndMamba):
-        rules.append(Rule("decoder.final_norm", "final_norm"))
-        if is_dist:  # a hybrid model asks for this entry even if its output layer is tied
+    if is_hybrid or structure.has(AttentionAndMamba):
+        rules.append(Rule(_HYBRID_NORM, "final_norm"))
+        if is_dist:  # A hybrid model asks for this entry even if its output layer is tied.
             words = next(rule for rule in rules if rule.role == "embedding.words")
-            rules.append(replace(words, state_of=f"{prefix}output_layer"))
-    if structure.has(SharingAttention):
-        return (_ByWindowSchema if is_dist and not is_plain else _SharingSchema)(*rules)
-    return (_SplitSchema if is_split else Schema)(*within(prefix, "", rules), *provider.tower)
+            rules.append(replace(words, state_of=f"{renaming.prefix}output_layer"))
+    if renaming.prefix:  # A run of the language model alone lacks it.
+        rules = within(renaming.prefix, "", rules, also=[""])
+    # Megatron projects keys and values in every layer, even in one that takes them from elsewhere.
+    return _Renamed([*rules, *provider.tower], renaming, is_dist, structure.has(SharingAttention))
+
+
+def renaming_in(names: Collection[str], structure: Structure) -> Renaming:
+    """Any GPT can be built as a hybrid model with two layers for each of its own, which shows in its last norm."""
+    is_hybrid = f"{_HYBRID_NORM}.weight" in names
+    is_paired = is_hybrid and not (structure.has(Mamba2) or structure.has(AttentionAndMamba))
+    return replace(
+        namer_of(structure).renaming, layers_for_each=2 if is_paired or structure["streams"] else 1
+    )
 
 
 def _rules(stack: str, tables: Sequence[Table], naming: Naming, is_hybrid: bool = False) -> list[Rule]:
@@ -151,7 +119,7 @@ def _cuts() -> dict[str, Cut]:
     rules += Schema(*_rules("decoder", TABLES, Naming(), is_hybrid=True)).renamed(_as_gathered).rules
     rules += within("mtp.layers.{}.", "", deepseek_v4.PREDICTION)
     rules.append(Rule(INNER_HEAD, "lm_head.output", cut=Cut.ROWS))
-    rules += [rule for provider in BY_TOWER.values() for rule in provider.tower]
+    rules += [rule for provider in PROVIDERS.values() for rule in provider.tower]
     return {name: rule.cut for rule in rules if rule.cut for name in (rule.name, *rule.also)}
 
 

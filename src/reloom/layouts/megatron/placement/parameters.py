@@ -4,18 +4,22 @@ So it moves any tensors that have the shapes of the model's roles: weights, mast
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from reloom.errors import ReloomError
+from reloom.families.placing import take_tensors
 from reloom.layouts.megatron.placement.gathering import Rank, States, cut_axis, gather, gathered_name
-from reloom.layouts.megatron.placement.names import LANGUAGE_MODEL, OUTPUT_LAYER, WORD_EMBEDDINGS, schema
+from reloom.layouts.megatron.placement.names import OUTPUT_LAYER, WORD_EMBEDDINGS, renaming_in, schema
 from reloom.layouts.megatron.placement.sharding import Ranks, Sharding
-from reloom.layouts.megatron.providers import BY_TOWER
+from reloom.layouts.megatron.providers import namer_of
+from reloom.layouts.megatron.providers.renaming import Renaming
 from reloom.layouts.megatron.tables.base import Cut
 from reloom.layouts.megatron.tables.experts import EXPERTS
 from reloom.model.blocks.mamba2 import Mamba2
+from reloom.model.ledger import Ledger
+from reloom.model.model import Model
 from reloom.model.packing import Binding
 from reloom.model.structure import Structure
 from reloom.model.vision import VISION
@@ -40,15 +44,17 @@ class Placement:
     is_local: bool = False
     is_dist: bool = False
     is_grouped: bool = False  # all of a rank's experts are one module
-    is_plain: bool = False  # the names are those that `in_plain_form` gives a run that is read
-    has_split_layers: bool = False  # two for each of the model's, even if its provider does not say so
+    renaming: Renaming | None = None  # By default, it is that of the provider that builds the model.
+
+    @cached_property
+    def _renaming(self) -> Renaming:
+        return self.renaming or namer_of(self.structure).renaming
 
     @cached_property
     def bindings(self) -> list[Binding]:
         """Each tensor of the whole model."""
-        return schema(self.structure, self.is_local, self.is_dist, self.is_plain, self._is_split).bind(
-            self.structure, "megatron"
-        )
+        names = schema(self.structure, self.is_local, self.is_dist, self._renaming)
+        return names.bind(self.structure, "megatron")
 
     def cut(
         self, tensors: Mapping[str, Tensor], ranks: Iterable[Rank] | None = None
@@ -139,7 +145,7 @@ class Placement:
         layers, role, numbers = self.structure["layers"], binding.roles[0], list(binding.numbers)
         if binding.layer is not None and binding.layer < layers:
             stage = bisect_right(first_layers, binding.layer) - 1
-            numbers[0] -= first_layers[stage] * (1 + self._is_split)
+            numbers[0] -= first_layers[stage] * self._renaming.layers_for_each
         elif role.startswith("final_norm") and self.structure["prediction_layers"]:
             stage = bisect_right(first_layers, layers - 1) - 1  # it then stays with the last ordinary layer
         else:
@@ -155,18 +161,24 @@ class Placement:
     @cached_property
     def _is_hybrid(self) -> bool:
         """Megatron's hybrid model groups its experts whatever its flags say."""
-        return self._is_split or self.structure.has(Mamba2)
-
-    @cached_property
-    def _is_split(self) -> bool:
-        is_wanted = self.has_split_layers or BY_TOWER[self.structure["vision"]].is_split
-        return (is_wanted and not self.is_plain) or self.structure["streams"] > 0
+        return self._renaming.layers_for_each > 1 or self.structure.has(Mamba2)
 
     def _copies(self, places: list[Place]) -> Iterator[Place]:
         if self.ranks.pp > 1:
             words, last = places[0].binding, len(self._sharding.stage_layers) - 1
-            prefix = LANGUAGE_MODEL if words.name.startswith(LANGUAGE_MODEL) else ""
+            prefix = self._renaming.prefix
             if self.structure.tied and "lm_head" in self.structure.parts:
                 yield Place(words, prefix + OUTPUT_LAYER, last, is_copy=True)
             if self.structure["prediction_layers"]:
                 yield Place(words, prefix + WORD_EMBEDDINGS, last, is_copy=True)
+
+
+def take_run(
+    ledger: Ledger, structure: Structure, ranks: Ranks | None, is_wanted: Callable[[Binding], object]
+) -> Model:
+    """`ranks` are those whose shards lie end to end in the ledger's tensors, and None for torch_dist."""
+    renaming = renaming_in(ledger.tensors, structure)
+    placement = Placement(structure, ranks or Ranks(1, 1, 1, 1), True, ranks is None, renaming=renaming)
+    seconds = renaming.second_names.values()  # They are read as other spellings of the first.
+    bindings = [each for each in placement.bindings if is_wanted(each) and each.rule.name not in seconds]
+    return take_tensors(ledger, bindings, structure, padded_vocabulary=True, unpack=placement.unpack)

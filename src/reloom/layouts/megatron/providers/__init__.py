@@ -13,7 +13,9 @@ from reloom.layouts.megatron.providers import (
     vision,
 )
 from reloom.layouts.megatron.providers.base import Provider
+from reloom.layouts.megatron.providers.renaming import Renaming
 from reloom.model.config import Config, setting
+from reloom.model.structure import Structure
 
 PROVIDER = "bridge_provider"
 
@@ -41,7 +43,15 @@ PROVIDERS = {
     "gemma4_experts": gemma4.SPARSE,
     "deepseek_v4": deepseek_v4.DEEPSEEK_V4,
 }
-BY_TOWER = {"": PROVIDERS[""]} | {each.fixed["vision"]: each for each in PROVIDERS.values() if each.tower}
+
+
+def namer_of(structure: Structure) -> Provider:
+    """Gives the provider whose names the model has. Those that share a tower or a mixer share their names."""
+    for provider in PROVIDERS.values():
+        is_candidate = provider.renaming != Renaming() and provider.has_towers_of(structure)
+        if is_candidate and ("mixer" not in provider.fixed or structure.has(provider.fixed["mixer"])):
+            return provider
+    return PROVIDERS[""]
 
 
 def provider_of(args: Config) -> Provider:

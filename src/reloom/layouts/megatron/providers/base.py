@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.errors import ReloomError
+from reloom.layouts.megatron.providers.renaming import Renaming
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, Derived, Fields, Setting, setting
 from reloom.model.packing import Rule
@@ -26,11 +27,9 @@ class Provider:
     settings: Sequence[Setting] = ()  # rows that follow the tables', which do not see these rows' keys
     assumed: Config = field(default_factory=dict)  # args that the tables see in their place
     tower: Sequence[Rule] = ()  # the names of its vision tower
+    renaming: Renaming = field(default_factory=Renaming)
     last_release: str = ""  # of Bridge, if later ones lack it
-    is_split: bool = False  # it builds a hybrid model, with two layers for each of the model's
-    only_for: Sequence[
-        str
-    ] = ()  # if given, it is written only where Megatron-LM would lose one of these settings
+    only_for: Sequence[str] = ()  # With these, it is written only where Megatron-LM would lose one.
     lacks: Sequence[str] = ()  # the kinds of parallelism that it cannot be built with, by their flags
     keeps_groups_whole: bool = False  # so TP must divide the key/value heads
     numbers_layers: bool = False  # torch_dist is written with a key for each layer, in the tower too

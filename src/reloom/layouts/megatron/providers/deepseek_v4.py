@@ -5,6 +5,7 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.families.tables import compressed_attention as layers
 from reloom.layouts.megatron.providers.base import UNSTRETCHED, Provider
+from reloom.layouts.megatron.providers.renaming import Renaming
 from reloom.layouts.megatron.tables.mamba2 import PATTERN, pattern_in
 from reloom.model.blocks.compressed_attention import CompressedAttention
 from reloom.model.blocks.streams import StreamExperts
@@ -124,6 +125,7 @@ DEEPSEEK_V4 = Provider(
         Key("mhc_sinkhorn_iterations", "stream_iterations"),
     ],
     assumed={"moe_router_score_function": "sigmoid", "layernorm_epsilon": 1e-6},
+    renaming=Renaming(layers_for_each=2),
     only_for=["streams"],
     lacks=["--tp", "--pp"],
     numbers_layers=True,

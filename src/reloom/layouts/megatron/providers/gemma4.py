@@ -12,6 +12,7 @@ from reloom.layouts.megatron.providers.base import (
     require_unstretched,
     two_rotary_bases,
 )
+from reloom.layouts.megatron.providers.renaming import Renaming
 from reloom.model.blocks.layer_inputs import ClosingExperts, ClosingMlp
 from reloom.model.blocks.sharing_attention import SharingAttention
 from reloom.model.config import Config, Derived, Fields, Key, setting
@@ -88,6 +89,7 @@ def _write_sparse(structure: Structure) -> dict[str, Any]:
 
 
 _FIXED = {"mixer": SharingAttention, "qk_norm": True, "scaled_attention": False, "output_norms": True}
+_BY_WINDOW = Renaming(attention_by_window=("self_attention_global", "self_attention_sliding"))
 _CAP = Key("final_logit_softcapping", "logit_cap", default=0.0, null=0.0)
 _DENSE_KEYS = (*_DENSE.values(), _FULL_BASE, _SLIDING_BASE, sharing.BORROWING, sharing.WIDE)
 
@@ -102,6 +104,7 @@ DENSE = Provider(
         Derived((*_DENSE_KEYS, sharing.SAME, "softmax_scale"), _read_dense, _write_dense),
         _CAP,
     ],
+    renaming=_BY_WINDOW,
     only_for=["value_norm_eps"],
     lacks=["--pp"],
     numbers_layers=True,
@@ -120,6 +123,7 @@ SPARSE = Provider(
         Derived((*_SPARSE_KEYS, sharing.SAME, "softmax_scale"), _read_sparse, _write_sparse),
         _CAP,
     ],
+    renaming=_BY_WINDOW,
     only_for=["value_norm_eps"],
     numbers_layers=True,
 )

@@ -5,8 +5,11 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.layouts.megatron.providers.base import Provider
 from reloom.layouts.megatron.providers.gemma import ACTIVATION
+from reloom.layouts.megatron.providers.renaming import Renaming
 from reloom.model.config import Config, Derived, Fields, Key
 from reloom.model.structure import Structure
+
+INNER_HEAD = "lm_head.output_layer"
 
 _POSITIONS = "position_embedding_type"
 # It hands neither of the first two to its model, which therefore has the defaults.
@@ -44,6 +47,7 @@ T5 = Provider(
         Key("encoder_num_layers", "layers"),
     ],
     assumed={_POSITIONS: "none"},
+    renaming=Renaming(second_names={"output_layer": INNER_HEAD}),
     lacks=["--pp"],
     numbers_layers=True,
 )

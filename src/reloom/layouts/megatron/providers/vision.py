@@ -13,6 +13,7 @@ from reloom.layouts.megatron.providers.base import (
     expert_layers,
     require_unstretched,
 )
+from reloom.layouts.megatron.providers.renaming import LANGUAGE_MODEL, Renaming
 from reloom.layouts.megatron.tables.base import Cut
 from reloom.model.config import Config, Derived, Fields, Setting, setting
 from reloom.model.packing import Pack, Rule
@@ -21,31 +22,14 @@ from reloom.model.structure import Structure
 from reloom.model.vision import TOWERS, VISION
 from reloom.model.vision_settings import section, vision_settings
 
+_WITHIN = Renaming(prefix=LANGUAGE_MODEL)
+
 # Fields that only choose what is trained and where, or that repeat vision_config and are not read.
-_IDLE = (
-    *(
-        "freeze_language_model",
-        "freeze_vision_model",
-        "freeze_vision_projection",
-        "add_encoder",
-        "add_decoder",
-    ),
-    *(
-        "patch_size",
-        "temporal_patch_size",
-        "spatial_merge_size",
-        "in_channels",
-        "num_position_embeddings",
-        "head_dim",
-    ),
-    *(
-        "out_hidden_size",
-        "deepstack_visual_indexes",
-        "hf_text_config",
-        "decoder_sparse_step",
-        "mlp_only_layers",
-    ),
-    *("return_dict", "vision_dp_when_cp", "apply_rotary_pos_emb_in_fp32", "pretrained_model_name"),
+_IDLE = tuple(
+    """freeze_language_model freeze_vision_model freeze_vision_projection add_encoder add_decoder patch_size
+    temporal_patch_size spatial_merge_size in_channels num_position_embeddings head_dim out_hidden_size
+    deepstack_visual_indexes hf_text_config decoder_sparse_step mlp_only_layers return_dict vision_dp_when_cp
+    apply_rotary_pos_emb_in_fp32 pretrained_model_name""".split()  # noqa: SIM905
 )
 
 
@@ -87,10 +71,12 @@ def _write_sections(structure: Structure) -> dict[str, Any]:
     return UNSTRETCHED | {"position_embedding_type": "mrope", "mrope_section": sections}
 
 
-def _sectioned(kind: str, *settings: Setting, **more: Any) -> Provider:
+def _sectioned(kind: str, *settings: Setting, renaming: Renaming = _WITHIN, **more: Any) -> Provider:
     sections = Derived(("position_embedding_type", "mrope_section"), _read_sections, _write_sections)
     assumed = {"position_embedding_type": "rope"}
-    return Provider(fixed={"vision": kind}, settings=[sections, *settings], assumed=assumed, **more)
+    return Provider(
+        fixed={"vision": kind}, settings=[sections, *settings], assumed=assumed, renaming=renaming, **more
+    )
 
 
 _WRAPPED = [Rule("visual.", VISION)]
@@ -142,7 +128,7 @@ QWEN3_5 = _sectioned(
     with_experts="qwen_vl.qwen35_vl_provider.Qwen35VLMoEModelProvider",
     specs=["qwen_vl.modeling_qwen35.hybrid_model.qwen35_vl_hybrid_stack_spec"],
     tower=_REBUILT,
-    is_split=True,
+    renaming=replace(_WITHIN, layers_for_each=2),
     numbers_layers=True,
 )
 
@@ -192,6 +178,7 @@ GEMMA3 = replace(
     gemma.GEMMA3,
     classes=["gemma_vl.gemma3_vl_provider.Gemma3VLModelProvider"],
     fixed={**gemma.GEMMA3.fixed, "vision": "siglip"},
+    renaming=_WITHIN,
     settings=[
         *gemma.GEMMA3.settings,
         _tower("siglip", "siglip", "SiglipVisionConfig", _GEMMA_TOKENS),
@@ -233,6 +220,7 @@ MISTRAL3 = Provider(
     classes=["ministral3.ministral3_provider.Ministral3ModelProvider"],
     specs=["ministral3.ministral3_provider.ministral_layer_spec"],
     fixed={"vision": "pixtral"},
+    renaming=_WITHIN,
     settings=[Derived(("hf_config", "image_token_id", *_IDLE), _read_mistral3, _write_mistral3)],
     tower=[Rule("vision_tower.", VISION + "tower."), Rule("multi_modal_projector.", VISION + "projector.")],
 )
