@@ -43,7 +43,12 @@ def weights(source, layers, repeats):
 
 def state(source, layers, repeats):
     write_fsdp(source, LLAMA | {"num_hidden_layers": layers or 8}, with_state=True)
-    compare("FSDP2", source, ["--to hf --optimizer", "--to megatron --optimizer"], repeats=repeats)
+    compare(
+        "FSDP2",
+        source,
+        ["--to hf --optimizer", "--to megatron --optimizer --global-batch-size 8"],
+        repeats=repeats,
+    )
 
 
 def verl(source, layers, repeats):
@@ -78,7 +83,7 @@ def plan(source, layers, repeats):
     print(
         f"\nLlama-3-70B from 512 ranks, {gigabytes(source):.0f} GB\n\n| Plan | Seconds | Peak MB |\n|---|---|---|"
     )
-    for flags in ("--to hf --optimizer", "--to megatron --optimizer --tp 8 --pp 4"):
+    for flags in ("--to hf --optimizer", "--to megatron --optimizer --global-batch-size 8 --tp 8 --pp 4"):
         cost = measure(
             [RELOOM, "convert", source, source.with_name("out"), "--dry-run", *flags.split()], repeats=1
         )

@@ -23,6 +23,7 @@ from tests.deepspeed.cases import (
     module_in,
 )
 from tests.deepspeed.zero import save_zero
+from tests.differences import differs
 from tests.files import assert_same_tensors, config_of, editing_json, tensors_in
 from tests.models import ENCODER, build, first_output, loaded, randomised, saved, token_ids
 
@@ -209,15 +210,13 @@ def test_a_job_files_vocabulary_size_yields_to_the_tokenizers(tmp_path):
     assert (report.config["vocab_size"], report.warnings) == (101, [])
 
 
-def test_a_classifier_of_unknown_kind_is_a_warned_guess(tmp_path):
+def test_a_classifier_of_unknown_kind_must_be_named(tmp_path):
     run = copy_of(SQUAD, tmp_path)
     with editing(run / "global_step2" / MODEL_FILE) as content:
         content["module"] = {
             name.replace("qa_outputs", "classifier"): t for name, t in content["module"].items()
         }
-    report = reloom.convert(run, tmp_path / "out", dry_run=True)
-    assert report.config["architectures"] == ["BertForSequenceClassification"]
-    assert '["BertForTokenClassification"]' in report.warnings[0]
+    assert '["BertForTokenClassification"]' in differs(run, "guessed-setting")
     report = reloom.convert(run, tmp_path / "out", set={"architectures": ["BertForTokenClassification"]})
     assert (report.config["architectures"], report.warnings) == (["BertForTokenClassification"], [])
 

@@ -8,6 +8,7 @@ import torch
 import reloom
 from reloom.containers.oneflow import read_oneflow
 from reloom.storage.location import Location
+from tests.differences import differs
 from tests.files import GOLDEN, assert_same_tensors, config_of, tensors_in
 from tests.libai.runs import CASES, TOLERANCE, editing_run, error_from_libai, run_of
 
@@ -91,20 +92,20 @@ def test_without_a_config_sizes_come_from_the_tensors(case, tmp_path):
     run = run_of(case, tmp_path)
     wanted = reloom.convert(run, tmp_path / "wanted").config
     config = (run / "config.yaml").rename(tmp_path / "moved.yaml")
-    report = reloom.convert(run, tmp_path / "guessed")
-    assert any("--set layer_norm_epsilon=" in warning for warning in report.warnings)
-    reloom.convert(run, tmp_path / "set", set={"layer_norm_epsilon": wanted["layer_norm_epsilon"]})
+    assert "--set layer_norm_epsilon=" in differs(run, "guessed-setting")
+    unrecorded = {"layer_norm_epsilon": wanted["layer_norm_epsilon"], "scale_decoder_outputs": False}
+    reloom.convert(run, tmp_path / "set", set=unrecorded)
     reloom.convert(run, tmp_path / "given", config=config)
     for name in ("set", "given"):
         assert_same_tensors(tensors_in(tmp_path / name), tensors_in(tmp_path / "wanted"))
         assert error_from_libai(tmp_path / name, case) < TOLERANCE
 
 
-def test_a_scale_that_nothing_records_is_a_warning(tmp_path):
+def test_a_scale_that_nothing_records_must_be_given(tmp_path):
     run = run_of("libai-mt5-scaled", tmp_path)
     (run / "config.yaml").unlink()
-    assert any("--set scale_decoder_outputs=" in w for w in reloom.convert(run, tmp_path / "a").warnings)
-    reloom.convert(run, tmp_path / "b", set={"scale_decoder_outputs": True})
+    assert "--set scale_decoder_outputs=" in differs(run, "guessed-setting")
+    reloom.convert(run, tmp_path / "b", set={"scale_decoder_outputs": True}, accept=["guessed-setting"])
     assert error_from_libai(tmp_path / "b", "libai-mt5-scaled") < TOLERANCE
 
 

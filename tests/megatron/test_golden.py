@@ -59,6 +59,7 @@ def test_rank_files_are_written_as_megatron_wrote_them(name, tmp_path):
         "megatron-legacy",
         impl=case["impl"],
         grouped_gemm=grouped,
+        accept=["stock-builder"],  # Latent attention was saved from a mended local spec.
         **sizes(case),
     )
     originals = [file for file in rank_files(golden(name)) if file.name == "model_optim_rng.pt"]

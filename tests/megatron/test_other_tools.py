@@ -9,6 +9,7 @@ import torch
 import yaml
 
 import reloom
+from tests.differences import differs
 from tests.files import config_of, editing_json, tensors_in
 from tests.megatron.runs import (
     assert_holds,
@@ -55,8 +56,8 @@ def test_an_unknown_setting_is_named_and_training_options_stay_quiet(hf_folder, 
         "use_alibi": False,
     }
     set_args(run := written(hf_folder("llama-tied")), scale_emb=12, use_our_trick=True, **quiet)
-    [warning] = [w for w in reloom.convert(run, tmp_path / "out").warnings if "Megatron lacks" in w]
-    assert warning.endswith(": scale_emb = 12, use_our_trick = True.")
+    assert differs(run, "fork-setting").count(": scale_emb, use_our_trick.") == 1
+    assert reloom.convert(run, tmp_path / "out", accept=["fork-setting"]).accepted == ["fork-setting"]
 
 
 @pytest.mark.parametrize(("later", "length"), [({}, 64), ({"cache_mla_latents": False}, 4096)])

@@ -14,7 +14,7 @@ from tests.models import LLAMA3, saved
 @pytest.mark.parametrize("recipe", [*DECODERS, "megatron-bert"])
 def test_the_checkpoint_alone_gives_the_model_back(recipe, to, hf_folder):
     source = hf_folder(recipe)
-    assert_holds(written(source, to, tp=2, pp=2), source)
+    assert_holds(written(source, to, tp=2, pp=2, accept=["stock-builder"]), source)
 
 
 def test_a_chain_of_reshardings_keeps_every_bit(hf_folder, tmp_path):
@@ -72,21 +72,6 @@ def test_the_flags_are_reported_and_stored(hf_folder, tmp_path):
     assert shlex.split(report.load_command) == report.load_flags
     assert "--pipeline-model-parallel-layout 'Et|t||t*2L'" in report.load_command
     assert '"--multi-latent-attention"' in (tmp_path / "run" / "reloom.json").read_text()
-
-
-@pytest.mark.parametrize(
-    ("recipe", "settings", "words"),
-    [
-        ("llama3", {"rope_scaling": LLAMA3 | {"factor": 32.0}}, "factor 32 is kept"),
-        ("llama-linear", {}, "linear rope factor 4 is kept"),
-        ("megatron-bert", {"hidden_act": "gelu_new"}, "exact GELU in its LM head"),
-    ],
-)
-def test_caveats_are_warned_of_in_both_directions(recipe, settings, words, tmp_path):
-    source = saved(tmp_path / "hf", recipe, **settings)
-    there = reloom.convert(source, tmp_path / "run", "megatron")
-    assert words in there.warnings[0]
-    assert assert_holds(tmp_path / "run", source).warnings == there.warnings
 
 
 @pytest.mark.parametrize(

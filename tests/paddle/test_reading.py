@@ -10,6 +10,7 @@ import safetensors.numpy
 import torch
 
 import reloom
+from tests.differences import differs
 from tests.files import GOLDEN, config_of, editing_json, golden_error, tensors_in
 from tests.models import loaded
 from tests.paddle.folders import CASES, TOLERANCE, editing_state, folder_of, state_in
@@ -105,14 +106,19 @@ def test_an_old_config_and_old_names(tmp_path):
     assert error(folder, "bert", config=moved) < TOLERANCE
 
 
-def test_without_a_config_only_the_heads_must_be_given(tmp_path):
+def test_without_a_config_the_heads_the_activation_and_the_class_must_be_given(tmp_path):
     folder = folder_of("ernie", tmp_path)
     (folder / "config.json").unlink()
     with pytest.raises(reloom.ReloomError, match="--set num_attention_heads="):
         reloom.open(folder)
-    assert error(folder, "ernie", set={"num_attention_heads": 4}) < TOLERANCE
-    warnings = "".join(json.loads((tmp_path / "hf/reloom.json").read_text())["warnings"])
-    assert "--set hidden_act=" in warnings and "whether the classifier is for sequences" in warnings
+    message = differs(folder, "guessed-setting", set={"num_attention_heads": 4})
+    assert "--set hidden_act=" in message and "whether the classifier is for sequences" in message
+    given = {
+        "num_attention_heads": 4,
+        "hidden_act": "gelu",
+        "architectures": ["ErnieForSequenceClassification"],
+    }
+    assert error(folder, "ernie", set=given) < TOLERANCE
 
 
 def test_a_training_scripts_dict_under_any_name(tmp_path):

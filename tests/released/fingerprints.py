@@ -34,6 +34,7 @@ TARGETS = {
     "paddle": {},
     "tf-bert": {},
 }
+_ACCEPTED = ["stock-builder"]  # The release that builds these judged them.
 
 
 def source_of(name, folder):
@@ -52,7 +53,7 @@ def source_of(name, folder):
 
 def fingerprint(source, options, target, folder):
     """Each written file's hash. LiBai's two files a tensor count as one."""
-    reloom.convert(source, folder, target.split()[0], **options, **TARGETS[target])
+    reloom.convert(source, folder, target.split()[0], **options, **TARGETS[target], accept=_ACCEPTED)
     digests = {}
     for file in sorted(file for file in folder.rglob("*") if file.is_file() and file.name != "reloom.json"):
         name = file.relative_to(folder).as_posix()

@@ -4,12 +4,12 @@ import pytest
 
 import reloom
 from tests.resilience.helpers import Stop, contents
-from tests.state.cases import RELAYS, assert_has_the_state_of, checkpoint, unrecorded
+from tests.state.cases import RELAYS, RESUMING, assert_has_the_state_of, checkpoint, unrecorded
 
 
 @pytest.mark.parametrize(("name", "layout"), RELAYS)
 def test_only_the_rest_is_written(name, layout, at, jobs_run, tmp_path):
-    source, options = at(checkpoint(name)), {"optimizer": True, "workers": 1, **unrecorded(name)}
+    source, options = at(checkpoint(name)), {**RESUMING, "workers": 1, **unrecorded(name)}
     reloom.convert(source, at(tmp_path / "wanted"), layout, **options)
     whole = len(jobs_run)
     with pytest.raises(KeyboardInterrupt):

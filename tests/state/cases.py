@@ -11,6 +11,8 @@ from reloom.opening.checkpoints import Opening
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(path.name for kind in ("fsdp", "state", "universal") for path in GOLDEN.glob(f"{kind}-*"))
+# The runs decay other weights than some targets do, and only Megatron's record their samples.
+RESUMING = {"optimizer": True, "accept": ["weight-decay", "schedule-restarts"]}
 # Each way of reading the state, to one of the layouts that take it.
 RELAYS = [
     ("fsdp-qwen3moe-w3", "megatron"),

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import reloom
+from tests.files import assert_same_tensors
 from tests.models import RECIPES, build, loaded, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -85,11 +86,13 @@ def test_any_nesting(form, tmp_path):
 
 def test_a_second_set_of_weights_is_not_passed_over(tmp_path):
     model = build("llama")
-    dcp.save({"model": model.state_dict(), "ema": model.state_dict()}, checkpoint_id=tmp_path, no_dist=True)
+    average = {name: tensor + 1 for name, tensor in model.state_dict().items()}
+    dcp.save({"model": model.state_dict(), "ema": average}, checkpoint_id=tmp_path, no_dist=True)
     model.config.save_pretrained(tmp_path)
     with pytest.raises(reloom.ReloomError, match="No rule places"):
         reloom.open(tmp_path)
-    assert reloom.open(tmp_path, drop=["ema.*"]).structure
+    assert_same_tensors(dict(reloom.stream(tmp_path, drop=["ema.*"])), model.state_dict())
+    assert_same_tensors(dict(reloom.stream(tmp_path, drop=["model.*"])), average)
 
 
 def save_ranks(folder, model, optimizer, sizes):
@@ -136,3 +139,6 @@ def test_the_safetensors_form(tmp_path):
     model.save_pretrained(tmp_path / "hf")
     found = reloom.diff(tmp_path / "dcp", tmp_path / "hf", config=tmp_path / "hf")
     assert found.equal and found.a.layout == "dcp"
+    model.config.save_pretrained(own := tmp_path / "dcp/.hf_metadata")  # as NeMo Automodel does
+    (own / "vocab.txt").write_text("word")
+    assert "vocab.txt" in reloom.convert(tmp_path / "dcp", tmp_path / "out").files

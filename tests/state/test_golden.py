@@ -7,9 +7,18 @@ import transformers
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import reloom
+from tests.differences import differs
 from tests.files import golden_error, run_main, stored_outputs
 from tests.models import loaded
-from tests.state.cases import CASES, GOLDEN, assert_has_the_state_of, checkpoint, described, unrecorded
+from tests.state.cases import (
+    CASES,
+    GOLDEN,
+    RESUMING,
+    assert_has_the_state_of,
+    checkpoint,
+    described,
+    unrecorded,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -30,7 +39,7 @@ def test_the_weights_alone_are_the_same_model(name, tmp_path):
 @pytest.mark.parametrize("layout", ["hf", "dcp", "megatron", "deepspeed-universal"])
 @pytest.mark.parametrize("name", ["fsdp-qwen3moe-w3", "state-megatron-qwen3-tied-bf16-pp2-buckets"])
 def test_each_target_keeps_it(name, layout, tmp_path):
-    reloom.convert(checkpoint(name), tmp_path / "out", layout, optimizer=True, check=True, **unrecorded(name))
+    reloom.convert(checkpoint(name), tmp_path / "out", layout, check=True, **RESUMING, **unrecorded(name))
     (tmp_path / "out/reloom.json").unlink()
     assert_has_the_state_of(name, tmp_path / "out")
 
@@ -63,19 +72,26 @@ def test_megatron_keeps_its_schedule_its_samples_and_its_working_dtype(tmp_path)
         assert reloom.diff(checkpoint(name), tmp_path / "out", optimizer=optimizer, **unrecorded(name)).equal
 
 
-def test_without_a_count_of_samples_megatron_holds_the_rate_and_says_so(tmp_path):
+def test_without_a_count_of_samples_megatron_needs_the_batch_size(tmp_path):
     source = checkpoint("state-trainer-llama")
-    held = reloom.convert(source, tmp_path / "a", "megatron", optimizer=True)
+    assert "--global-batch-size N" in differs(source, "schedule-restarts", "megatron", optimizer=True)
+    held = reloom.convert(source, tmp_path / "a", "megatron", optimizer=True, accept=["schedule-restarts"])
     placed = reloom.convert(source, tmp_path / "b", "megatron", optimizer=True, global_batch_size=12)
-    assert "--lr 0.00625 " in held.load_command and "--global-batch-size N" in " ".join(held.warnings)
-    assert "--lr 0.01 " in placed.load_command and "Its shape is not" in " ".join(placed.warnings)
+    assert "--lr 0.00625 " in held.load_command
+    assert "--lr 0.01 " in placed.load_command and ["same peak and shape" in w for w in placed.warnings] == [
+        True
+    ]
     assert "from step 3, after 36 samples" in run_main("inspect", tmp_path / "b")[1]
 
 
 def test_a_target_that_decays_other_weights_says_which(tmp_path):
     name = "fsdp-qwen3-tied-w3"
-    report = reloom.convert(checkpoint(name), tmp_path / "out", optimizer=True, **unrecorded(name))
-    assert any("Trainer does not decay layers.0.attention.norm.weight" in line for line in report.warnings)
+    message = differs(checkpoint(name), "weight-decay", optimizer=True, **unrecorded(name))
+    assert "Trainer does not decay layers.0.attention.norm.weight" in message
+    assert not reloom.convert(
+        checkpoint(name), tmp_path / "dcp", "dcp", optimizer=True, **unrecorded(name)
+    ).accepted
+    reloom.convert(checkpoint(name), tmp_path / "out", **RESUMING, **unrecorded(name))
     found = reloom.diff(checkpoint(name), tmp_path / "out", optimizer=True, **unrecorded(name))
     assert not found.equal and not found.tensors
     assert [(s.name.split()[0], s.a, s.b) for s in found.settings if s.arithmetic] == [

@@ -42,7 +42,7 @@ def test_what_real_ranks_wrote(name, monkeypatch):
 def test_a_tensor_of_many_chunks_converts_alike(tmp_path, monkeypatch):
     monkeypatch.setattr(dcp, "_MANY_CHUNKS", 2)
     name, out = "fsdp-llama-dp2-tp2", tmp_path / "out"
-    options = {"optimizer": True, "check": True, "tp": 2, **unrecorded(name)}
+    options = {"optimizer": True, "global_batch_size": 4, "check": True, "tp": 2, **unrecorded(name)}
     reloom.convert(checkpoint(name), out, "megatron", **options)
     assert_has_the_state_of(name, out)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reloom
-from tests.files import run_main
+from tests.files import run_main, tensors_in
 from tests.state.cases import checkpoint
 
 TRAINER = "state-trainer-llama"
@@ -110,3 +110,9 @@ def test_check_reads_the_moments_back(tmp_path, monkeypatch):
     monkeypatch.setattr(live, "by_parameter", swapped)
     with pytest.raises(reloom.ReloomError, match=r"--check failed: exp_avg\."):
         reloom.convert(checkpoint(TRAINER), tmp_path / "out", "dcp", optimizer=True, check=True)
+
+
+def test_the_state_inside_a_lightning_file_is_named_and_not_taken_from_beside_it(trainer):
+    content = {"state_dict": tensors_in(trainer), "optimizer_states": [torch.load(trainer / "optimizer.pt")]}
+    torch.save(content, trainer / "last.ckpt")
+    refused(trainer / "last.ckpt", "under optimizer_states, as Lightning")

@@ -73,6 +73,8 @@ def test_deepspeeds_schedulers_and_its_stage_3_get_the_step(tmp_path):
 
 
 def test_torchtitans_loop_goes_on_from_the_step(tmp_path):
-    reloom.convert(checkpoint(TRAINER), tmp_path / "out", "torchtitan", optimizer=True)
+    reloom.convert(
+        checkpoint(TRAINER), tmp_path / "out", "torchtitan", optimizer=True, accept=["weight-decay"]
+    )
     dcp.load(found := {"train_state.step": 0}, checkpoint_id=tmp_path / "out", no_dist=True)
     assert found["train_state.step"] == STEP

@@ -100,12 +100,14 @@ def test_a_damaged_graph_leaves_a_guess(tmp_path):
     assert "model.ckpt-3.meta is damaged" in unread and "--set hidden_act=" in guess
 
 
-def test_narrow_weights_are_kept_with_a_warning(tmp_path):
+def test_narrow_weights_become_the_float32_that_googles_code_restores(tmp_path):
     build("bert", hidden_act="gelu_new").bfloat16().save_pretrained(tmp_path / "in")
-    (warning,) = reloom.convert(tmp_path / "in", tmp_path / "tf", "tf-bert").warnings
+    report = reloom.convert(tmp_path / "in", tmp_path / "tf", "tf-bert", check=True)
     reloom.convert(tmp_path / "tf", tmp_path / "back")
-    assert_same_tensors(tensors_in(tmp_path / "back"), tensors_in(tmp_path / "in"))
-    assert "--dtype fp32" in warning
+    assert_same_tensors(
+        tensors_in(tmp_path / "back"), {n: t.float() for n, t in tensors_in(tmp_path / "in").items()}
+    )
+    assert not report.warnings and "cast to float32" in report.changes[0]
 
 
 def test_a_token_classifier_comes_back_as_one(tmp_path):

@@ -1,6 +1,6 @@
 """What can still be shown of a checkpoint that reloom refuses to read as a model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -23,19 +23,10 @@ class Listing(Ledger):
     """A ledger that remembers each tensor as it was stored."""
 
     stored: dict[str, Tensor] = field(default_factory=dict)
-    _is_replacing: bool = False
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         super().add(tensors)
-        if not self._is_replacing:
-            self.stored |= tensors
-
-    def replace(self, old: Iterable[str], new: Mapping[str, Tensor]) -> None:
-        self._is_replacing = True
-        try:
-            super().replace(old, new)
-        finally:
-            self._is_replacing = False
+        self.stored |= tensors
 
 
 def tensors_in_files(path: Location) -> dict[str, Tensor]:

@@ -109,6 +109,7 @@ class Dcp:
     objects: dict[str, Item]
     chunks: list[Chunk]
     skipped: list[str]
+    overlong: list[str]  # These data files go on past their last chunk.
 
 
 def read_dcp(folder: Location, skip: Callable[[str], bool]) -> Dcp:
@@ -120,12 +121,12 @@ def read_dcp(folder: Location, skip: Callable[[str], bool]) -> Dcp:
         )
     match _unpickled(where, size):
         case Object(fields={"state_dict_metadata": dict(entries), "storage_data": dict(places)}):
-            items = _items(folder, places, skip)
+            items, overlong = _items(folder, places, skip)
         case _:
             raise ReloomError(f"{where} is not the metadata of a torch distributed checkpoint.")
     _require_apart(item for of_key in items.values() for item in of_key.values())
     box_of, fit = cache(lambda chunk: _box(chunk, where)), cache(tile_exactly)  # tensors are cut alike
-    result = Dcp({}, {}, [], [])
+    result = Dcp({}, {}, [], [], overlong)
     for key, entry in entries.items():
         if not isinstance(key, str) or not isinstance(entry, Object):
             raise ReloomError(f"{where} is damaged: an entry is malformed.", code="damaged")
@@ -191,22 +192,28 @@ def _places(stated: dict[Any, Any]) -> Iterator[Place]:
             yield Place(of.get("fqn"), of.get("offset"), *lying, bool(at.get("transform_descriptors")))
 
 
-def _items(folder: Location, places: dict[Any, Any], skip: Callable[[str], bool]) -> _Items:
+def _items(folder: Location, places: dict[Any, Any], skip: Callable[[str], bool]) -> tuple[_Items, list[str]]:
     @cache
     def data_file(name: str) -> tuple[Location, int]:
         file = folder / posixpath.normpath(name)  # so that no file has two names
         return file, file.size()
 
     items: _Items = {}
+    sizes: dict[str, int] = {}
+    ends: dict[str, int] = {}
     skips, start_of = cache(skip), cache(lambda starts: _size(starts, folder / METADATA))
     for key, starts, name, offset, length, is_transformed in _places(places):
+        is_placed = type(name) is str and is_count(offset) and is_count(length)
+        if is_placed and offset + length > ends.get(name, -1):
+            ends[name] = offset + length
         if type(key) is str and skips(key):
             continue
-        if not (type(key) is type(name) is str and is_count(offset) and is_count(length)):
+        if not (type(key) is str and is_placed):
             raise ReloomError(
                 f"{folder / METADATA} is damaged: a chunk's place is malformed.", code="damaged"
             )
         file, size = data_file(name)
+        sizes[name] = size
         if is_transformed:
             raise ReloomError(
                 f"{file}: {key} is compressed or otherwise transformed, which reloom does not read."
@@ -222,7 +229,7 @@ def _items(folder: Location, places: dict[Any, Any], skip: Callable[[str], bool]
         if start in (of_key := items.setdefault(key, {})):
             raise ReloomError(f"{folder / METADATA} lists a chunk of {key} twice.")
         of_key[start] = Item(file, offset, length)
-    return items
+    return items, [name for name, size in sizes.items() if size > ends[name]]
 
 
 def _assemble(

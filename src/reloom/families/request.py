@@ -11,7 +11,7 @@ from reloom.families.plugins import family_named
 from reloom.model.config import Config, Key, Setting
 from reloom.model.family import TEXT_CONFIG, Family, declared_classes
 from reloom.model.model import Model
-from reloom.model.remarks import Remarks
+from reloom.model.remarks import Difference, Remarks
 from reloom.model.tokens import Tokens
 from reloom.storage.location import Location
 
@@ -21,10 +21,18 @@ _GENERAL_KEYS |= {f"{token}_token_id" for token in ("bos", "eos", "pad", "sep", 
 _SECTIONS = (TEXT_CONFIG, "vision_config")  # of a vision model's config
 
 
+GUESSED_SETTING = Difference(
+    "guessed-setting",
+    "Nothing records a setting that changes the arithmetic, so reloom would have to guess it.",
+    "Give the setting with `--set`, or the model's config with `--config`.",
+)
+
+
 @dataclass(frozen=True)
 class Guess:
     value: Any
     why: str  # a sentence; the warning adds the `--set` that settles it
+    harmless: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +92,8 @@ class Request:
         for key, guess in guesses.items():
             if key not in config:
                 config[key] = guess.value
-                remarks.note(f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it.")
+                text = f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it."
+                remarks.note(text) if guess.harmless else remarks.differ(GUESSED_SETTING, text)
         return config
 
 

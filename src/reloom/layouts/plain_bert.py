@@ -35,8 +35,7 @@ def as_plain_bert(model: Model, layout: str, remarks: Remarks) -> Model:
     ledger.require_empty()
     for check in ledger.checks:  # of the copies of a bias
         check.run()
-    remarks.dropped |= ledger.remarks.dropped
-    remarks.notes += ledger.remarks.warnings
+    remarks.include(ledger.remarks)
     structure = read.described(layout)
     if family.prefix == "roberta." and "lm_head" in structure.parts and structure["activation"] != "gelu":
         raise ReloomError(f"RoBERTa's LM head has GELU, but a BERT's would have {structure['activation']}.")

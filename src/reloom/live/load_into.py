@@ -13,6 +13,8 @@ from reloom.live.copying import Filling, copy_into, fitted
 from reloom.live.megatron.chunks import MegatronPart, is_megatron
 from reloom.live.megatron.filling import fill
 from reloom.live.settling import settled
+from reloom.live.transformers_part import is_sharded, shard_of
+from reloom.live.world import World
 from reloom.model.model import Model
 from reloom.model.remarks import accepted_names
 from reloom.model.source import PathLike
@@ -37,25 +39,43 @@ def load_into(
     Each tensor keeps its device and dtype. Only a pooler, heads and buffers may be left; a checkpoint that
     does not fit otherwise is refused, with `ReloomError`, before the module is changed.
 
-    It also fills a Megatron-Core model, or the list of its virtual stages. Every rank must then make the call.
+    It also fills a model that FSDP2 has sharded, a Megatron-Core model, or the list of the latter's virtual stages.
+    Every rank must then make the call.
     """
     opening = Opening(from_=from_, config=config, base=base, set=set, drop=drop)
     if is_megatron(module):
-        return fill(MegatronPart(module), lambda: settled(opening.model(path), accepted_names(accept)))
+        return fill(MegatronPart(module), lambda: opening.model(path), accepted_names(accept))
     if not isinstance(module, nn.Module):
         raise ReloomError(
             f"A {type(module).__name__} is neither a module nor the stages of a Megatron model."
         )
-    _require_whole(module)
-    return _fill_module(module, opening.model(path), accepted_names(accept))
-
-
-def _fill_module(module: nn.Module, model: Model, accept: frozenset[str]) -> Filling:
-    from reloom.live.names import for_module  # which needs transformers
-
-    live: dict[str, torch.Tensor] = {
+    _require_fillable(module)
+    # This also has FSDP2 let go of the parameters that a forward pass left gathered.
+    live = {
         name: value for name, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)
     }
+    world = World.of_the_job() if any(map(is_sharded, live.values())) else World()
+    with world.agreeing():
+        model = opening.model(path)
+        copies, filling = _planned(module, live, model)
+        settled(model, accepted_names(accept))
+        integrity = Integrity(model.source)
+        integrity.before()
+        # This is a read of its own, since a refusal must change nothing.
+        integrity.after([tensor for tensor, _ in copies])
+    with world.agreeing():
+        for tensor, target in copies:
+            copy_into(tensor, target)
+        model.source.require_unchanged()
+    return filling
+
+
+def _planned(
+    module: nn.Module, live: Mapping[str, torch.Tensor], model: Model
+) -> tuple[list[tuple[Tensor, torch.Tensor]], Filling]:
+    """Gives this rank's part of each tensor, with the memory that it goes into."""
+    from reloom.live.names import for_module  # which needs transformers
+
     shapes = {unwrapped(name): tuple(value.shape) for name, value in live.items()}
     found, base = for_module(module, shapes, model, model.remarks)
 
@@ -74,22 +94,20 @@ def _fill_module(module: nn.Module, model: Model, accept: frozenset[str]) -> Fil
             f"The checkpoint has nothing for {some(vital)}, so the module would be partly random. "
             "If transformers renames this model's tensors as it loads them, use reloom.load."
         )
-    settled(model, accept)
-    integrity = Integrity(model.source)
-    integrity.before()
-    integrity.after(
-        [tensor for _, tensor in copies.values()]
-    )  # a read of its own, as a refusal must change nothing
-
+    parts = []
     for name, tensor in copies.values():
-        copy_into(tensor, live[name])
-    model.source.require_unchanged()
+        starts, own = shard_of(name, live[name]) if is_sharded(live[name]) else (None, live[name])
+        parts.append((tensor if starts is None else tensor.window(starts, tuple(own.shape)), own))
     used = {role for _, roles in found.values() for role in roles}
     origins = (stored for role in model.tensors if role not in used for stored in model.origins[role])
-    return Filling(filled, left, list(dict.fromkeys(origins)))
+    return parts, Filling(filled, left, list(dict.fromkeys(origins)))
 
 
-def _require_whole(module: nn.Module) -> None:
+def _require_fillable(module: nn.Module) -> None:
+    if any(type(inner).__name__ == "FullyShardedDataParallel" for inner in module.modules()):
+        raise ReloomError(
+            "FSDP1 has flattened the module. Fill it before it is wrapped, or shard it with fully_shard."
+        )
     for name, parameter in module.named_parameters():
         if hasattr(parameter, "ds_id"):
             raise ReloomError(

@@ -102,7 +102,7 @@ def _require_same(stored: Structure, live: Structure, remarks: Remarks) -> None:
         own, computed = losses.pop("activation")
         remarks.note(
             f"The checkpoint has the {GELUS[own]} GELU, but the module computes the "
-            f"{GELUS[computed]} form, which moves the outputs slightly."
+            f"{GELUS[computed]} form, which is within bfloat16's rounding of it."
         )
     if losses:
         raise ReloomError(

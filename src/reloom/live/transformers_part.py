@@ -40,7 +40,7 @@ class TransformersPart(Live):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         is_shared = isinstance(module, nn.parallel.DistributedDataParallel) or any(
-            hasattr(inner, "unshard") or any(map(_is_sharded, inner.parameters(recurse=False)))
+            hasattr(inner, "unshard") or any(map(is_sharded, inner.parameters(recurse=False)))
             for inner in module.modules()
         )
         self.world = World.of_the_job() if is_shared else World()
@@ -53,7 +53,7 @@ class TransformersPart(Live):
             if torch.is_tensor(value):
                 wholes[name] = first_names.setdefault(id(value), name), tuple(value.shape)
                 if wholes[name][0] == name:
-                    starts, local = _shard_of(name, value)
+                    starts, local = shard_of(name, value)
                     found[name, starts, tuple(local.shape)] = Parameter(name, local)
         return found, Notes(wholes, tuning_of(self.module))
 
@@ -86,13 +86,13 @@ def _class_name(model: nn.Module) -> str:
     return type(model).__name__.removeprefix("FSDP")
 
 
-def _is_sharded(value: torch.Tensor) -> bool:
+def is_sharded(value: torch.Tensor) -> bool:
     return hasattr(value, "placements")
 
 
-def _shard_of(name: str, value: Any) -> tuple[Shape, torch.Tensor]:
+def shard_of(name: str, value: Any) -> tuple[Shape, torch.Tensor]:
     """Where this rank's values start in the whole."""
-    if not _is_sharded(value):
+    if not is_sharded(value):
         return (0,) * value.dim(), plain(name, value)
     local = plain(name, value.to_local())
     chunks = value.__create_chunk_list__()  # the protocol by which distributed checkpoints ask

@@ -25,21 +25,27 @@ class Ledger:
     checks: list[Check] = field(default_factory=list)  # run by every conversion
     thorough_checks: list[Check] = field(default_factory=list)  # run by `--check` and `diff` too
     _origins: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    _used_globs: set[str] = field(default_factory=set)
+    _used_globs: dict[str, bool] = field(default_factory=dict)  # whether it matched a stored name
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
-    def admits(self, name: str) -> bool:
-        """False, with the drop recorded, for a name that `--drop` matches."""
+    def admits(self, name: str, is_stored: bool = True) -> bool:
+        """False, with the drop recorded, for a name that `--drop` matches.
+
+        A glob that matches a stored name is not held against the names that reading gives to what it left.
+        """
         for glob in (*self.drop_globs, *self.spare_globs):
-            if name == glob or fnmatchcase(name, glob):
-                self._used_globs.add(glob)
+            if (name == glob or fnmatchcase(name, glob)) and (is_stored or not self._used_globs.get(glob)):
+                self._used_globs[glob] = is_stored
                 self.remarks.dropped[name] = f"--drop {glob}"
                 return False
         return True
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
+        self._add(tensors, are_stored=True)
+
+    def _add(self, tensors: Mapping[str, Tensor], are_stored: bool) -> None:
         if len(self.tensors) + len(tensors) > MAX_TENSORS:
             raise ReloomError(f"The checkpoint is past the limit of {MAX_TENSORS:,} tensors.")
         for name, tensor in tensors.items():
@@ -47,7 +53,7 @@ class Ledger:
                 raise ReloomError(f"{name:.80}... is past the limit of {MAX_NAME_LENGTH:,} characters.")
             if name in self.tensors:
                 raise ReloomError(f"The checkpoint holds the tensor {name} twice.")
-            if self.admits(name):
+            if self.admits(name, are_stored):
                 self.tensors[name] = tensor
 
     def take(self, name: str) -> Tensor:
@@ -63,7 +69,7 @@ class Ledger:
         origin = tuple(stored for name in names for stored in self.origin(name))
         for name in names:
             del self.tensors[name]
-        self.add(new)
+        self._add(new, are_stored=False)
         self._origins |= dict.fromkeys(new, origin)
 
     def drop(self, name: str, reason: str) -> None:

@@ -47,6 +47,11 @@ class Remarks:
         """Refuses the output unless `kind` is accepted. Each text names the cause, and any flag that settles it."""
         self.differences += [(kind, text) for text in texts]
 
+    def withdraw(self, kind: Difference) -> bool:
+        """Takes back what reading found, for a target that it does not apply to. Tells whether there was any."""
+        found, self.differences = self.differences, [each for each in self.differences if each[0] != kind]
+        return len(found) > len(self.differences)
+
     def include(self, other: "Remarks") -> "Remarks":
         self.notes += other.notes
         self.changes += other.changes

@@ -5,12 +5,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.model.remarks import Remarks
+from reloom.model.remarks import Difference, Remarks
 from reloom.tensor.dtypes import DType
 from reloom.tensor.lazy import Tensor
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 TRAINING_STATE = "training state"  # The reason for which any of it is left out begins so.
+
+WEIGHT_DECAY = Difference(
+    "weight-decay",
+    "The target decides for itself which weights decay, and would decay others than the run did.",
+    "Convert to `dcp` or `deepspeed-universal`, which keep the run's groups.",
+)
+TRAINING_SETTING = Difference(
+    "training-setting",
+    "With `--optimizer`, the output would go on training with another setting than the run had.",
+    "Convert the weights alone, or accept it and give the trainer what the message names.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +87,11 @@ class Training:
         for had, words in ((True, "does not decay"), (False, "decays")):
             moved = [n for g in groups if bool(g.weight_decay) == had for n in g.members if decays(n) != had]
             if moved and rate:
-                remarks.note(f"Unlike the run so far, {target} {words} {some(moved)}.")
+                remarks.differ(
+                    WEIGHT_DECAY,
+                    f"Unlike the run so far, {target} {words} {some(moved)}. "
+                    "--to dcp and --to deepspeed-universal keep the groups.",
+                )
         return replace(
             self,
             groups=tuple(

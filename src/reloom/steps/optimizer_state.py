@@ -23,14 +23,6 @@ def ready_to_resume(model: Model, target: Target) -> Model:
             code="usage",
         )
     remarks.facts["step"] = training.iteration
-    remarks.note(
-        "The random state, the data loader's position and any loss scale are not carried. "
-        + (
-            "The source does not record how many samples the run has consumed."
-            if training.samples is None
-            else f"The run has consumed {training.samples:,} samples."
-        )
-    )
     if layout.resumes_from == "weights" and dtype is None:
         return model
     training = replace(training, working_dtype=dtype or training.working_dtype or model.dtype)

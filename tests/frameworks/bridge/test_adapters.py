@@ -141,7 +141,7 @@ ADAPTERS = {
 def test_megatron_computes_what_peft_does(family, who, imported, tmp_path):
     source, base = imported(family)
     wanted, out = adapted(tmp_path, loaded(source), size=0.1, **ADAPTERS[family]), tmp_path / "out"
-    options = {"tp": 2} if who == "ms-swift" else {}
+    options = {"tp": 2} if who == "ms-swift" else {"accept": ["stock-builder"]}  # It is loaded with ETP 1.
     report = reloom.convert(
         tmp_path / "adapter", out, "megatron-lora", base=source, for_=who, check=True, **options
     )

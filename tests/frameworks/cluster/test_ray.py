@@ -14,7 +14,7 @@ from reloom.workers.ray_cluster import LOCAL_NODE, on_loopback
 from tests.files import command, editing_tensors
 from tests.frameworks.cluster.objects import objects, same
 from tests.resilience.helpers import Stop, contents
-from tests.state.cases import RELAYS, assert_has_the_state_of, checkpoint, unrecorded
+from tests.state.cases import RELAYS, RESUMING, assert_has_the_state_of, checkpoint, unrecorded
 
 LEGACY = {"to": "megatron-legacy", "tp": 2, "pp": 2}
 
@@ -86,7 +86,7 @@ def test_threads_finish_what_ray_began(cluster, large, wanted, tmp_path):
 @pytest.mark.parametrize(("name", "layout"), RELAYS)
 def test_the_optimizers_state_from_bucket_to_bucket(name, layout, cluster, s3, prefix):
     s3.put(f"{checkpoint(name)}/", f"{prefix}/in", recursive=True)
-    options = {"optimizer": True, "check": True, **unrecorded(name)}
+    options = {**RESUMING, "check": True, **unrecorded(name)}
     reloom.convert(f"{prefix}/in", f"{prefix}/out", layout, **options, ray=cluster.address)
     assert_has_the_state_of(name, f"{prefix}/out")
 

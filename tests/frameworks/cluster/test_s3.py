@@ -16,7 +16,7 @@ from reloom.storage.remote import RemoteFiles
 from tests.files import command
 from tests.frameworks.cluster.objects import objects, same, uploads
 from tests.resilience.helpers import Stop, contents, die, was_killed, weights
-from tests.state.cases import RELAYS, checkpoint, unrecorded
+from tests.state.cases import RELAYS, RESUMING, checkpoint, unrecorded
 
 BEAT = lease.Lease._beat
 CHANGES = ("put_", "delete_", "create_", "upload_", "complete_", "copy_", "abort_")
@@ -60,7 +60,7 @@ def test_to_the_bucket_and_within_it(options, s3, prefix, large, tmp_path, monke
 
 @pytest.mark.parametrize(("name", "layout"), RELAYS)
 def test_the_optimizers_state_is_interrupted_and_resumed(name, layout, s3, prefix, tmp_path):
-    options = {"optimizer": True, "check": True, **unrecorded(name)}
+    options = {**RESUMING, "check": True, **unrecorded(name)}
     reloom.convert(checkpoint(name), tmp_path / "wanted", layout, **options)
     with pytest.raises(KeyboardInterrupt):
         reloom.convert(checkpoint(name), prefix, layout, **options, progress=Stop())

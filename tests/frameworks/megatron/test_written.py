@@ -15,11 +15,11 @@ from tests.models import loaded, saved, token_ids
 def logits_of(source, folder, to, tokens=None, lenient=False, also=(), release=NEWEST, **options):
     """From Megatron, cut to the true vocabulary, and from transformers."""
     tokens = token_ids() if tokens is None else tokens
-    report = reloom.convert(source, folder, to, **options)
+    report = reloom.convert(source, folder, to, accept=["stock-builder"], **{"for_": "megatron-lm"} | options)
     with torch.no_grad():
         wanted = loaded(source)(input_ids=tokens).logits
     flags = set(report.load_flags)
-    # The two kinds of latent attention that reloom warns of, since the newest release does not build them.
+    # The two kinds of latent attention that need --accept, since the newest release does not build them.
     is_older_only = "--multi-latent-attention" in flags and ("local" in flags or "--q-lora-rank" not in flags)
     how = {"release": OLDER if is_older_only else release, "lenient": lenient}
     got = megatron_outputs(folder, [*report.load_flags, *also], {"input_ids": tokens}, **how)["logits"]
@@ -93,7 +93,9 @@ def test_prediction_layer_survives_a_visit_to_hugging_face(release, to, tmp_path
     case = GOLDEN / "megatron-deepseekv3-dist-mtp"
     reloom.convert(case / "checkpoint", tmp_path / "hf")
     impl = "local" if release == OLDER else None
-    report = reloom.convert(tmp_path / "hf", tmp_path / "out", to, impl=impl, tp=2, pp=2)
+    report = reloom.convert(
+        tmp_path / "hf", tmp_path / "out", to, impl=impl, tp=2, pp=2, accept=["stock-builder"]
+    )
     stored = stored_outputs(case)
     inputs = {"input_ids": stored["input.input_ids"]}
     got = megatron_outputs(

@@ -88,7 +88,9 @@ def test_it_gets_the_optimizer(lantern, tmp_path):
     lantern.config.save_pretrained(tmp_path / "fsdp")
     source = tmp_path / "fsdp"
     for to, options in (("deepspeed-universal", {}), ("megatron", {"global_batch_size": 2}), ("hf", {})):
-        reloom.convert(source, source := tmp_path / to, to, optimizer=True, **options)
+        reloom.convert(
+            source, source := tmp_path / to, to, optimizer=True, accept=["weight-decay"], **options
+        )
     saved = torch.load(source / "optimizer.pt")
     decayed = [p for name, p in lantern.named_parameters() if "norm" not in name]
     for number, parameter in enumerate(decayed):

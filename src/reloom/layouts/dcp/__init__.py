@@ -20,4 +20,5 @@ DCP = Layout(
     marks=["config.json"],
     files=folders.FILES,
     saves=folders.saves,
+    companion_folders=folders.automodel_folders,
 )

@@ -4,6 +4,7 @@ import re
 
 from reloom.containers.dcp import METADATA
 from reloom.containers.dcp_safetensors import SHARD
+from reloom.layouts.one_save import being_rewritten
 from reloom.layouts.saves import Save
 from reloom.storage.location import Location
 
@@ -40,6 +41,11 @@ def recognise(path: Location) -> Location | None:
     return None
 
 
+def automodel_folders(path: Location) -> list[Location]:
+    """NeMo Automodel keeps the run's config and tokenizer there."""
+    return [weights_folder(path) / ".hf_metadata"]
+
+
 def has_keys(folder: Location, marks: re.Pattern[bytes]) -> bool:
     return bool(marks.search((folder / METADATA).head(_HEAD_BYTES)))
 
@@ -48,7 +54,7 @@ def saves(run: Location) -> list[Save]:
     """torch writes the metadata once every rank's data is there."""
     found = {name: (run / name).names() for name in run.names() if _SAVE.fullmatch(name)}
     return [
-        Save(run / name, "" if METADATA in names else f"it has no {METADATA}")
+        Save(run / name, being_rewritten(run / name) if METADATA in names else f"it has no {METADATA}")
         for name, names in found.items()
         if any(file.endswith(".distcp") for file in names)
     ]

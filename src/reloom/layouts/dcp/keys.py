@@ -9,6 +9,7 @@ from reloom.containers.dcp import METADATA, Dcp, read_dcp
 from reloom.errors import ReloomError, some
 from reloom.families.live_names import unwrapped
 from reloom.families.request import Request
+from reloom.layouts.one_save import judge_dcp
 from reloom.layouts.optimizers import adam
 from reloom.model.ledger import Ledger
 from reloom.model.training import Training
@@ -20,15 +21,20 @@ _OTHER_STATE = re.compile(
     rf"{_NESTS}(\w*optim\w*|opt|\w*schedul\w*|\w*scaler|rng\w*|data_?loader\w*|train(er|ing)?_state|progress"
     r"|(global_)?step|epoch|iteration)(?=\.|$)"
 )
+_ADAM_STEP = re.compile(r"\.state\..+\.step$")
 
 
 def read_keys(folder: Location, request: Request, ledger: Ledger) -> Dcp:
-    """Puts the weights in the ledger. Without `--optimizer`, the state's chunks are not even listed."""
+    """Puts the weights in the ledger. Without `--optimizer`, only the steps of the state are looked at."""
     if not (folder / METADATA).is_file():
         raise ReloomError(
             f"{folder / METADATA} is missing. Either the save did not finish, or a copy of `*` left it behind."
         )
-    dcp = read_dcp(folder, skip=lambda key: not request.optimizer and bool(_OTHER_STATE.match(key)))
+
+    def skips(key: str) -> bool:
+        return not (request.optimizer or _ADAM_STEP.search(key)) and bool(_OTHER_STATE.match(key))
+
+    judge_dcp(dcp := read_dcp(folder, skips), folder, ledger.remarks)
     weights = {key: tensor for key, tensor in dcp.tensors.items() if not _OTHER_STATE.match(key)}
     for key in (*dcp.skipped, *dcp.objects, *dcp.tensors.keys() - weights.keys()):
         if not (state := _OTHER_STATE.match(key)):

@@ -8,9 +8,16 @@ from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
 from reloom.families.request import Request
 from reloom.layouts.base import Adapter
-from reloom.layouts.dcp.folders import TRAINER_MODEL, TRAINER_OPTIMIZER, recognise, weights_folder
+from reloom.layouts.dcp.folders import (
+    TRAINER_MODEL,
+    TRAINER_OPTIMIZER,
+    automodel_folders,
+    recognise,
+    weights_folder,
+)
 from reloom.layouts.dcp.keys import read_keys, training_in, under_keys
 from reloom.layouts.nearby_config import config_near
+from reloom.layouts.one_save import judge_dcp
 from reloom.layouts.optimizers.adam import no_state
 from reloom.layouts.optimizers.attaching import with_state
 from reloom.layouts.optimizers.trainer import with_position
@@ -20,6 +27,7 @@ from reloom.model.model import Model
 from reloom.model.training import Training
 from reloom.storage.location import Location
 
+_OF_AN_AVERAGE = ("ema", "ema_model", "model_ema", "ema_state_dict")
 _NESTS = ("app", "state", "checkpoint", "state_dict", "model_state_dict", "model_state", "module", "model")
 
 
@@ -41,7 +49,8 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
     if adapter := saved_adapter(request, ledger):
         return adapter
     root = recognise(path) or folder
-    stored, config = dict(ledger.tensors), config_near([root, root.parent], request, ledger)
+    own = [each for each in automodel_folders(path) if (each / "config.json").is_file()]
+    stored, config = dict(ledger.tensors), config_near([*own, root, root.parent], request, ledger)
 
     def read_nested(ledger: Ledger, by_name: bool) -> Model:
         unnest(ledger)
@@ -60,12 +69,14 @@ def _trainer_state(folder: Location, ledger: Ledger) -> Training:
     if not (beside / METADATA).is_file():
         raise no_state(folder.parent, f"there is no {TRAINER_OPTIMIZER}/{METADATA}")
     dcp = read_dcp(beside, skip=lambda key: False)
+    judge_dcp(dcp, beside, ledger.remarks)
     ledger.thorough_checks += dcp.chunks
-    return with_position(training_in(dcp, beside), folder.parent)
+    return with_position(training_in(dcp, beside), folder.parent, ledger.remarks)
 
 
 def unnest(ledger: Ledger) -> None:
-    while nest := next((n for n in _NESTS if all(key.startswith(f"{n}.") for key in ledger.tensors)), None):
+    nests = (*_NESTS, *_OF_AN_AVERAGE)
+    while nest := next((n for n in nests if all(key.startswith(f"{n}.") for key in ledger.tensors)), None):
         for key in sorted(ledger.tensors, key=len):
             ledger.replace([key], {key.removeprefix(f"{nest}."): ledger.tensors[key]})
         if not ledger.tensors:

@@ -20,13 +20,13 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     if model.structure is None:
         remarks.note(
             "The tensors keep their stored names, as reloom has no table for this model. "
-            "transformers may rename, fuse or tie some in memory, and torch's loader would then miss them."
+            "torch's loader raises an error if a model in memory asks for another name."
         )
     named = live.state_dict(model)
     tensors = {f"model.{name}": tensor for name, (tensor, _) in named.items()}
     objects: dict[str, Any] = {}
     if model.training:
-        remarks.notes += adam.about_the_schedule(model.training, "the training script")
+        adam.note_resuming(model.training, "the training script", remarks)
         model = live.within_transformers(model, remarks)
         training = live.by_parameter(model)
         for name in training.members:

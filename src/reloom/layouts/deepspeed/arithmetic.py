@@ -33,7 +33,7 @@ def as_deepspeed_bert(model: Model, layers: Layers, remarks: Remarks) -> Model:
     if activation != own:
         remarks.note(
             f"The model has the {GELUS[own]} GELU, but DeepSpeed's {layers} layers compute the "
-            f"{GELUS[activation]} form, which moves the outputs slightly."
+            f"{GELUS[activation]} form, which is within bfloat16's rounding of it."
         )
     compare_heads(source, "gelu" if layers == "kernel" else activation, remarks)
     return model
@@ -47,4 +47,4 @@ def compare_heads(structure: Structure, deepspeeds: str, remarks: Remarks) -> No
     contrast = f"The LM head's activation is {deepspeeds} in DeepSpeed, but {transformers} in transformers"
     if deepspeeds not in GELUS or transformers not in GELUS:
         raise ReloomError(f"{contrast}. To convert the rest, name the head's tensors with --drop GLOB.")
-    remarks.note(f"{contrast}, so its logits differ slightly between the two.")
+    remarks.note(f"{contrast}, and the two are within bfloat16's rounding.")

@@ -7,7 +7,7 @@ from reloom.errors import ReloomError
 from reloom.families.hf_names import tidy_names
 from reloom.families.models.roberta_prelayernorm import BERT_POSITIONS
 from reloom.families.placing import read_model
-from reloom.families.request import Guess, Request
+from reloom.families.request import GUESSED_SETTING, Guess, Request
 from reloom.layouts.bert_config import implied_sizes, of_family, recorded_config, within_family
 from reloom.layouts.deepspeed.arithmetic import (
     FAMILY_BY_NORM_PLACE,
@@ -56,7 +56,7 @@ def read_bert(layers: Layers, folders: list[Location], request: Request, ledger:
     config = within_family(replace(request, given=given), family).resolve(
         of_family(recorded | fixed, family),
         ledger.remarks,
-        {"vocab_size": Guess(rows, _UNRECORDED_VOCABULARY)},
+        {"vocab_size": Guess(rows, _UNRECORDED_VOCABULARY, harmless=True)},
     )
     if "vocab_size" not in request.overrides:
         _require_only_padding(setting(config, "vocab_size", int), rows, stated)
@@ -68,9 +68,11 @@ def read_bert(layers: Layers, folders: list[Location], request: Request, ledger:
     )
     compare_heads(structure, head_activation, ledger.remarks)
     if "sequence_head" in structure.parts and not family.declared_class(config):
-        ledger.remarks.note(
+        sequences, tokens = (family.nearest_class([part], {}) for part in ("sequence_head", "token_head"))
+        ledger.remarks.differ(
+            GUESSED_SETTING,
             "A token classifier has the same names as a classifier of sequences. Assuming the latter; "
-            f"""--set 'architectures=["{family.nearest_class(["token_head"], {})}"]' makes it the former."""
+            f"""--set 'architectures=["{sequences}"]' or 'architectures=["{tokens}"]' settles it.""",
         )
     return model
 

@@ -14,9 +14,14 @@ TRACKER, UNIVERSAL_TRACKER = "latest", "latest_universal"
 MODEL_FILE = "mp_rank_00_model_states.pt"
 FILES = (TRACKER, CONFIG, "config.json")
 
+IDENTITY = re.compile(
+    r"pp_rank_[0-9]+|^(fp32|exp_avg_sq|exp_avg)\b"
+)  # a file's rank, or what it is of a weight
+
 _STATES = re.compile(r"(mp_rank|(bf16_)?zero_pp_rank|layer|expert|expp_rank)_[0-9].*(model|optim)_states\.pt")
 _RANK_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,9})_mp_rank_00_(model|optim)_states\.pt")
 _UNIVERSAL_FILES = ("optimizer_state.pt", "*/fp32.pt", "*/exp_avg.pt", "*/exp_avg_sq.pt", "*/step.pt")
+_USUAL_TAGS = ("global_step", "epoch")
 _BARE_FILES = ("model.safetensors", "pytorch_model.bin")
 _HEAD_BYTES = 1 << 18  # every container has its names first
 _PARALLEL = {
@@ -73,7 +78,7 @@ def _tags(root: Location) -> list[str]:
     # A tag can have any name, but the engine's folder is known by its tracker or by the usual ones.
     names = root.names()
     is_tracked = TRACKER in names or UNIVERSAL_TRACKER in names
-    likely = [name for name in names if is_tracked or name.startswith(("global_step", "epoch"))]
+    likely = [name for name in names if is_tracked or name.startswith(_USUAL_TAGS)]
     return [name for name in likely if _states(root / name)]
 
 
@@ -105,7 +110,9 @@ def _unfinished(tag: Location, is_tracked: bool) -> str:
 def root_of(tag: Location) -> Location:
     """The folder that holds the config, or would."""
     is_complete = any((tag / name).is_file() for name in (CONFIG, "config.json"))
-    return tag.parent if not is_complete and tag.name in _tags(tag.parent) else tag
+    is_tracked = any((tag.parent / name).is_file() for name in (TRACKER, UNIVERSAL_TRACKER))
+    is_tag = (is_tracked or tag.name.startswith(_USUAL_TAGS)) and _states(tag)
+    return tag.parent if is_tag and not is_complete else tag
 
 
 def tag_folder(path: Location) -> Location:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reloom.errors import ReloomError
+from reloom.layouts.one_save import MIXED_FILES
 from reloom.layouts.optimizers import adam
+from reloom.model.remarks import Remarks
 from reloom.model.training import MOMENTS, Training
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
@@ -54,3 +56,14 @@ def with_progress(training: Training, header: dict[Any, Any]) -> Training:
     steps, samples = header.get("global_steps"), header.get("global_samples")
     iteration = adam.position_in(header.get("lr_scheduler"), steps if is_count(steps) else training.step)
     return replace(training, iteration=iteration, samples=samples if is_count(samples) else None)
+
+
+def judge_step(step: float | None, header: dict[Any, Any], file: Location, remarks: Remarks) -> None:
+    """`header` is in the model's `file`. A run that was resumed without its optimizer counts otherwise too."""
+    taken, skipped = header.get("global_steps"), header.get("skipped_steps", 0)
+    if is_count(taken) and is_count(skipped) and step is not None and step not in (taken, taken - skipped):
+        remarks.differ(
+            MIXED_FILES,
+            f"{file.name} is of step {taken}, but the optimizer's files are of step {step:.0f}. "
+            "Unless the optimizer was reset during the run, they are not of one save.",
+        )

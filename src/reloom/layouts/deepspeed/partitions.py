@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 from reloom.containers.inert import Object
 from reloom.containers.torch_file import TorchFile, flatten, read_torch_file, require_backed
 from reloom.errors import ReloomError
-from reloom.layouts.deepspeed.folders import refuse_parallel
-from reloom.layouts.deepspeed.optimizer import flat_states, groups_with_members
+from reloom.layouts.deepspeed.folders import IDENTITY, refuse_parallel
+from reloom.layouts.deepspeed.optimizer import flat_states, groups_with_members, judge_step
+from reloom.layouts.one_save import require_own_name
 from reloom.layouts.optimizers.adam import one_step, training_from
 from reloom.model.ledger import Ledger
 from reloom.model.training import MOMENTS, Training
@@ -35,6 +36,7 @@ class _Rank:
     progress: dict[str, float]  # what shows how far training had come, and is the same on every rank
     sums: tuple[int, ...]  # of the groups, where the file has them
     optimizer: Any  # the state dict of the optimizer inside ZeRO
+    saved: TorchFile
 
 
 def read_masters(
@@ -50,10 +52,12 @@ def read_masters(
                 code="damaged",
             )
     _require_one_step(files, ranks)
-    _compare_with_model_file(first, header, model_file, ledger)
+    judge_step(first.progress.get("step"), header, model_file, ledger.remarks)
     ledger.remarks.facts |= {"stage": first.stage, "ranks": len(ranks)}
     recorded = header.get("param_shapes") or first.old_shapes
     masters = _by_name(ranks, files, recorded, model_file)
+    for file, rank in zip(files, ranks, strict=True):
+        require_own_name(file, rank.saved, IDENTITY)
     if not optimizer:
         ledger.remarks.dropped["optimizer_state_dict"] = "training state, but for the master weights"
         return masters, None
@@ -129,7 +133,7 @@ def _read_rank(file: Location, count: int, optimizer: bool, ledger: Ledger) -> _
     paddings, old_shapes = state.get("param_alignment_paddings"), saved.content.get("param_shapes")
     base = state.get("base_optimizer_state") or state.get("optimizer_state_dict")
     sums = tuple(checksum.expected for checksum in checksums)
-    return _Rank(stage, groups, paddings, old_shapes, _progress(state, base), sums, base)
+    return _Rank(stage, groups, paddings, old_shapes, _progress(state, base), sums, base, saved)
 
 
 def _progress(state: dict[Any, Any], base: Any) -> dict[str, float]:
@@ -167,20 +171,6 @@ def _require_one_step(files: Sequence[Location], ranks: Sequence[_Rank]) -> None
                 )
         if rank.sums and (twin := seen.setdefault(rank.sums, file)) != file:
             raise ReloomError(f"{file} holds the same weights as {twin.name}: one is a copy.", code="damaged")
-
-
-def _compare_with_model_file(rank: _Rank, header: dict[Any, Any], file: Location, ledger: Ledger) -> None:
-    """Only a warning, as a run that was resumed without its optimizer counts this way too."""
-    taken, skipped, step = (
-        header.get("global_steps"),
-        header.get("skipped_steps", 0),
-        rank.progress.get("step"),
-    )
-    if is_count(taken) and is_count(skipped) and step is not None and step not in (taken, taken - skipped):
-        ledger.remarks.note(
-            f"{file.name} is of step {taken}, but the optimizer's files are of step {step:.0f}. Unless the optimizer "
-            "was reset during the run, they are not of one save, and buffers and frozen weights may be stale."
-        )
 
 
 def _is_flat(value: object) -> bool:
@@ -298,6 +288,7 @@ def frozen_parameters(
         held = flatten(
             saved.content.get("frozen_param_fragments") if isinstance(saved.content, dict) else {}, file
         )
+        require_own_name(file, saved, IDENTITY)
         ledger.thorough_checks += saved.checksums(of=held.values())
         for name, shape in shapes.items():
             piece = held.get(name)

@@ -5,10 +5,11 @@ from typing import Any
 from reloom.containers.safetensors import is_safetensors, read_safetensors
 from reloom.containers.torch_file import TorchFile, flatten, read_torch_file, require_backed
 from reloom.errors import ReloomError
-from reloom.layouts.deepspeed.folders import is_universal, refuse_parallel, tag_files
+from reloom.layouts.deepspeed.folders import IDENTITY, is_universal, refuse_parallel, tag_files
 from reloom.layouts.deepspeed.optimizer import with_progress
 from reloom.layouts.deepspeed.partitions import frozen_parameters, read_masters
 from reloom.layouts.deepspeed.universal_reading import read_universal
+from reloom.layouts.one_save import require_own_name
 from reloom.layouts.optimizers.adam import no_state
 from reloom.model.ledger import Ledger
 from reloom.model.training import Training
@@ -62,8 +63,8 @@ def add_engine_state(tag: Location, optimizer: bool, ledger: Ledger) -> tuple[li
         raise ReloomError(f"{tag} has no *_optim_states.pt files, which in stage 3 hold the weights.")
     elif header.get("param_shapes"):
         ledger.remarks.note(
-            f"{tag} has no *_optim_states.pt files, which hold the float32 master weights. "
-            "The module's own, in the training dtype, are read instead."
+            f"{tag.name} has no *_optim_states.pt files, which hold the float32 master weights. "
+            "The weights that the run computed with are read."
         )
     if optimizer:
         if training is None:
@@ -71,6 +72,7 @@ def add_engine_state(tag: Location, optimizer: bool, ledger: Ledger) -> tuple[li
         training = with_progress(training, header)
         ledger.remarks.dropped.pop("lr_scheduler", None)
     if is_stage_3:
+        require_own_name(file, saved, IDENTITY)
         whole |= frozen_parameters(files.models, saved, len(files.optimizers or files.models), ledger)
     aliases = _aliases(file, header, module, whole)
     require_backed(aliases.values(), file, sum(tensor.nbytes for tensor in whole.values()))

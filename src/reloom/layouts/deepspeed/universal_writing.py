@@ -26,7 +26,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     model = _in_float32(model, remarks)
     training = None
     if model.training:
-        remarks.notes += adam.about_the_schedule(model.training, "DeepSpeed")
+        adam.note_resuming(model.training, "DeepSpeed", remarks)
         model = live.within_transformers(model, remarks)
         training = live.by_parameter(model)
         training = replace(training, groups=tuple(group for group in training.groups if group.members))
@@ -43,7 +43,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         ],
         "shared_params": {n: owners[r] for n, (_, r) in named.items() if r in owners and n not in parameters},
         "global_steps": training.iteration if training else 0,
-        "skipped_steps": 0,
+        "skipped_steps": max(0, training.iteration - training.step) if training else 0,
         "dp_world_size": 1,
         "mp_world_size": 1,
         "ds_version": _VERSION,

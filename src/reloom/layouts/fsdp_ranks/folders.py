@@ -3,10 +3,11 @@
 import re
 
 from reloom.errors import ReloomError, some
-from reloom.layouts.saves import Save, ahead_of, tracked_name, unfinished_torch_file
+from reloom.layouts.saves import Save, ahead_of, number_in, tracked_name, unfinished_torch_file
 from reloom.storage.location import Location
 
 HF_FILES = "huggingface"
+IDENTITY = re.compile(r"[a-z_]+_world_size_[0-9]+_rank_[0-9]+")
 
 _RANK_FILE = re.compile(r"(model|optim|extra_state)_world_size_([1-9][0-9]{0,4})_rank_[0-9]+\.pt")
 _SAVE = re.compile(r"global_step_[0-9]{1,18}")
@@ -44,6 +45,13 @@ def rank_files(folder: Location, kind: str) -> list[Location]:
     if 0 < len(missing) < len(wanted):
         raise ReloomError(f"{folder} lacks {some(missing)}.")
     return [] if missing else [folder / name for name in wanted]
+
+
+def named_step(folder: Location) -> int | None:
+    """Gives the step that the name of the save's folder states."""
+    return next(
+        (number_in(each.name) for each in (folder, folder.parent) if _SAVE.fullmatch(each.name)), None
+    )
 
 
 def saves(run: Location) -> list[Save]:

@@ -5,19 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from reloom.containers.dtensor import Share, joined, share_in
-from reloom.containers.torch_file import read_torch_file, require_backed
+from reloom.containers.torch_file import TorchFile, read_torch_file, require_backed
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
 from reloom.families.request import Request
 from reloom.layouts.base import Adapter
 from reloom.layouts.fsdp_ranks.flat import unflattened, units_of
-from reloom.layouts.fsdp_ranks.folders import HF_FILES, rank_files, ranks_folder
+from reloom.layouts.fsdp_ranks.folders import HF_FILES, IDENTITY, named_step, rank_files, ranks_folder
 from reloom.layouts.nearby_config import config_near
+from reloom.layouts.one_save import MIXED_FILES, require_own_name
 from reloom.layouts.optimizers import adam, live
 from reloom.layouts.optimizers.attaching import with_hf_state
 from reloom.layouts.peft.in_saves import saved_adapter
+from reloom.layouts.saves import unfinished_torch_file
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.training import MOMENTS, Training
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
@@ -28,8 +31,12 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
     files = rank_files(folder, "model")
     if not files:
         raise ReloomError(f"{folder} holds no file of the ranks of its world size.")
-    ranks = [_open(file, ledger) for file in files]
+    saved = [_open(file, ledger) for file in files]
+    ranks = [each.content for each in saved]
     stored = _join(ranks, files, ledger)
+    for file, each in zip(files, saved, strict=True):
+        require_own_name(file, each, IDENTITY)
+    position = _position(files)
     ledger.add(stored)
     ledger.remarks.facts["ranks"] = len(files)
     if adapter := saved_adapter(request, ledger):
@@ -40,16 +47,46 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
         first = next(iter(ranks[0]))
         like = [share_in(held[first], str(first), rank, files[rank]) for rank, held in enumerate(ranks)]
         weights = {name: stored[name] for name in _parameters(model, stored)}
-        return with_hf_state(model, stored, _state(folder, weights, like, ledger), config, ledger)
+        state = _at(position, _state(folder, weights, like, ledger), folder, ledger.remarks)
+        return with_hf_state(model, stored, state, config, ledger)
     return model
 
 
-def _open(file: Location, ledger: Ledger) -> dict[Any, Any]:
+def _open(file: Location, ledger: Ledger) -> TorchFile:
     saved = read_torch_file(file)
     if not isinstance(saved.content, dict):
         raise ReloomError(f"{file} does not hold a state dict.")
     ledger.thorough_checks += saved.checksums()
-    return saved.content
+    return saved
+
+
+def _position(models: Sequence[Location]) -> int | None:
+    """Gives the scheduler's count, which each rank's extra_state records, and refuses ranks that disagree on it."""
+    found: dict[int, Location] = {}
+    for file in (model.parent / model.name.replace("model", "extra_state", 1) for model in models):
+        extra = None if unfinished_torch_file([file]) else read_torch_file(file).content
+        if isinstance(extra, dict) and (count := adam.position_in(extra.get("lr_scheduler"), -1)) >= 0:
+            found.setdefault(count, file)
+    if len(found) > 1:
+        (one, file), (other, second), *_ = found.items()
+        raise ReloomError(
+            f"{file} and {second.name} are not of one save: the step is {one:,} in one and {other:,} in the other.",
+            code="damaged",
+        )
+    return next(iter(found), None)
+
+
+def _at(position: int | None, training: Training, folder: Location, remarks: Remarks) -> Training:
+    """In each of its own steps, verl takes as many of Adam's as it has mini-batches."""
+    named = named_step(folder)
+    step = named if position is None else position
+    if step and (training.step % step or named not in (None, step)):
+        remarks.differ(
+            MIXED_FILES,
+            f"The save is of step {named or step:,}, its scheduler has taken {step:,} and its optimizer "
+            f"{training.step:,}. Unless the run skipped steps, they are not of one save.",
+        )
+    return replace(training, iteration=training.step if position is None else position)
 
 
 def _join(ranks: Sequence[dict[Any, Any]], files: Sequence[Location], ledger: Ledger) -> dict[str, Tensor]:
@@ -74,7 +111,10 @@ def _state(folder: Location, weights: dict[str, Tensor], like: list[Share], ledg
     files = rank_files(folder, "optim")
     if not files:
         raise adam.no_state(folder, "there is no optim_world_size_*_rank_*.pt")
-    ranks = [adam.parts_of(_open(file, ledger), file) for file in files]
+    ranks = []
+    for file in files:
+        require_own_name(file, saved := _open(file, ledger), IDENTITY)
+        ranks.append(adam.parts_of(saved.content, file))
     groups, units = ranks[0][1], units_of(list(weights))
     is_flat = len(units) < len(weights) and [len(group["params"]) for group in groups] == [len(units)]
     names = [unit[0] for unit in units if unit] if is_flat else list(weights)
@@ -104,7 +144,4 @@ def _state(folder: Location, weights: dict[str, Tensor], like: list[Share], ledg
             moments |= unflattened(flat, like, {name: weights[name] for name in unit}, ledger.thorough_checks)
         for name, moment in moments.items():
             whole.setdefault(name, dict(held[0][names[0] if is_flat else name]))[kind] = moment
-    training = adam.training_from(whole, [(groups[0], list(weights))], files[0])
-    extra = [read_torch_file(file).content for file in rank_files(folder, "extra_state")[:1]]
-    scheduler = extra[0].get("lr_scheduler") if extra and isinstance(extra[0], dict) else None
-    return replace(training, iteration=adam.position_in(scheduler, training.step))
+    return adam.training_from(whole, [(groups[0], list(weights))], files[0])

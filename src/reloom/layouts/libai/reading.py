@@ -133,7 +133,9 @@ def _guesses(recorded: dict[str, Any]) -> dict[str, Guess]:
             recorded["feed_forward_proj"] == "relu",
             f"{unrecorded} whether the logits are scaled, as projects/MT5 does under tie_word_embeddings.",
         ),
-        "decoder_start_token_id": Guess(0, f"{unrecorded} the token that generation starts from."),
+        "decoder_start_token_id": Guess(
+            0, f"{unrecorded} the token that generation starts from.", harmless=True
+        ),
     }
 
 

@@ -29,9 +29,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     packed = pack(model, names, "libai")
     if structure["gated"] and structure.tied:
         packed[names.spellings(OUTPUT)[0]] = (model.weights[WORDS], (WORDS,))
-        remarks.note(
-            "LiBai's mt5 cannot tie its LM head, so it gets a copy of the embedding; training will part them."
-        )
+        remarks.note("LiBai's mt5 cannot tie its LM head, so it gets a copy of the embedding.")
     remarks.facts |= {"class": WRITTEN_CLASS, "prefix": MT5_PREFIX, "checkpoint": _CHECKPOINT}
     files = oneflow_files(f"{_CHECKPOINT}/{WEIGHTS}", {name: tensor for name, (tensor, _) in packed.items()})
     # LiBai opens every entry of the checkpoint's own folder as weights, so all else lies above it.

@@ -9,15 +9,15 @@ from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.placing import with_stored_parts
 from reloom.families.plugins import all_families, family_named
-from reloom.families.request import Request
+from reloom.families.request import GUESSED_SETTING, Request
 from reloom.families.vocabulary import held_to_tokens
 from reloom.layouts.megatron.placement.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
 from reloom.layouts.megatron.placement.parameters import take_run
 from reloom.layouts.megatron.placement.sharding import Ranks
 from reloom.layouts.megatron.providers import plain_args, provider_of
-from reloom.layouts.megatron.settings.args import has_centred_norms, structure_of
-from reloom.layouts.megatron.settings.caveats import caveats
-from reloom.layouts.megatron.settings.forks import hugging_face_keys, unknown_settings
+from reloom.layouts.megatron.settings.args import CENTRED, has_centred_norms, structure_of
+from reloom.layouts.megatron.settings.caveats import judge_run
+from reloom.layouts.megatron.settings.forks import hugging_face_keys, judge_fork_settings
 from reloom.layouts.megatron.settings.plain_form import in_plain_form
 from reloom.layouts.megatron.settings.spellings import in_usual_spelling
 from reloom.layouts.megatron.settings.training import training_keys
@@ -32,7 +32,9 @@ from reloom.model.family import TEXT_CONFIG, Family
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales
+from reloom.model.remarks import Remarks
 from reloom.model.structure import Structure
+from reloom.model.training import TRAINING_SETTING
 from reloom.model.vision import VISION
 
 _TOKEN_TYPE_EMBEDDINGS = "embedding.tokentype_embeddings.weight"
@@ -83,7 +85,7 @@ def model_from(args: Config, request: Request, ledger: Ledger, ranks: Ranks | No
     )
     structure = structure.changed(vocab_size=size, parts=frozenset([] if is_headless else ["lm_head"]))
     structure = with_stored_parts(structure, ledger, schema(structure))
-    structure = _with_stored_prediction_layers(structure, args, ledger)
+    structure = _with_stored_prediction_layers(structure, args, request, ledger)
     types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
     structure = structure.changed(token_types=types.size // structure["hidden_size"] if types else 0)
     model = take_run(ledger, structure, ranks, lambda binding: binding.roles[0] not in tower.weights)
@@ -92,18 +94,21 @@ def model_from(args: Config, request: Request, ledger: Ledger, ranks: Ranks | No
     )
     model = with_token_types(model, ledger.remarks)
     model = with_value_head(model, head, ledger) if head else model
-    if has_centred_norms(args) if args else family.centred:
+    if has_centred_norms(args) if args else _is_said_to_be_centred(family, request, ledger.remarks):
         model = replace(model, centred=norm_scales(model))
-    if family.centred and not args:
-        ledger.remarks.note(
-            f"The run does not record its norms' form. As in {family.model_type}, it is zero-centred."
-        )
-    ledger.remarks.notes += caveats(structure)
-    if _drops_tokens(args):
-        ledger.remarks.note(
-            "The run's experts had a capacity, and dropped tokens past it. The output has none."
-        )
+    judge_run(structure, args, request, ledger.remarks)
     return _in_family(model, family, config)
+
+
+def _is_said_to_be_centred(family: Family, request: Request, remarks: Remarks) -> bool:
+    """Megatron's tools disagree on how to store the norms of a family that has some zero-centred."""
+    if family.centred and CENTRED not in request.overrides:
+        remarks.differ(
+            GUESSED_SETTING,
+            f"The run does not record whether it stores its norms less one. Assuming so, as {family.model_type} "
+            f"does; --set {CENTRED}=true or false settles it.",
+        )
+    return setting(request.overrides, CENTRED, bool, bool(family.centred))
 
 
 def _lent_tower(family: Family, structure: Structure, base: Model | None, ledger: Ledger) -> Model:
@@ -146,11 +151,6 @@ def describes_model(args: Config) -> bool:
     return any(args.get(name) is not None for name in ("num_layers", "hidden_size", "num_attention_heads"))
 
 
-def _drops_tokens(args: Config) -> bool:
-    capacities = (args.get("moe_expert_capacity_factor"), args.get("moe_expert_rank_capacity_factor"))
-    return any(isinstance(capacity, int | float) and capacity > 0 for capacity in capacities)
-
-
 def given_model(request: Request, ledger: Ledger) -> tuple[Structure, Family, Config]:
     """What the user's settings describe, for a run that has no `args`."""
     family = family_named(request.stated("model_type"))
@@ -158,7 +158,8 @@ def given_model(request: Request, ledger: Ledger) -> tuple[Structure, Family, Co
         raise ReloomError(
             "Neither args nor a run_config.yaml describe the model. Name its Hugging Face config with --config."
         )
-    config = request.resolve({}, ledger.remarks)
+    overrides = {key: value for key, value in request.overrides.items() if key != CENTRED}
+    config = replace(request, overrides=overrides).resolve({}, ledger.remarks)
     return family.structure(config), family, config
 
 
@@ -167,7 +168,7 @@ def _described(args: Config, request: Request, ledger: Ledger) -> tuple[Structur
         name.startswith("encoder.") for name in ledger.tensors
     )
     size = recorded_size(args, ledger.tensors[WORD_EMBEDDINGS].shape[0], request, ledger)
-    ledger.remarks.notes += unknown_settings(plain_args(args))
+    judge_fork_settings(plain_args(args), ledger.remarks)
     structure = structure_of(args, "encoder" if is_bert else "decoder", size)
     if is_bert:
         types = ledger.tensors.get(_TOKEN_TYPE_EMBEDDINGS)
@@ -213,7 +214,9 @@ def _nearest_family(structure: Structure, request: Request) -> Family:
     return min(all_families(), key=distance)
 
 
-def _with_stored_prediction_layers(structure: Structure, args: Config, ledger: Ledger) -> Structure:
+def _with_stored_prediction_layers(
+    structure: Structure, args: Config, request: Request, ledger: Ledger
+) -> Structure:
     """Fewer than the run's own `args` say only where `--drop` took them. A published config may say any number."""
 
     def mark(depth: int) -> str:
@@ -225,10 +228,11 @@ def _with_stored_prediction_layers(structure: Structure, args: Config, ledger: L
         mark(depth) not in ledger.remarks.dropped for depth in range(distinct_predictions(args, depths))
     )
     if kept and distinct_predictions(args, depths) < depths:
-        ledger.remarks.note(
+        text = (
             f"The run used its one prediction layer at {depths} depths. The output has that layer, and to train it so "
             f"again, Megatron needs mtp_num_layers={depths} and {REPEATED}."
         )
+        ledger.remarks.differ(TRAINING_SETTING, text) if request.optimizer else ledger.remarks.note(text)
     if structure["prediction_layers"] > max(stored, kept) and mark(stored) not in ledger.remarks.dropped:
         ledger.remarks.note(
             f"The config has {structure['prediction_layers']} prediction layers (num_nextn_predict_layers), "

@@ -11,7 +11,7 @@ from reloom.layouts.megatron.placement.sharding import Sharding, sharding_for
 from reloom.layouts.megatron.providers import PROVIDER, provider_of
 from reloom.layouts.megatron.providers.base import Provider
 from reloom.layouts.megatron.settings.args import CENTRED, args_for, structure_of, tables_for
-from reloom.layouts.megatron.settings.caveats import caveats, writing_caveats
+from reloom.layouts.megatron.settings.caveats import judge_entry, judge_flags, lacks_query_rank
 from reloom.layouts.megatron.settings.consumers import CONSUMERS, Consumer
 from reloom.layouts.megatron.settings.flags import flags_for
 from reloom.layouts.megatron.settings.training import training_args
@@ -48,7 +48,8 @@ class Target:
 
     @property
     def flags(self) -> list[str]:
-        if PROVIDER in self.args:  # with any flags, Megatron-LM would build another model
+        # With any flags, Megatron-LM would build another model.
+        if PROVIDER in self.args or (self.consumer.has_run_config and lacks_query_rank(self.structure)):
             return []
         # --finetune skips the comparison with a tokenizer that the checkpoint cannot know.
         return [*flags_for(self.args), *self._ungrouping, "--finetune"]
@@ -87,7 +88,9 @@ def centred_norms(model: Model, options: Options) -> frozenset[str]:
     return norm_scales(model) if model.centred and options.impl != "local" else frozenset()
 
 
-def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) -> Target:
+def prepare(
+    model: Model, options: Options, remarks: Remarks, ckpt_format: str, resumes: bool = False
+) -> Target:
     impl = options.impl or _IMPLS[0]
     model = _with_megatron_heads(model, remarks)
     structure = _expressible(model)
@@ -96,11 +99,15 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
             f"Megatron builds {some(kinds)} from Transformer Engine only. Leave out --impl local."
         )
     args = args_for(structure)
-    default = (
-        _only_for_bridge(structure, args, options, remarks, ckpt_format)
-        if PROVIDER in args
-        else "megatron-lm"
-    )
+    default = "megatron-lm"
+    if PROVIDER in args:
+        default = _only_for_bridge(structure, args, options, remarks, ckpt_format)
+    elif lacks_query_rank(structure) and ckpt_format == "torch_dist" and impl != "local" and not options.for_:
+        default = "bridge"
+        remarks.note(
+            "Megatron-LM 0.21 has no stock spec for latent attention without a query rank. "
+            "Megatron-Bridge has, so the output is written for it."
+        )
     consumer = CONSUMERS[options.for_ or default]
     if not consumer.reads_rank_files and (ckpt_format != "torch_dist" or structure.kind == "encoder"):
         raise ReloomError(f"--for {options.for_} needs a decoder, written with --to megatron.", code="usage")
@@ -117,7 +124,7 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
 
     args |= sharding.args(structure)
     args |= training_args(
-        {**model.config, **section(model.config, TEXT_CONFIG)}, structure.has(Experts), remarks
+        {**model.config, **section(model.config, TEXT_CONFIG)}, structure.has(Experts), resumes, remarks
     )
     if structure.has(Experts) and structure["mlp_bias"]:
         args["bias_dropout_fusion"] = False  # which grouped experts reject
@@ -137,9 +144,9 @@ def prepare(model: Model, options: Options, remarks: Remarks, ckpt_format: str) 
     if model.centred or PROVIDER in args:  # some providers centre by default
         args[CENTRED] = bool(model.centred)
 
-    remarks.notes += caveats(structure) + (
-        [] if consumer.has_run_config else writing_caveats(structure, impl == "local")
-    )
+    judge_entry(structure, remarks)
+    if not consumer.has_run_config:
+        judge_flags(model, structure, impl == "local", remarks)
     sizes = {
         "tp": sharding.tp,
         "pp": sharding.pp,
@@ -192,8 +199,7 @@ def _require_value_head(model: Model, consumer: Consumer, remarks: Remarks) -> N
             "To leave it out, name it with --drop."
         )
     remarks.note(
-        f"{head} becomes the output_layer. Build the model with {consumer.value_head.format(structure['labels'])}, "
-        "or its rows will be taken for those of an LM head."
+        f"{head} becomes the output_layer. Build the model with {consumer.value_head.format(structure['labels'])}."
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from reloom.errors import ReloomError, some
+from reloom.model.remarks import Remarks
 from reloom.model.training import MOMENTS, Group, Training
 from reloom.tensor.dtypes import FLOATS
 from reloom.tensor.lazy import Tensor
@@ -163,12 +164,15 @@ def scheduler_record(training: Training) -> dict[str, Any]:
     }
 
 
-def about_the_schedule(training: Training, target: str) -> list[str]:
-    """A warning, unless the learning rate shows no sign of a schedule."""
+def note_resuming(training: Training, target: str, remarks: Remarks, more: str = "") -> None:
+    """Tells, in one note, what the training script has to bring. `target` is empty if the schedule is written."""
     group, style = training.groups[0], training.schedule.get("lr_decay_style", "constant")
-    if style == "constant" and math.isclose(group.lr, group.peak_lr):
-        return []
-    return [
-        f"The schedule's position is carried: step {training.iteration:,}, at a learning rate of {group.lr:g} "
-        f"from a peak of {group.peak_lr:g}. Its shape is not, so set {target} to the same one."
-    ]
+    text = "The random state, the data loader's position and any loss scale are the training script's to set."
+    if training.samples is not None:
+        text += f" The run has consumed {training.samples:,} samples."
+    if target and not (style == "constant" and math.isclose(group.lr, group.peak_lr)):
+        text += (
+            f" The schedule is at step {training.iteration:,}, at a learning rate of {group.lr:g} from a peak of "
+            f"{group.peak_lr:g}. Give {target} the same peak and shape."
+        )
+    remarks.note(f"{text} {more}".strip())

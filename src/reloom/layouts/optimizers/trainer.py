@@ -1,5 +1,6 @@
 """The files beside the weights from which transformers' Trainer resumes."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from reloom.containers.torch_file import read_torch_file, torch_file_parts
 from reloom.errors import ReloomError
 from reloom.families.hf_names import hf_named
 from reloom.families.live_names import unwrapped
+from reloom.layouts.one_save import MIXED_FILES
 from reloom.layouts.optimizers import adam, live
 from reloom.layouts.optimizers.attaching import with_hf_state
 from reloom.layouts.optimizers.order import trainer_groups
@@ -20,7 +22,8 @@ from reloom.tensor.output import OutputFile
 from reloom.tensor.stored import is_count
 
 _OPTIMIZER, _FSDP_OPTIMIZER = "optimizer.pt", "optimizer.bin"
-_SCHEDULER, _STATE = "scheduler.pt", "trainer_state.json"
+_SCHEDULER, _SCALER, _STATE = "scheduler.pt", "scaler.pt", "trainer_state.json"
+_WITHIN_A_FILE = re.compile(r"optim(izer)?s?(_states?(_dict)?)?")
 _FLAGS = ("should_epoch_stop", "should_evaluate", "should_log", "should_save", "should_training_stop")
 
 
@@ -31,6 +34,13 @@ def _groups(model: Model) -> list[list[str]]:
 
 
 def with_trainer_state(model: Model, folder: Location, ledger: Ledger) -> Model:
+    # Reading the weights passed these over, and an optimizer.pt beside their file would be another save's.
+    if inner := [key for key in ledger.remarks.dropped if _WITHIN_A_FILE.fullmatch(key)]:
+        raise ReloomError(
+            f"The weights' file keeps the optimizer's state under {inner[0]}, as Lightning and training scripts do. "
+            "That numbers the parameters in an order that only the script knows. Save the result of get_state_dict "
+            "with torch.distributed.checkpoint, which names them."
+        )
     file = folder / (_FSDP_OPTIMIZER if (folder / _FSDP_OPTIMIZER).is_file() else _OPTIMIZER)
     if not file.is_file():
         raise adam.no_state(folder, f"there is no {_OPTIMIZER}")
@@ -51,7 +61,9 @@ def with_trainer_state(model: Model, folder: Location, ledger: Ledger) -> Model:
     origins = {role: (name,) for name, (_, roles) in reversed(packed.items()) for role in roles}
     stored = {name: tensor for name, (tensor, _) in packed.items()}
     in_memory = replace(model, origins=origins)
-    found = with_hf_state(in_memory, stored, with_position(training, folder), model.config, ledger)
+    found = with_hf_state(
+        in_memory, stored, with_position(training, folder, ledger.remarks), model.config, ledger
+    )
     return replace(model, training=found.training)
 
 
@@ -68,15 +80,30 @@ def _names(groups: list[dict[Any, Any]], model: Model, file: Location) -> list[l
     return names
 
 
-def with_position(training: Training, folder: Location) -> Training:
+def with_position(training: Training, folder: Location, remarks: Remarks) -> Training:
     step = read_json(folder / _STATE).get("global_step") if (folder / _STATE).is_file() else None
-    return replace(training, iteration=step) if is_count(step) else training
+    if not is_count(step):
+        return training
+    if step != training.step and not (step > training.step and _skipped_steps(training, folder)):
+        remarks.differ(
+            MIXED_FILES,
+            f"{_STATE} is of step {step:,}, but the optimizer has taken {training.step:,}. "
+            "Unless it was reset or skipped steps, they are not of one save.",
+        )
+    return replace(training, iteration=step)
+
+
+def _skipped_steps(training: Training, folder: Location) -> bool:
+    """Under a loss scaler, a step that overflows moves neither the optimizer nor the scheduler."""
+    if not all((folder / name).is_file() for name in (_SCALER, _SCHEDULER)):
+        return False
+    return adam.position_in(read_torch_file(folder / _SCHEDULER).content, -1) == training.step
 
 
 def trainer_files(model: Model, remarks: Remarks) -> tuple[Model, list[OutputFile]]:
     """With the model as it reads back."""
     assert model.training
-    remarks.notes += adam.about_the_schedule(model.training, "Trainer")
+    adam.note_resuming(model.training, "Trainer", remarks)
     groups, roles = _groups(model), live.parameters(model)
     model = live.within_transformers(model, remarks)
     assert model.training

@@ -128,7 +128,8 @@ def in_own_keys(config: Config, model_type: str) -> dict[str, Any]:
         result["pad_token_id"] = 0  # the default attention mask is made from it
     scaling = result.pop("rope_scaling", None) or {}
     if scaling.get("rope_type") == "llama3":
-        result["rope_scaling"] = scaling
+        # PaddleNLP 3 looks at the first key alone. PaddleNLP 2 would ignore it, and fails on the second.
+        result |= {"rope_scaling": scaling, "rope_scaling_type": "llama3"}
     for own, kind in _ROPE_TYPES.items():
         if scaling.get("rope_type") == kind:
             result |= {"rope_scaling_type": own, "rope_scaling_factor": scaling.get("factor")}

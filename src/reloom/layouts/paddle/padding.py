@@ -19,7 +19,7 @@ def with_zero_padding(model: Model, token: object, remarks: Remarks) -> Model:
     if structure.tied and "lm_head" in structure.parts:
         remarks.note(
             f"PaddleNLP's ERNIE embeds the padding token, {token}, as zeros, and other frameworks as its row, "
-            "which the tied LM head needs. Outputs agree only at other tokens, and with padding masked."
+            "which the tied LM head needs. With padding masked, the outputs at all real tokens agree."
         )
         return model
     remarks.change(f"the padding token's row, {token}, is zeroed, as PaddleNLP's ERNIE embeds it")

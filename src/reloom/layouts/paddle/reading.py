@@ -11,7 +11,7 @@ from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
 from reloom.families import FAMILIES
 from reloom.families.placing import read_model, stored_name
-from reloom.families.request import Guess, Request
+from reloom.families.request import GUESSED_SETTING, Guess, Request
 from reloom.layouts.paddle.config import flattened, in_hf_keys, is_own, require_neutral, without_own_keys
 from reloom.layouts.paddle.folders import config_file, weights_at, weights_in
 from reloom.layouts.paddle.names import CLASSES, FUSED_MLP, FUSED_QKV, encoder_schema, llama_schema
@@ -129,9 +129,10 @@ def _schema(naming: re.Match[str], stated: Config, ledger: Ledger) -> Schema:
         return llama_schema(base, heads, *fused)
     name = next(iter(declared_classes(stated)), "")
     if f"{heads}classifier.weight" in ledger and not name.endswith(("Classification", "QuestionAnswering")):
-        ledger.remarks.note(
+        ledger.remarks.differ(
+            GUESSED_SETTING,
             "No config says whether the classifier is for sequences, tokens or answers. It is taken for "
-            "sequences if there is a pooler; --set 'architectures=[\"CLASS\"]' settles it."
+            "sequences if there is a pooler; --set 'architectures=[\"CLASS\"]' settles it.",
         )
     return encoder_schema(base, heads, name.endswith("QuestionAnswering"))
 

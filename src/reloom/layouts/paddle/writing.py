@@ -39,7 +39,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     if dtype := model.dtype:
         config["dtype"] = dtype.name
     if config.get("rope_scaling"):
-        remarks.note("llama3 rope scaling needs PaddleNLP 3. PaddleNLP 2 ignores it without a word.")
+        remarks.note("llama3 rope scaling needs PaddleNLP 3. PaddleNLP 2 refuses to build this model.")
     if model_type == "ernie":
         model = with_zero_padding(model, config["pad_token_id"], remarks)
     remarks.facts["class"] = name
@@ -71,9 +71,7 @@ def _with_own_head(model: Model, remarks: Remarks) -> Model:
     untied = replace(model, structure=structure.changed(tied=False))
     if not structure.tied or "lm_head" not in structure.parts:
         return untied
-    remarks.note(
-        "PaddleNLP 2 cannot tie a Llama's LM head, so it gets a copy of the embedding; training will part them."
-    )
+    remarks.note("PaddleNLP 2 cannot tie a Llama's LM head, so it gets a copy of the embedding.")
     return replace(
         untied,
         weights={**model.weights, OUTPUT: model.weights[WORDS]},
@@ -86,7 +84,7 @@ def _with_exact_gelu(model: Model, remarks: Remarks) -> Model:
     if structure["activation"] != "gelu_new":
         return model
     remarks.note(
-        "The model uses GELU's tanh form, and PaddleNLP has only the exact one. Outputs will differ slightly."
+        "The model uses GELU's tanh form, and PaddleNLP has the exact one, within bfloat16's rounding."
     )
     return replace(model, structure=structure.changed(activation="gelu"))
 
@@ -113,7 +111,7 @@ def _class_name(model: Model, model_type: str, remarks: Remarks) -> str:
         )
     name = min(fitting, key=lambda name: len(classes[name]))
     for part in sorted(classes[name] - parts):
-        remarks.note(f"{name} has a {part}, which the source lacks; PaddleNLP will initialise it.")
+        remarks.note(f"{name} has a {part}, which the source lacks and none of its outputs depends on.")
     return name
 
 

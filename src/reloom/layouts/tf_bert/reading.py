@@ -28,6 +28,7 @@ _GELU = Guess(
     "gelu_new",
     "No .meta graph tells which GELU was used: Google's code had the exact form (gelu) until February 2019, "
     "and the tanh form (gelu_new) since.",
+    harmless=True,  # The two differ by less than bfloat16's rounding.
 )
 
 
@@ -84,7 +85,7 @@ def _gelu_in_graph(meta: Location, layers: int, ledger: Ledger) -> str | None:
     try:
         operations = Counter(parse("MetaGraph", meta.read_all(MAX_GRAPH_BYTES), meta).graph.nodes.operations)
     except ReloomError as refusal:  # the weights can be had without it
-        ledger.remarks.note(f"The graph is not read. {refusal}")
+        ledger.remarks.note(f"The graph is not read. {str(refusal).replace(str(meta), meta.name)}")
         return None
     if operations[b"Erf"]:
         return "gelu"

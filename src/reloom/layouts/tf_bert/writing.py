@@ -1,5 +1,7 @@
 """Writes a folder like those that Google released, for `--init_checkpoint`."""
 
+from dataclasses import replace
+
 from reloom.containers.tf_bundle import bundle_files
 from reloom.families.models.bert import BERT
 from reloom.families.placing import pack
@@ -11,6 +13,7 @@ from reloom.layouts.tf_bert.folders import TRACKER
 from reloom.layouts.tf_bert.names import SCHEMA
 from reloom.model.model import Model
 from reloom.model.remarks import Remarks
+from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.output import OutputFile
 
@@ -27,12 +30,11 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     if activation == "gelu":
         remarks.note(
             "The model has the exact GELU. bert_config.json cannot say so, and Google's code since February 2019 "
-            "computes the tanh form, which moves the outputs slightly."
+            "computes the tanh form, which is within bfloat16's rounding of it."
         )
-    if narrow := sorted({tensor.dtype.name for tensor in model.tensors.values() if tensor.dtype != FLOAT32}):
-        remarks.note(
-            f"The weights stay {' and '.join(narrow)}, but Google's code restores only float32: see --dtype fp32."
-        )
+    if others := sorted({tensor.dtype.name for tensor in model.weights.values() if tensor.dtype != FLOAT32}):
+        remarks.change(f"{' and '.join(others)} cast to float32, the only dtype that Google's code restores")
+        model = replace(model, weights={role: cast(t, FLOAT32, role) for role, t in model.weights.items()})
     packed = pack(model, SCHEMA, _LAYOUT)
     tensors = {name: tensor for name, (tensor, _) in packed.items()}
     shards = into_shards(tensors, options.max_shard_size) if options.max_shard_size else [tensors]
@@ -57,5 +59,5 @@ def _note_heads(model: Model, remarks: Remarks) -> None:
     if "token_head" in structure.parts:
         remarks.note(
             "Google's code has no token classifier. The head has the names of its sequence classifier, as in the "
-            "taggers that were made from that; run_classifier.py would take it for its own."
+            "taggers that were made from that, so load it with one of those."
         )

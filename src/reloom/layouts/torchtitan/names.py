@@ -7,6 +7,7 @@ from typing import Any
 
 from reloom.errors import ReloomError, some
 from reloom.model.packing import Pack, Rule
+from reloom.model.remarks import Difference
 from reloom.model.schema import Schema, within
 from reloom.model.structure import Structure
 from reloom.model.tower import LAYERS
@@ -15,6 +16,12 @@ from reloom.tensor.weaving import unweave, weave
 
 MODEL_TYPES = ("llama", "qwen3", "qwen3_moe", "deepseek_v3", "gpt_oss")
 FUSED_QKV = "qkv_linear.wqkv."
+
+UNRECORDED_ROPE = Difference(
+    "unrecorded-rope",
+    "torchtitan's own Llama flavours scale their rope as Llama 3.1 does, and the config does not.",
+    "Give the run's scaling with `--set rope_scaling=...`, or `--set rope_scaling=null` if it had none.",
+)
 
 _MLP = {"w1": "gate", "w3": "up", "w2": "down"}
 _QKV = {"wq": "query", "wk": "key", "wv": "value"}

@@ -16,6 +16,7 @@ from reloom.layouts.optimizers.attaching import with_state
 from reloom.layouts.torchtitan.names import (
     FUSED_QKV,
     RELEASES,
+    UNRECORDED_ROPE,
     Release,
     release_of,
     reordered,
@@ -25,6 +26,7 @@ from reloom.layouts.torchtitan.names import (
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
+from reloom.model.remarks import Remarks
 from reloom.model.structure import Structure
 from reloom.model.training import Training
 from reloom.storage.location import Location
@@ -49,10 +51,7 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
     stored, config = dict(ledger.tensors), config_near([folder, folder.parent], request, ledger)
     model = _model(ledger, config, RELEASES[release])
     if not request.saved:
-        ledger.remarks.note(
-            "torchtitan records no settings, and only the sizes can be checked. The config must have the run's "
-            "rope, norm epsilon and routing."
-        )
+        _judge_settings(model, request, ledger.remarks)
     if not request.optimizer:
         return model
     state = training_in(dcp, folder)
@@ -60,6 +59,22 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
         state = _with_qkv_apart(state, model.described("torchtitan"))
     state = under_keys(state, dcp.tensors, folder)
     return with_state(model, stored, state, lambda twin: _model(twin, config, RELEASES[release]), ledger)
+
+
+def _judge_settings(model: Model, request: Request, remarks: Remarks) -> None:
+    is_stated = request.overrides.keys() & {"rope_scaling", "rope_parameters"}
+    if model.config["model_type"] == "llama" and not (
+        is_stated or model.described("torchtitan")["rope_scaling"]
+    ):
+        remarks.differ(
+            UNRECORDED_ROPE,
+            "torchtitan's own Llama flavours scale their rope as Llama 3.1 does, and the config does not. "
+            "Give the run's scaling with --set rope_scaling=JSON, or --set rope_scaling=null if it had none.",
+        )
+    else:
+        remarks.note(
+            "torchtitan records no settings, so the rope, norm epsilon and routing are the config's."
+        )
 
 
 def _with_qkv_apart(state: Training, structure: Structure) -> Training:

@@ -8,7 +8,13 @@ from reloom.errors import ReloomError
 from reloom.layouts.base import Options, Written
 from reloom.layouts.dcp.writing import config_file, container_files
 from reloom.layouts.optimizers import adam
-from reloom.layouts.torchtitan.names import RELEASES, reordered, require_known, with_pair_axis
+from reloom.layouts.torchtitan.names import (
+    RELEASES,
+    UNRECORDED_ROPE,
+    reordered,
+    require_known,
+    with_pair_axis,
+)
 from reloom.model.model import Model
 from reloom.model.packing import Binding
 from reloom.model.remarks import Remarks
@@ -39,14 +45,16 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             tensors.setdefault(
                 f"layers.{binding.layer}.{release.expert_bias}", Zeros(binding.shape[:1], FLOAT32)
             )
+    remarks.withdraw(UNRECORDED_ROPE)  # The run's own flavour builds the output too.
+    is_unscaled = model_type == "llama" and not structure["rope_scaling"]
     remarks.note(
-        "torchtitan takes its settings from its own model flavour. That must have the rope, norm epsilon and "
-        "routing of config.json."
+        "torchtitan takes its settings from a model flavour. Give yours the rope, norm epsilon and routing of "
+        + ("config.json, and turn off its scaling of the rope." if is_unscaled else "config.json.")
     )
     objects: dict[str, Any] = {}
     if training := model.training:
         training.require([role for role, slot in structure.slots.items() if slot.trained], "torchtitan")
-        remarks.notes += adam.about_the_schedule(training, "torchtitan")
+        adam.note_resuming(training, "torchtitan", remarks)
         training = training.regrouped(lambda role: True, "torchtitan", remarks)
         model = replace(model, training=replace(training, samples=None, schedule={}))
         one_group = replace(training, groups=training.groups[:1])

@@ -14,11 +14,13 @@ from reloom.layouts.megatron.placement.parameters import Placement
 from reloom.layouts.megatron.placement.sharding import Sharding
 from reloom.layouts.megatron.providers import namer_of
 from reloom.layouts.megatron.settings.args import has_centred_norms
+from reloom.layouts.megatron.settings.caveats import judge_entry
 from reloom.live.copying import Filling, copy_into, fitted
 from reloom.live.megatron.adapters import ADAPTER
 from reloom.live.megatron.chunks import MegatronPart
 from reloom.live.megatron.wide_norms import with_cut_norms
 from reloom.live.placeholders import taken_stock
+from reloom.live.settling import settled
 from reloom.model.differences import describe_losses, differences
 from reloom.model.model import Model
 from reloom.model.offsets import norm_scales, recentred
@@ -27,7 +29,7 @@ from reloom.model.structure import Structure
 from reloom.tensor.lazy import Tensor
 
 
-def fill(part: MegatronPart, open_it: Callable[[], Model]) -> Filling:
+def fill(part: MegatronPart, open_it: Callable[[], Model], accept: Collection[str]) -> Filling:
     """A refusal that the plan shows comes before any rank is changed."""
     values: Mapping[Any, torch.Tensor] = taken_stock(part)[0]
     live = {key: each for key, each in values.items() if ADAPTER not in key[1]}
@@ -36,6 +38,8 @@ def fill(part: MegatronPart, open_it: Callable[[], Model]) -> Filling:
     with part.world.agreeing():
         model = open_it()
         structure = _as_built(model, part)
+        judge_entry(structure, model.remarks)
+        model = settled(model, accept)
         model = recentred(model, norm_scales(model) if has_centred_norms(part.args()) else ())
         is_grouped = any(".experts.linear_fc" in name for _, name in live)
         placement = _placement(part, structure, layers, is_local, is_grouped)

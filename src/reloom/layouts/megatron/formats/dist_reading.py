@@ -15,6 +15,7 @@ from reloom.layouts.megatron.optimizer.reading import OPTIMIZER_KEY, with_dist_s
 from reloom.layouts.megatron.placement.sharding import recorded_sharding
 from reloom.layouts.megatron.reading import args_in, drop_training_state, model_from
 from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG, bridge_args
+from reloom.layouts.one_save import judge_dcp
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.storage.location import Location
@@ -54,7 +55,7 @@ def read_stored(folder: Location, optimizer: bool, ledger: Ledger) -> tuple[Dcp,
         is_wanted = optimizer and OPTIMIZER_KEY.match(key)
         return "._extra_state" in key or bool(_TRAINING_STATE.match(key) and not is_wanted)
 
-    dcp = read_dcp(folder, skips)
+    judge_dcp(dcp := read_dcp(folder, skips), folder, ledger.remarks)
     for state in filter(None, map(_TRAINING_STATE.match, dcp.skipped)):
         ledger.drop(state[0], "training state, not read")
     objects = [key for key in dcp.objects if not OPTIMIZER_KEY.match(key)]

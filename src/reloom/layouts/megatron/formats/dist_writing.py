@@ -35,11 +35,13 @@ NO_STATE = [None]
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
     working = working_copy(model)
-    target = prepare(working, options, remarks, ckpt_format="torch_dist")
+    target = prepare(working, options, remarks, ckpt_format="torch_dist", resumes=bool(model.training))
     state = state_for(model, working, target, options, remarks) if model.training else None
     structure, with_layers = target.structure, stacks_layers(target.args)
     if structure.tied and structure["prediction_layers"] and target.sharding.pp > 1:
-        remarks.note("Megatron 0.16 cannot load tied embeddings with prediction layers and --pp above 1.")
+        remarks.note(
+            "Tied embeddings with prediction layers and --pp above 1 need a later Megatron than 0.16."
+        )
     placement = Placement(structure, target.sharding, target.is_local, is_dist=True)
     tensors: dict[str, Chunked] = {}
     roles: dict[str, list[str]] = {}

@@ -13,12 +13,13 @@ from reloom.layouts.megatron.placement.parameters import take_run
 from reloom.layouts.megatron.placement.sharding import Ranks, recorded_sharding
 from reloom.layouts.megatron.reading import args_in, describes_model, drop_training_state, model_from
 from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG, bridge_args
+from reloom.layouts.one_save import judge_dcp
 from reloom.layouts.optimizers import adam
 from reloom.layouts.optimizers.attaching import as_roles, require_values_as_stored
 from reloom.model.config import Config, setting
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.training import MOMENTS
+from reloom.model.training import MOMENTS, TRAINING_SETTING
 from reloom.storage.location import Location
 from reloom.tensor.dtypes import BFLOAT16, FLOAT16, DType
 from reloom.tensor.lazy import Tensor
@@ -38,7 +39,7 @@ def read_dtensors(folder: Location, request: Request, ledger: Ledger) -> Model:
         is_wanted = request.optimizer and key.startswith(("optimizer.", _SCHEDULER, "iteration"))
         return "._extra_state" in key or not (key == "args" or _WEIGHT.match(key) or is_wanted)
 
-    dcp = read_dcp(folder, skips)
+    judge_dcp(dcp := read_dcp(folder, skips), folder, ledger.remarks)
     drop_training_state(dict.fromkeys(key.partition(".")[0] for key in dcp.skipped), ledger)
     if unknown := [key for key in dcp.objects if _WEIGHT.match(key) and ledger.admits(key)]:
         raise ReloomError(f"No rule places these stored objects: {some(unknown)}. --drop GLOB lets them go.")
@@ -53,6 +54,13 @@ def read_dtensors(folder: Location, request: Request, ledger: Ledger) -> Model:
     if not request.optimizer:
         return model
     require_values_as_stored(ledger)
+    ep = setting(args, "expert_model_parallel_size", int, 1)
+    if ep > 1 and args.get("world_size") == ep * ranks.etp:
+        ledger.remarks.differ(
+            TRAINING_SETTING,
+            f"No two ranks shared an expert, so Megatron-FSDP 0.21 left the experts' gradients {ep} times as large as "
+            "other trainers have them. With these moments, the experts take smaller steps for a while.",
+        )
     return _with_moments(model, stored, dcp, args, ranks, folder)
 
 

@@ -4,6 +4,7 @@ import re
 
 from reloom.containers.dcp import METADATA
 from reloom.errors import ReloomError, some
+from reloom.layouts.one_save import being_rewritten
 from reloom.layouts.saves import Save, ahead_of, tracked_name, unfinished_torch_file
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
@@ -95,7 +96,7 @@ def _unfinished(iteration: Location) -> str:
     names = iteration.names()
     ranks = list(filter(RANK_FOLDER.fullmatch, names))
     if not ranks or METADATA in names:  # which torch writes once every rank's data is there
-        return "" if METADATA in names else f"it has no {METADATA}"
+        return being_rewritten(iteration) if METADATA in names else f"it has no {METADATA}"
     files = iteration.matching(_RANK_FILES)
     if empty := set(ranks) - {name.partition("/")[0] for name in files}:
         return f"{min(empty)} holds no model"

@@ -9,6 +9,7 @@ from reloom.errors import ReloomError
 from reloom.layouts.megatron.placement.sharding import Ranks
 from reloom.layouts.megatron.settings.args import MAPPED
 from reloom.layouts.megatron.settings.refused import REFUSED
+from reloom.layouts.one_save import MIXED_FILES
 from reloom.model.config import Config
 from reloom.model.remarks import Remarks
 from reloom.storage.location import Location
@@ -84,8 +85,10 @@ def _require_distinct(files: Sequence[RankFile], remarks: Remarks) -> None:
             raise ReloomError(
                 f"{file.file} is a copy of {other.file}, and not its own rank's part.", code="damaged"
             )
-        remarks.note(
-            f"{file.file} has the same experts as {other.file}. Unless they were just made from one MLP, it is a copy."
+        remarks.differ(
+            MIXED_FILES,
+            f"{file.file.parent.name} has the same experts as {other.file.parent.name}. "
+            "Unless they were just made from one MLP, it is a copy.",
         )
 
 

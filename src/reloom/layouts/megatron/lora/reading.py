@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from reloom.errors import ReloomError, some
-from reloom.families.request import Request
+from reloom.families.request import GUESSED_SETTING, Request
 from reloom.layouts.base import Adapter
 from reloom.layouts.megatron.formats.dist_reading import read_stored
 from reloom.layouts.megatron.formats.folders import iteration_folder
@@ -30,7 +30,7 @@ from reloom.model.ledger import Ledger
 from reloom.model.lora import Lora, Whole
 from reloom.model.model import Model
 from reloom.model.packing import Binding
-from reloom.model.remarks import Remarks
+from reloom.model.remarks import Difference, Remarks
 from reloom.model.roles import VOCABULARY_ROLES
 from reloom.model.structure import MAX_LAYERS, Structure
 from reloom.storage.location import Location
@@ -38,6 +38,12 @@ from reloom.tensor.checks import same_bits
 from reloom.tensor.dtypes import FLOATS
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.weaving import weave
+
+BASE_SETTINGS = Difference(
+    "base-settings",
+    "A Megatron adapter was trained with other settings than its base has.",
+    "Give the run's values with `--set`, or name the right base with `--base`.",
+)
 
 _FACTOR = re.compile(
     r"(?P<module>.+?)\.(?:adapter\.(?:adapter_(?P<part>q|k|v|gate|up)\.)?(?P<bridge>linear_in\.weight|"
@@ -91,7 +97,13 @@ class StoredAdapter:
             )
         if not factors:
             raise ReloomError("The adapter holds no LoRA factors.")
-        remarks.notes += self._surprises(modules)
+        remarks.note(*self._surprises(modules))
+        if not self.run.is_sharding_known and any(map(_depends_on_sharding, modules, modules.values())):
+            remarks.differ(
+                GUESSED_SETTING,
+                "No run_config.yaml records the run's sharding, on which this adapter's update depends. Assuming one "
+                f"rank; --set {RUN_KEYS[0]}=N settles it, and --set takes {some(RUN_KEYS[1:])} too.",
+            )
         changed = {stored for role, (stored, t) in whole.items() if not same_bits(t, base.weights[role])}
         remarks.dropped |= {
             name: "the same as in the base" for name, _ in whole.values() if name not in changed
@@ -204,6 +216,11 @@ class StoredAdapter:
         return {role: (stored, part) for role, part in binding.unpack(tensor).items()}
 
 
+def _depends_on_sharding(module: str, parts: Mapping[str | None, Mapping[str, Stored]]) -> bool:
+    is_dora = any("magnitudes" in stored for stored in parts.values())
+    return is_dora or "gate" in parts or "up" in parts or module.endswith("experts.linear_fc2")
+
+
 def read(path: Location, request: Request, ledger: Ledger) -> Adapter:
     """Empties the ledger again, since the base is read through it next."""
     folder = iteration_folder(path)
@@ -213,11 +230,7 @@ def read(path: Location, request: Request, ledger: Ledger) -> Adapter:
     ledger.remarks.facts["iteration"] = folder.name
     stored = {name: ledger.take(name) for name in list(ledger.tensors)}
     is_swift = any(".lora_A." in name for name in stored)
-    run = (
-        swift_run(args_in(common), overrides, folder)
-        if is_swift
-        else bridge_run(folder, overrides, ledger.remarks)
-    )
+    run = swift_run(args_in(common), overrides, folder) if is_swift else bridge_run(folder, overrides)
     on = partial(stored_adapter(run, stored).on, remarks=ledger.remarks)
     return Adapter(on=on, needs_base=True, recorded_base=run.base, own_keys=keys)
 
@@ -303,4 +316,6 @@ def _compare(args: Config, structure: Structure, remarks: Remarks) -> None:
             )
             if found.keys() & {"heads", "kv_heads", "head_size", "layers"}:
                 raise ReloomError(f"The adapter does not fit its base: {some(pairs)}.")
-            remarks.note(f"The base's settings are followed, but {some(pairs)}. --set changes them.")
+            remarks.differ(
+                BASE_SETTINGS, f"The base's settings are followed, but {some(pairs)}. --set changes them."
+            )

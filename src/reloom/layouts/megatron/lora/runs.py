@@ -8,7 +8,6 @@ from reloom.containers.text import read_yaml
 from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG, bridge_args
 from reloom.model.config import Config, setting
-from reloom.model.remarks import Remarks
 from reloom.storage.location import Location
 
 # What `--set` may say of a run, beside its scale.
@@ -25,6 +24,7 @@ class Run:
     base: str | None = None  # what it started from
     hub_base: str | None = None  # the same in Hugging Face's layout, as far as the run knows
     args: Config = field(default_factory=dict)  # Megatron-LM's
+    is_sharding_known: bool = True
 
     def scale(self, rank: int) -> float:
         return self.alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
@@ -67,7 +67,7 @@ def swift_run(args: Config, overrides: Config, folder: Location) -> Run:
     )
 
 
-def bridge_run(folder: Location, overrides: Config, remarks: Remarks) -> Run:
+def bridge_run(folder: Location, overrides: Config) -> Run:
     file = folder / RUN_CONFIG
     config = read_yaml(file) if file.is_file() else {}
     peft, model, checkpoint = (_section(config, name) for name in ("peft", "model", "checkpoint"))
@@ -77,17 +77,13 @@ def bridge_run(folder: Location, overrides: Config, remarks: Remarks) -> Run:
     args = (bridge_args(file) if model else {}) | {
         key: overrides[key] for key in RUN_KEYS if key in overrides
     }
-    if not config and not args:
-        remarks.note(
-            f"There is no {RUN_CONFIG}, so the run's TP is taken to be 1. That matters for experts, CanonicalLoRA "
-            f"and DoRA. --set takes {some(RUN_KEYS)}."
-        )
     run = Run(
         is_swift=False,
         alpha=_alpha(overrides.get("lora_alpha", peft.get("alpha")), folder),
         base=_first(checkpoint, "pretrained_checkpoint") or _first(model, "hf_model_id"),
         hub_base=_first(model, "hf_model_id"),
         args=args,
+        is_sharding_known=bool(config or args),
     )
     if peft.get("experts_shared_outer_loras") and run.etp > 1:
         raise ReloomError(

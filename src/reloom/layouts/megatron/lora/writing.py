@@ -20,6 +20,7 @@ from reloom.layouts.megatron.lora.runs import Run
 from reloom.layouts.megatron.placement.names import schema
 from reloom.layouts.megatron.settings.args import args_for
 from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG
+from reloom.layouts.megatron.settings.caveats import STOCK_BUILDER
 from reloom.layouts.megatron.settings.consumers import CONSUMERS
 from reloom.layouts.peft.by_role import factors_by_role, tabled
 from reloom.layouts.peft.factors import Factors, alpha_for, fused
@@ -99,9 +100,10 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     )
     files, flags = _files(run, rank, sorted(targets), tensors, objects)
     if not is_swift and any("experts." in target and target.endswith("fc2") for target in targets):
-        remarks.note(
-            "Load it with ETP 1 and without moe_shared_expert_overlap. Otherwise Bridge computes another update "
-            "for the experts' linear_fc2."
+        remarks.differ(
+            STOCK_BUILDER,
+            "Bridge computes the update of the experts' linear_fc2 as peft does only with ETP 1 and without "
+            "moe_shared_expert_overlap. Load it so, or merge it with --to megatron.",
         )
     remarks.facts |= {"rank": rank, "alpha": alpha} | ({"tp": tp} if is_swift else {})
     stored = stored_adapter(run, {key: _assembled(chunked) for key, chunked in tensors.items()})

@@ -12,13 +12,19 @@ from reloom.layouts.optimizers import adam
 from reloom.layouts.options import count
 from reloom.model.blocks.experts import Experts
 from reloom.model.model import Model
-from reloom.model.remarks import Remarks
+from reloom.model.remarks import Difference, Remarks
 from reloom.model.training import Training
 from reloom.tensor.computed import cast
 from reloom.tensor.lazy import Tensor
 
 GLOBAL_BATCH_SIZE = count(
     "global_batch_size", "With --optimizer: the samples in a step, if the source does not record its samples."
+)
+
+SCHEDULE_RESTARTS = Difference(
+    "schedule-restarts",
+    "Megatron counts its schedule and its data in samples, and the source does not record how many it has consumed.",
+    "Give `--global-batch-size`, the number of samples in one step of the run.",
 )
 
 _FORM = "fully_reshardable"
@@ -58,6 +64,7 @@ def state_for(model: Model, working: Model, target: Target, options: Options, re
     training = training.only(trained).regrouped(lambda role: decays(model, role), "Megatron", remarks)
     if training.samples is None and options.global_batch_size:
         training = replace(training, samples=training.iteration * options.global_batch_size)
+    scheduler = "" if training.schedule else "Megatron"
     training, schedule_flags = _scheduled(training, remarks)
     masters = {role: model.weights[role] for role in trained}
     tensors = {
@@ -91,11 +98,13 @@ def state_for(model: Model, working: Model, target: Target, options: Options, re
     header["args"].state.pop("no_save_optim", None)
     flags = [flag for flag in target.flags if flag != "--finetune"]
     flags += [*flags_for(args), *schedule_flags, "--no-load-rng"]
+    more = ""
     if target.consumer.has_run_config:
         settings = ", ".join(f"{name}={value}" for name, value in args.items())
         remarks.facts["load with"] = "checkpoint.load=DST"
-        remarks.note(f"Megatron-Bridge takes its optimizer from your config. The run had {settings}.")
+        more = f"Megatron-Bridge takes its optimizer from your config. The run had {settings}."
         flags = flags if target.flags else []
+    adam.note_resuming(training, scheduler, remarks, more)
     return State(
         replace(target.model.holding(masters), training=training), tensors, header, flags, training.iteration
     )
@@ -107,13 +116,12 @@ def _scheduled(training: Training, remarks: Remarks) -> tuple[Training, list[str
         return training, ["--use-checkpoint-opt-param-scheduler"]
     group, flags = training.groups[0], ["--override-opt-param-scheduler"]
     if training.samples is None:
-        remarks.note(
-            "Megatron counts its schedule and its data in samples, so both start again, with the learning rate "
-            f"held at {group.lr:g}. --global-batch-size N settles it."
+        remarks.differ(
+            SCHEDULE_RESTARTS,
+            "Megatron counts its schedule and its data in samples, so both would start again, with the learning rate "
+            f"held at {group.lr:g}. --global-batch-size N settles it.",
         )
         training = replace(training, groups=tuple(replace(g, peak_lr=g.lr) for g in training.groups))
-    elif notes := adam.about_the_schedule(training, "Megatron"):
-        remarks.note(f"{notes[0]} Its flags are --lr-decay-style and --lr-warmup-iters.")
     group = training.groups[0]
     schedule = {
         "max_lr": group.peak_lr,

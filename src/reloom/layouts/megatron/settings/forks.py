@@ -12,6 +12,13 @@ from reloom.layouts.megatron.settings.refused import REFUSED
 from reloom.layouts.megatron.settings.spellings import TRANSLATED
 from reloom.layouts.megatron.settings.training import TRAINING_ARGS
 from reloom.model.config import Config
+from reloom.model.remarks import Difference, Remarks
+
+FORK_SETTING = Difference(
+    "fork-setting",
+    "A Megatron run has a fork's own setting switched on, which may change what the model computes.",
+    "Look the setting up in the fork, and accept it if it leaves the forward pass alone.",
+)
 
 # Hugging Face's keys, which some forks obey and some only record beside the argument that they obey.
 _RIVALS = {"rope_theta": "rotary_base", "rms_norm_eps": "layernorm_epsilon", "head_dim": "kv_channels"}
@@ -37,7 +44,7 @@ _OPERATION = _any_word(
     train\w* eval\w* valid\w* val test iter\w* epoch step sample batch\w* seed rng seq\w* length len tokens?
     parallel\w* distributed dist rank world nccl comm overlap bucket ddp fsdp\w* device gpu cuda cpu offload\w* memory
     mem backend fusion fused recompute fp\d+ bf16 dtype precision inference rollout reward rl grpo dpo kto ppo kl ref
-    lora adapter target vllm sglang hub hf"""
+    lora adapter target vllm sglang hub hf aws s3 api auth secret password passwd credential user project job exp"""
 )
 # Where a name has words of both kinds, these decide that it is about training.
 _NEVER_ARITHMETIC = _any_word(
@@ -54,15 +61,21 @@ def may_bear_on_arithmetic(name: str) -> bool:
 
 
 def unknown_settings(args: Config) -> list[str]:
-    """A warning that names those which are switched on, if any is."""
-    unknown = [
-        f"{name} = {value!r:.40}"
+    """Names those that are switched on. Their values are never shown, since one may be a credential."""
+    return [
+        name
         for name, value in args.items()
         if isinstance(name, str) and name not in KNOWN and not name.startswith("_")
         if value and may_bear_on_arithmetic(name)
     ]
-    words = "The run has settings that Megatron lacks. If one changes what the model computes, the output lacks that"
-    return [f"{words}: {some(unknown, 50)}."] if unknown else []
+
+
+def judge_fork_settings(args: Config, remarks: Remarks) -> None:
+    if unknown := unknown_settings(args):
+        remarks.differ(
+            FORK_SETTING,
+            f"The run has settings that Megatron lacks, and so would the output: {some(unknown, 50)}.",
+        )
 
 
 def hugging_face_keys(args: Config, request: Request) -> dict[str, Any]:

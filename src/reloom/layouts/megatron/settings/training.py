@@ -4,6 +4,7 @@ from typing import Any
 
 from reloom.model.config import Config, setting
 from reloom.model.remarks import Remarks
+from reloom.model.training import TRAINING_SETTING
 
 # By model type: its key for each dropout, and transformers' default for both.
 _DROPOUTS = {
@@ -19,20 +20,25 @@ _ROUTER_KEYS = {
     "moe_input_jitter_eps": "router_jitter_noise",
 }
 
+CAPACITIES = ("moe_expert_capacity_factor", "moe_expert_rank_capacity_factor")
+_DROP_POLICY = "moe_token_drop_policy"
+
 TRAINING_ARGS = {"attention_dropout", "hidden_dropout", *_ROUTER_KEYS}
+_ROUTER_KEYS |= {name: name for name in CAPACITIES}  # No family has them, but a reshard needs them.
 
 
-def training_args(config: Config, has_experts: bool, remarks: Remarks) -> dict[str, Any]:
+def training_args(config: Config, has_experts: bool, resumes: bool, remarks: Remarks) -> dict[str, Any]:
     attention, hidden, default = _DROPOUTS.get(config.get("model_type", ""), _USUAL_DROPOUTS)
     args: dict[str, Any] = {
         "attention_dropout": setting(config, attention, float, default),
         "hidden_dropout": setting(config, hidden, float, default),
     }
     if (embedding := config.get("embd_pdrop", args["hidden_dropout"])) != args["hidden_dropout"]:
-        remarks.note(
-            f"embd_pdrop is {embedding}, but Megatron drops from the embedding at its one --hidden-dropout, "
-            f"{args['hidden_dropout']}."
+        text = (
+            f"embd_pdrop is {embedding}, but in training Megatron drops from the embedding at its one "
+            f"--hidden-dropout. --set embd_pdrop={args['hidden_dropout']} settles it."
         )
+        remarks.differ(TRAINING_SETTING, text) if resumes else remarks.note(text)
     if has_experts:
         stated = {"router_aux_loss_coef": config.get("aux_loss_alpha"), **config}  # DeepSeek's name for it
         args |= {
@@ -40,6 +46,8 @@ def training_args(config: Config, has_experts: bool, remarks: Remarks) -> dict[s
         }
         if config.get("seq_aux") is True and "moe_aux_loss_coeff" in args:
             args["moe_router_load_balancing_type"] = "seq_aux_loss"
+        if config.get(_DROP_POLICY) == "position":
+            args[_DROP_POLICY] = "position"
     return args
 
 
@@ -52,4 +60,11 @@ def training_keys(args: Config, model_type: str, has_experts: bool) -> dict[str,
     ):  # other families have none, but a reshard needs it
         keys["hidden_dropout"] = hidden
     keys |= {arg: key for arg, key in _ROUTER_KEYS.items() if has_experts and args.get(arg)}
-    return {key: float(args[arg]) for arg, key in keys.items() if type(args.get(arg)) in (int, float)}
+    found: dict[str, Any] = {
+        key: float(args[arg])
+        for arg, key in keys.items()
+        if type(args.get(arg)) in (int, float) and args[arg] >= 0
+    }
+    if CAPACITIES[0] in found and args.get(_DROP_POLICY) == "position":
+        found[_DROP_POLICY] = "position"
+    return found

@@ -10,7 +10,8 @@ def recorded_size(args: Config, rows: int, request: Request, ledger: Ledger) -> 
     tokenizer = setting(args, "tokenizer_type", str, "")
     # A tokenizer that is read from a file ignores --vocab-size.
     is_recorded = tokenizer.startswith(("Null", "TikToken")) or not tokenizer
-    recorded = setting(args, "vocab_size", int, 0) if is_recorded else 0
+    is_placeholder = args.get("vocab_size") == -1  # A fork with a tokenizer option of its own leaves it so.
+    recorded = setting(args, "vocab_size", int, 0) if is_recorded and not is_placeholder else 0
     is_stated = request.stated("vocab_size") is not None
     if tokenizer == "NullTokenizer" and 0 < recorded < rows and "null_tokenizer_eod_id" not in args:
         # Releases without that argument add a token for the end of a document. Only the training loop, which sets
