@@ -130,8 +130,10 @@ def as_bytes(values: torch.Tensor) -> torch.Tensor:
 
 
 def sending_device(values: Mapping[Hashable, torch.Tensor], world: World) -> torch.device:
-    """That of the parameters, unless they are offloaded from the only device that the backend sends from."""
+    """That of the parameters, unless they are offloaded to a device that the group has no backend for."""
     device = next((each.device for each in values.values()), torch.device("cpu"))
-    if world.size > 1 and device.type == "cpu" and distributed.get_backend() == "nccl":
-        return torch.device("cuda", torch.cuda.current_device())
+    if world.size > 1:
+        kinds = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]
+        if device.type not in kinds:
+            return torch.device(kinds[0])
     return device

@@ -100,7 +100,9 @@ def stream(
             plans[key] = _Plan(
                 holdings, in_buckets(plain, size), model.quantised.recipe.forms if model.quantised else {}
             )
-    return _from_ranks(live, values, plans[key], rank)
+    pairs = _from_ranks(live, values, plans[key], rank)
+    next(pairs)  # A generator that never started would be closed without sending what the others wait for.
+    return pairs
 
 
 def _from_files(model: Model) -> Pairs:
@@ -133,6 +135,7 @@ def _from_ranks(
 
     failure = None
     try:
+        yield "", torch.empty(0)  # `stream` takes this one.
         for name, tensor in computed():
             yield from (
                 quantised(name, tensor, plan.forms[name]) if name in plan.forms else {name: tensor}

@@ -43,7 +43,7 @@ def _is_checkpoint(folder: Location) -> bool:
 
 def _checkpoints(run: Location) -> list[str]:
     names = run.names()
-    likely = [name for name in names if TRACKER in names or name.startswith("model_")]
+    likely = names if TRACKER in names else [name for name in names if name.startswith("model_")]
     return [name for name in likely if _is_checkpoint(run / name)]
 
 
