@@ -56,6 +56,7 @@ def locate(
                 raise ReloomError(
                     f"{where}: the master weights at {end:,} in a buffer match {problem} of the model, so the "
                     f"order of its buckets cannot be confirmed. Still to place: {some(map(str, waiting), 3)}. "
+                    "The remainders of --use-precision-aware-optimizer and FP8 weights confirm none. "
                     "Have Megatron save it with --dist-ckpt-optim-fully-reshardable."
                 )
             key, start = matches[0]
@@ -72,7 +73,8 @@ def _master_of(buffer: Buffer, where: str) -> Tensor:
     if not all(isinstance(buffer.get(kind), Tensor) and buffer[kind].dtype in FLOATS for kind in KINDS):
         raise ReloomError(
             f"{where}: a buffer has {some(map(str, buffer))}, where Adam's has master weights and two moments in "
-            "floating point. The 8-bit and 16-bit remainders of --use-precision-aware-optimizer are not read."
+            "floating point. The 8-bit and 16-bit remainders of --use-precision-aware-optimizer cannot be placed. "
+            "Have Megatron save it with --dist-ckpt-optim-fully-reshardable."
         )
     if {buffer[kind].shape for kind in KINDS} != {(buffer[MASTER].size,)}:
         raise ReloomError(f"{where} is damaged: the vectors of a buffer differ in length.", code="damaged")

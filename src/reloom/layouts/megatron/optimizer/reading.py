@@ -10,6 +10,7 @@ from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.formats.rank_files import RankFiles
 from reloom.layouts.megatron.formats.stacking import unstack
 from reloom.layouts.megatron.optimizer.buffers import Buffer, locate
+from reloom.layouts.megatron.optimizer.masters import confirmed_masters
 from reloom.layouts.megatron.optimizer.ranks import (
     States,
     by_role,
@@ -28,6 +29,7 @@ from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.training import MOMENTS
 from reloom.storage.location import Location
+from reloom.tensor.dtypes import FLOATS
 from reloom.tensor.lazy import Tensor
 
 OPTIMIZER_KEY = re.compile(r"(chained_[0-9]+\.)?optimizer\b")
@@ -57,6 +59,7 @@ def with_dist_state(
     records = [item.open().content for key, item in dcp.objects.items() if _RECORDS.fullmatch(key)]
     if all(map(_WHOLE.fullmatch, state)):
         values = _from_whole_tensors(model, dcp.tensors, state, args, folder)
+        values[MASTER] = confirmed_masters(values[MASTER], model.weights, args, folder, ledger)
     elif all(map(_BUCKET.fullmatch, state)):
         values = _from_buckets(model, dcp.tensors, state, args, folder, ledger)
     else:
@@ -79,8 +82,8 @@ def _from_whole_tensors(
     for found in filter(None, map(_WHOLE.fullmatch, state)):
         kinds.setdefault(found[1].removeprefix("fp32_"), {})[found[2]] = state[found[0]]
     require_adam(kinds.keys() - {MASTER}, folder)
-    if any(tensor.dtype.itemsize < 2 or tensor.dtype.kind == "i" for tensor in state.values()):
-        raise ReloomError(f"{folder} has the 8-bit or 16-bit remainders of --use-precision-aware-optimizer.")
+    if any(tensor.dtype not in FLOATS for kind in MOMENTS for tensor in kinds[kind].values()):
+        raise ReloomError(f"{folder} has the 8-bit moments of --use-precision-aware-optimizer.")
     if odd := kinds[MOMENTS[0]].keys() ^ kinds[MOMENTS[1]].keys():
         raise ReloomError(f"{folder} is damaged: it has only one moment of {some(odd)}.", code="damaged")
 
