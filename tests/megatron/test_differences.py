@@ -185,3 +185,13 @@ def test_an_adapter_that_was_trained_with_another_rope_than_its_base_has(hf_fold
         reloom.convert(run, tmp_path / "merged", base=base, set={"rope_theta": 777.0}).config["rope_theta"]
         == 777
     )
+
+
+@pytest.mark.parametrize("who", ["bridge", "ms-swift"])
+def test_an_adapters_files_do_not_say_where_its_base_lies(who, hf_folder, tmp_path):
+    base = hf_folder("qwen3")
+    adapted(tmp_path, loaded(base), target_modules=["o_proj"])
+    reloom.convert(tmp_path / "adapter", run := tmp_path / "lora", "megatron-lora", base=base, for_=who)
+    assert not [
+        file for file in run.rglob("*") if file.is_file() and str(tmp_path).encode() in file.read_bytes()
+    ]

@@ -12,6 +12,7 @@ from reloom.model.config import Config
 from reloom.model.differences import differences
 from reloom.model.family import Family
 from reloom.model.model import Model
+from reloom.model.privacy import without_private
 from reloom.model.roles import Part
 from reloom.model.structure import Structure
 
@@ -36,7 +37,7 @@ class SettingDifference:
 
 def setting_differences(a: Model, b: Model) -> list[SettingDifference]:
     """Those that change the arithmetic come first."""
-    configs = a.hf_config(), b.hf_config()
+    configs = without_private(a.hf_config()), without_private(b.hf_config())
     found, mapped = [], set[str]()
     if a.structure and b.structure:
         found = _between(a.structure, b.structure)
@@ -65,7 +66,7 @@ def _between(a: Structure, b: Structure) -> list[SettingDifference]:
 
 
 def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """With the keys of a composite model's inner configs brought out, as in `text_config.vocab_size`."""
+    """Brings out the keys of a composite model's inner configs, as in `text_config.vocab_size`."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, dict) and key.endswith("_config") and not prefix:

@@ -31,7 +31,7 @@ class Ledger:
         return name in self.tensors
 
     def admits(self, name: str, is_stored: bool = True) -> bool:
-        """False, with the drop recorded, for a name that `--drop` matches.
+        """It is false, and the drop is recorded, for a name that `--drop` matches.
 
         A glob that matches a stored name is not held against the names that reading gives to what it left.
         """
@@ -60,7 +60,6 @@ class Ledger:
         return self.tensors.pop(name)
 
     def origin(self, name: str) -> tuple[str, ...]:
-        """The stored tensors that `name` was made from."""
         return self._origins.get(name, (name,))
 
     def replace(self, old: Iterable[str], new: Mapping[str, Tensor]) -> None:
