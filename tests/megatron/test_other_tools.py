@@ -217,19 +217,19 @@ def test_a_size_that_cuts_a_used_row_is_refused_and_the_advice_works(with_added_
 
 
 @pytest.mark.parametrize(
-    ("args", "size", "warned"),
+    ("args", "size", "is_told"),
     [
         ({"curr_iteration": 2}, 104, False),
         ({}, 103, True),
         ({"curr_iteration": 2, "null_tokenizer_eod_id": None}, 103, False),
     ],
 )
-def test_the_null_tokenizers_end_of_document(args, size, warned, tmp_path):
+def test_the_null_tokenizers_end_of_document(args, size, is_told, tmp_path):
     run = edited_golden("llama-legacy-tp2", tmp_path, lambda content: vars(content["args"]).update(args))
     report = reloom.convert(run, tmp_path / "out")
-    assert (len(tensors_in(tmp_path / "out")["lm_head.weight"]), "NullTok" in " ".join(report.warnings)) == (
+    assert (len(tensors_in(tmp_path / "out")["lm_head.weight"]), "NullTok" in str(report.dropped)) == (
         size,
-        warned,
+        is_told,
     )
 
 

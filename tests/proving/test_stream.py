@@ -12,7 +12,6 @@ from tests.models import first_output, loaded, saved
 
 @pytest.mark.parametrize("dtype", [None, "bf16"])
 @pytest.mark.parametrize("case", ["deepseekv3-dist-mtp", "gpt2-legacy-tp2-pp2"])
-@pytest.mark.filterwarnings("ignore:This release's NullTokenizer")
 def test_it_yields_what_convert_writes(case, dtype, tmp_path):
     report = reloom.convert(golden(case), tmp_path / "hf", dtype=dtype)
     streamed = dict(reloom.stream(golden(case), dtype=dtype))

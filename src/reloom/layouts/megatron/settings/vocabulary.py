@@ -19,9 +19,9 @@ def recorded_size(args: Config, rows: int, request: Request, ledger: Ledger) -> 
         if "curr_iteration" in args:
             return recorded + 1
         if not is_stated:
-            ledger.remarks.note(
-                f"This release's NullTokenizer adds an end-of-document token to its {recorded:,}, but the model never "
-                f"went through Megatron's training loop. --set vocab_size={recorded + 1} keeps that token's row."
+            ledger.remarks.dropped[f"the row of token {recorded}"] = (
+                "NullTokenizer's end of a document, which only Megatron's training loop feeds to a model, and this one "
+                f"never went through it; --set vocab_size={recorded + 1} keeps it"
             )
     if recorded or is_stated:
         return recorded or setting({"vocab_size": request.stated("vocab_size")}, "vocab_size", int)
