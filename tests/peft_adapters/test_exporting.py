@@ -114,14 +114,14 @@ THROUGH_MEGATRON = {
 def test_an_adapter_computes_the_same_after_megatrons_form(recipe, tmp_path):
     """tests/frameworks/bridge holds that form to Bridge and ms-swift."""
     wanted = prepared(tmp_path, recipe, **THROUGH_MEGATRON[recipe])
-    options = {"for_": "ms-swift", "tp": 2} if recipe == "qwen2" else {}
+    options = {"for_": "ms-swift", "tp": 2} if recipe == "qwen2" else {"accept": ["stock-builder"]}
     between = tmp_path / "between"
     reloom.convert(
         tmp_path / "adapter", between, "megatron-lora", base=tmp_path / "base", check=True, **options
     )
-    reloom.convert(between, tmp_path / "exported", "peft", check=True)
+    reloom.convert(between, tmp_path / "exported", "peft", base=tmp_path / "base", check=True)
     assert_peft_computes(tmp_path, wanted)
-    reloom.convert(between, tmp_path / "out")
+    reloom.convert(between, tmp_path / "out", base=tmp_path / "base")
     assert_computes(tmp_path, wanted)
 
 

@@ -14,7 +14,7 @@ from reloom.families.vocabulary import held_to_tokens
 from reloom.layouts.megatron.placement.names import OUTPUT_LAYER, WORD_EMBEDDINGS, schema
 from reloom.layouts.megatron.placement.parameters import take_run
 from reloom.layouts.megatron.placement.sharding import Ranks
-from reloom.layouts.megatron.providers import plain_args, provider_of
+from reloom.layouts.megatron.providers import namer_of, plain_args, provider_of
 from reloom.layouts.megatron.settings.args import CENTRED, has_centred_norms, structure_of
 from reloom.layouts.megatron.settings.caveats import judge_run
 from reloom.layouts.megatron.settings.forks import hugging_face_keys, judge_fork_settings
@@ -77,6 +77,10 @@ def model_from(args: Config, request: Request, ledger: Ledger, ranks: Ranks | No
     rows = ledger.tensors[WORD_EMBEDDINGS].shape[0]
     size = held_to_the_run(structure["vocab_size"], args, rows, request, ledger)
     size = held_to_tokens(size, ledger.tensors[WORD_EMBEDDINGS], config, request, ledger.remarks)
+    for names in namer_of(structure).renaming.second_names.items():
+        first, second = (f"{module}.weight" for module in names)
+        if first in ledger and second in ledger:
+            ledger.drop_duplicate(second, first, ledger.tensors[first])
     head = take_value_head(ledger, structure, ranks.tp if ranks else 1)
     if structure.tied and OUTPUT_LAYER in ledger:
         ledger.drop_duplicate(OUTPUT_LAYER, WORD_EMBEDDINGS, ledger.tensors[WORD_EMBEDDINGS])

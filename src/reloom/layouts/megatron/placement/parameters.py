@@ -179,6 +179,6 @@ def take_run(
     """`ranks` are those whose shards lie end to end in the ledger's tensors, and None for torch_dist."""
     renaming = renaming_in(ledger.tensors, structure)
     placement = Placement(structure, ranks or Ranks(1, 1, 1, 1), True, ranks is None, renaming=renaming)
-    seconds = renaming.second_names.values()  # They are read as other spellings of the first.
+    seconds = renaming.second_names.values()  # `model_from` has dropped them as copies.
     bindings = [each for each in placement.bindings if is_wanted(each) and each.rule.name not in seconds]
     return take_tensors(ledger, bindings, structure, padded_vocabulary=True, unpack=placement.unpack)

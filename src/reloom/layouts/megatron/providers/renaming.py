@@ -39,7 +39,6 @@ class Renaming:
         for binding in [binding for binding in bindings if binding.rule.name in self.second_names]:
             second = self.second_names[binding.rule.name]
             bindings.append(replace(binding, rule=replace(binding.rule, name=second, state_of=second)))
-            binding.rule = replace(binding.rule, also=(*binding.rule.also, second))
         return bindings
 
     def layers_by_attention(self, structure: Structure) -> dict[str, list[int]]:
