@@ -7,6 +7,7 @@ from itertools import product
 from reloom.model.model import Model
 from reloom.model.source import LIVE
 from reloom.model.tokens import GENERATION_CONFIG, MORE_TEMPLATES, TOKENIZER_FILES, listed, mapping, parsed
+from reloom.opening.stored_report import REPORT_FILE
 from reloom.publish.base import PARTIAL
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
@@ -100,9 +101,11 @@ def named_in(folder: Location) -> set[str]:
     classes: list[object] = []
     found: set[str] = set()
     for name in folder.names():
-        if name == "config.json" or (name in KNOWN and name.endswith(("config.json", MODULES))):
+        if name in ("config.json", REPORT_FILE) or (
+            name in KNOWN and name.endswith(("config.json", MODULES))
+        ):
             content = (folder / name).is_file() and parsed(whole_file(folder / name))
-            config = mapping(content)
+            config = mapping(mapping(content).get("config") if name == REPORT_FILE else content)
             stated = [*mapping(own := config.get("auto_map")).values(), *listed(own)]
             stated += [mapping(each).get("impl") for each in mapping(config.get("custom_pipelines")).values()]
             stated += [mapping(module).get("type") for module in listed(content)] if name == MODULES else []
