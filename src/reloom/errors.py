@@ -18,6 +18,10 @@ class ReloomError(Exception):
         if code:
             self.code = code
 
+    def as_dict(self) -> dict[str, object]:
+        """Gives what `--json` prints."""
+        return {"error": str(self), "code": self.code} | ({"accept": self.accept} if self.accept else {})
+
 
 class StorageError(ReloomError):
     """A disk, a server or a cluster failed. It says nothing about the checkpoint, and trying again may work."""
@@ -38,7 +42,7 @@ class ValuesInMotion(ReloomError):
 
 
 def some(names: Iterable[object], shown: int = 5) -> str:
-    """The first few of `names` for a message, with a count of the rest."""
+    """Gives the first few of `names` for a message, with a count of the rest."""
     listed = list(names)
     rest = f" and {len(listed) - shown} more" if len(listed) > shown else ""
     return ", ".join(str(name).replace("\n", "\\n") for name in listed[:shown]) + rest

@@ -1,6 +1,6 @@
 """What can still be shown of a checkpoint that reloom refuses to read as a model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -23,23 +23,14 @@ class Listing(Ledger):
     """A ledger that remembers each tensor as it was stored."""
 
     stored: dict[str, Tensor] = field(default_factory=dict)
-    _is_replacing: bool = False
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         super().add(tensors)
-        if not self._is_replacing:
-            self.stored |= tensors
-
-    def replace(self, old: Iterable[str], new: Mapping[str, Tensor]) -> None:
-        self._is_replacing = True
-        try:
-            super().replace(old, new)
-        finally:
-            self._is_replacing = False
+        self.stored |= tensors
 
 
 def tensors_in_files(path: Location) -> dict[str, Tensor]:
-    """Those of every file that opens, whatever its layout, up to two folders down."""
+    """Gives those of every file that opens, whatever its layout, up to two folders down."""
     if path.is_file():
         return _tensors_in(path)
     globs = ["*/" * depth + glob for depth in range(3) for glob in _CONTAINERS]
@@ -66,7 +57,7 @@ def _tensors_in(file: Location) -> dict[str, Tensor]:
 
 
 def _nested_tensors(content: object) -> dict[str, Tensor]:
-    """Those in a pickle's dicts. Each dict is entered once, since it may hold itself."""
+    """Gives those in a pickle's dicts. Each dict is entered once, since it may hold itself."""
     found, seen, level = {}, set[int](), [("", content)]
     for _ in range(_DEPTH + 1):
         inner = []

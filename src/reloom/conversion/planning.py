@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from reloom.containers.text import json_bytes
+from reloom.conversion.privacy import publishable
 from reloom.conversion.report import Report
 from reloom.errors import ReloomError
 from reloom.layouts.base import Layout
@@ -31,7 +32,6 @@ class Plan:
 
     @cached_property
     def files(self) -> list[OutputFile]:
-        """`contents`, and the report."""
         local = [file.path for file in (self.source.root, *self.source.other_folders) if file.is_local]
         stored = self.report.as_stored(self.source.name, [posixpath.dirname(path) for path in local])
         return [*self.contents, OutputFile(REPORT_FILE, [json_bytes(stored)])]
@@ -52,7 +52,7 @@ def plan_conversion(opened: Model, target: Target) -> Plan:
         raise ReloomError(
             f"--to {layout.name} writes an adapter, and {source.name} is a whole model.", code="usage"
         )
-    model = prepared(opened, target)
+    model = prepared(publishable(opened), target)
     written = layout.write(model, target.options, remarks := model.remarks)
     remarks.require_accepted(target.accept)
     model, own = written.model, {file.name for file in written.files}
@@ -78,6 +78,7 @@ def plan_conversion(opened: Model, target: Target) -> Plan:
         iteration=source.iteration,
         adapters=list(source.adapters),
         left_behind=left_behind(opened),
+        carried=list(carried),
         accepted=sorted({kind.name for kind, _ in remarks.differences}),
     )
     return Plan(source, layout, replace(model, companions=carried), files, report, remarks.changes)

@@ -1,18 +1,22 @@
 """Weights whose scales are called `weight_scale`: FP8 by tensor, channel or block, and compressed-tensors' INT4."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from math import gcd
 
 import numpy as np
 
 from reloom.errors import ReloomError, some
-from reloom.quant.base import Encoded, Form, Format, Scheme, Stored, Tensors
+from reloom.quant.base import Encoded, Form, Format, Recipe, Scheme, Stored, Tensors
 from reloom.quant.block_fp8 import BlockFp8
 from reloom.quant.groups import LARGEST_INT4, PER_WORD, GroupCodes, GroupScales, ScaledRows, WholeScale
+from reloom.quant.projections import usual_projections
 from reloom.quant.scaling import LARGEST_FP8
 from reloom.tensor.boxes import Shape
 from reloom.tensor.computed import Dequantised
-from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOATS, DType
+from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, FLOATS, DType
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import from_array
 
@@ -24,14 +28,18 @@ _FOR_ACTIVATIONS = (
     "k_scale",
     "v_scale",
     "kv_scale",
+    "input_global_scale",
 )
 _OF_WEIGHTS = ("weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx", "weight_global_scale")
+_PREFIXES = re.compile(r"^(?:(?:model|language_model)\.)+")
 _FORMATS = ("float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 
 
 def _recognises(scheme: Scheme) -> bool:
     match scheme:
         case {"quant_method": "compressed-tensors" | "fbgemm_fp8"}:
+            return True
+        case {"quant_method": "modelopt", "quant_algo": "FP8" | "FP8_PER_CHANNEL_PER_TOKEN"}:
             return True
         case {"quant_method": "fp8", **rest}:
             return not rest.get("weight_block_size")
@@ -70,12 +78,12 @@ def _decode(stored: Stored, scheme: Scheme) -> Iterator[str]:
 
 
 def _stated_blocks(scheme: Scheme) -> set[Shape]:
-    """The blocks and groups of a compressed-tensors config. Refuses whatever else it does to the weights."""
+    """Gives the blocks and groups of a compressed-tensors config. Refuses whatever else it does to the weights."""
 
     def refusal(what: str) -> ReloomError:
         return ReloomError(
-            f"The model is quantised with compressed-tensors' {what:.120}. Of its forms, reloom dequantises FP8 and "
-            "symmetric packed INT4 only; convert the unquantised model."
+            f"The model is quantised with compressed-tensors' {what:.120}. Of its forms, reloom dequantises FP8, "
+            "NVFP4 and symmetric packed INT4 only; convert the unquantised model."
         )
 
     if scheme["quant_method"] != "compressed-tensors":
@@ -205,6 +213,60 @@ def _form_of(name: str, values: Tensor, stored: Tensors, scheme: Scheme) -> Form
     return Grouped(is_int4, block, scales.dtype, ending, len(scales.shape), shape.dtype if shape else None)
 
 
+def usual(tensors: Tensors, spared: Sequence[str], packing: str, **group: Scheme) -> tuple[list[str], Scheme]:
+    """Gives the weights to quantise, and the config that says so."""
+    chosen, left = usual_projections(tensors, spared)
+    if stacks := [name for name in chosen if len(tensors[name].shape) == 3]:
+        raise ReloomError(
+            f"{stacks[0]} is a stack of experts, which engines load only as FP8 in whole blocks of 128."
+        )
+    # Each loader puts prefixes of its own before a tower and before the language model beside it.
+    endings = [rf"re:(.*\.)?{re.escape(_PREFIXES.sub('', name))}$" for name in left] if spared else []
+    towers = [
+        rf"re:(.*\.)?{re.escape(_PREFIXES.sub('', glob).removesuffix('*'))}.*" for glob in sorted(spared)
+    ]
+    endings = [
+        each
+        for each, name in zip(endings, left, strict=False)
+        if not any(fnmatchcase(name, glob) for glob in spared)
+    ]
+    return chosen, {
+        "quant_method": "compressed-tensors",
+        "format": packing,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], **group}},
+        "ignore": [*left, *endings, *towers],
+        # Without this, transformers dequantises at the first call, imitates FP8 activations and refuses `.float()`.
+        "dequantize": True,
+    }
+
+
+def _by_row(tensors: Tensors, spared: Sequence[str]) -> Recipe:
+    """This is llm-compressor's FP8_DYNAMIC."""
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    weights, inputs = (
+        fp8 | {"strategy": "channel", "dynamic": False},
+        fp8 | {"strategy": "token", "dynamic": True},
+    )
+    chosen, scheme = usual(tensors, spared, "float-quantized", weights=weights, input_activations=inputs)
+    return Recipe(dict.fromkeys(chosen, Grouped(False, (1, 0), FLOAT32)), scheme)
+
+
+def _int4(tensors: Tensors, spared: Sequence[str]) -> Recipe:
+    """This is llm-compressor's W4A16, with the largest group that engines take and that divides every row."""
+    weights: Scheme = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "dynamic": False}
+    chosen, scheme = usual(tensors, spared, "pack-quantized", weights=weights)
+    size = weights["group_size"] = max(32, gcd(128, *(tensors[name].shape[1] for name in chosen)))
+    forms = {
+        name: Grouped(True, (1, size), tensors[name].dtype, shape_dtype=np.dtype(np.int64)) for name in chosen
+    }
+    return Recipe(forms, scheme)
+
+
 FORMAT = Format(
-    summary="compressed-tensors' FP8 and INT4", recognises=_recognises, decode=_decode, form_of=_form_of
+    summary="other FP8; compressed-tensors' INT4",
+    recognises=_recognises,
+    decode=_decode,
+    form_of=_form_of,
+    recipes={"fp8-row": _by_row, "int4": _int4},
 )

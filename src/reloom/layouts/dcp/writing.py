@@ -21,7 +21,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     tensors = {f"model.{name}": tensor for name, (tensor, _) in named.items()}
     objects: dict[str, Any] = {}
     if model.training:
-        remarks.notes += adam.about_the_schedule(model.training, "the training script")
+        adam.note_resuming(model.training, "the training script", remarks)
         model = live.within_transformers(model, remarks)
         training = live.by_parameter(model)
         for name in training.members:

@@ -14,6 +14,11 @@ from reloom.model.tokens import NO_TOKENIZER, lacks_tokenizer
 from reloom.quant import SCHEME
 from reloom.tensor.output import OutputFile
 
+_NO_END = (
+    "The source does not record its end-of-text token, so `generate` will not stop by itself. "
+    "--config or --set eos_token_id=N settles it."
+)
+
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
     named = hf_stored(model)
@@ -21,13 +26,13 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     config = model.family.as_written(model.hf_config()) if model.family else model.hf_config()
     if dtype := common_dtype(model.quantised.plain if model.quantised else model.weights):
         config["dtype"] = config["torch_dtype"] = dtype.name  # transformers 5 and 4
-    if config.get("eos_token_id", 0) is None and _generates_by_config(model):
-        remarks.note(
-            "The source does not record its end-of-text token, so `generate` will not stop by itself. "
-            "--config or --set eos_token_id=N settles it."
-        )
-    if lacks_tokenizer(model.tokens, config):
-        remarks.note(NO_TOKENIZER)
+    is_endless = config.get("eos_token_id", 0) is None and _generates_by_config(model)
+    found = [
+        *([NO_TOKENIZER] if lacks_tokenizer(model.tokens, config) else []),
+        *([_NO_END] if is_endless else []),
+    ]
+    if found:
+        remarks.note(" ".join(found))
     if model.quantised:
         forms, scheme = model.quantised.recipe
         config |= {SCHEME: scheme} | {

@@ -10,7 +10,8 @@ def recorded_size(args: Config, rows: int, request: Request, ledger: Ledger) -> 
     tokenizer = setting(args, "tokenizer_type", str, "")
     # A tokenizer that is read from a file ignores --vocab-size.
     is_recorded = tokenizer.startswith(("Null", "TikToken")) or not tokenizer
-    recorded = setting(args, "vocab_size", int, 0) if is_recorded else 0
+    is_placeholder = args.get("vocab_size") == -1  # A fork with a tokenizer option of its own leaves it so.
+    recorded = setting(args, "vocab_size", int, 0) if is_recorded and not is_placeholder else 0
     is_stated = request.stated("vocab_size") is not None
     if tokenizer == "NullTokenizer" and 0 < recorded < rows and "null_tokenizer_eod_id" not in args:
         # Releases without that argument add a token for the end of a document. Only the training loop, which sets
@@ -18,9 +19,9 @@ def recorded_size(args: Config, rows: int, request: Request, ledger: Ledger) -> 
         if "curr_iteration" in args:
             return recorded + 1
         if not is_stated:
-            ledger.remarks.note(
-                f"This release's NullTokenizer adds an end-of-document token to its {recorded:,}, but the model never "
-                f"went through Megatron's training loop. --set vocab_size={recorded + 1} keeps that token's row."
+            ledger.remarks.dropped[f"the row of token {recorded}"] = (
+                "NullTokenizer's end of a document, which only Megatron's training loop feeds to a model, and this one "
+                f"never went through it; --set vocab_size={recorded + 1} keeps it"
             )
     if recorded or is_stated:
         return recorded or setting({"vocab_size": request.stated("vocab_size")}, "vocab_size", int)
