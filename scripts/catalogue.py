@@ -34,7 +34,7 @@ def model_classes():
             continue
         for kind in (getattr(module, name, None) for name in getattr(module, "__all__", ())):
             is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-            if is_model and kind.config_class and not kind.__name__.lower().endswith("pretrainedmodel"):
+            if is_model and kind.config_class and not kind.__name__.endswith("PreTrainedModel"):
                 yield kind
 
 
@@ -92,7 +92,7 @@ def members():
         print(*(f"{times:5} {what}" for what, times in library.given_up.most_common()), sep="\n")
     print(f"{len(types)} model types, {len(classes)} classes")
     index = {"made from": MADE_FROM, "types": types, "renamings": entries.renamings("legacy")}
-    return {"index": index, **packages}
+    return {"index": index | {"activations": entries.activations()}, **packages}
 
 
 def list_of(names):

@@ -6,6 +6,7 @@ import json
 from contextlib import suppress
 
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.activations import ACT2FN
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
@@ -37,10 +38,9 @@ _OPEN = ["open"]
 # The sweep shows that these are followed wrongly, as they rewrite a config or other modules in passing.
 _NOT_FOLLOWED = {
     "Zamba2Model",
-    "NemotronH_Omni_Reasoning_V3",
     "SeamlessM4TTextToUnitForConditionalGeneration",
 }
-_NOT_FOLLOWED |= {"SeamlessM4Tv2TextToUnitForConditionalGeneration"}
+_NOT_FOLLOWED |= {"SeamlessM4Tv2TextToUnitForConditionalGeneration", "FlavaImageCodebook", "Sam3VideoModel"}
 _FACTS = ("_tied_weights_keys", "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected")
 
 
@@ -69,6 +69,15 @@ def renamings(name):
         }
         for each in found
     ]
+
+
+def activations():
+    states = {name: ACT2FN[name].state_dict() for name in ACT2FN}
+    return {
+        name: {key: list(each.shape) for key, each in state.items()}
+        for name, state in states.items()
+        if state
+    }
 
 
 def _plain(values):
@@ -136,6 +145,8 @@ def _nodes(value, holders):
         case Instance(chosen=(auto, config)):
             chosen = [["auto", auto, _written(config)]]
             return [["when", ["unknown"], chosen, [_OPEN]]] if value.is_open or value.is_doubtful else chosen
+        case Instance() if value.activation is not None:
+            return [["activation", as_json(value.activation)]]
         case Instance() if value not in holders:
             return _of_module(value, (*holders, value))
     return [_OPEN] if is_unknown(value) else []
@@ -158,7 +169,11 @@ def _of_module(module, holders):
         if value is not MISSING and (inner := _nodes(value, holders)):
             nodes.append(["child", name, inner])
     children = _along(module.children.entries, holders)
-    nodes += children if any(word in str(children) for word in ("'tensor'", "'open'", "'auto'")) else []
+    nodes += (
+        children
+        if any(word in str(children) for word in ("'tensor'", "'open'", "'auto'", "'activation'"))
+        else []
+    )
     return [["when", ["unknown"], nodes, [_OPEN]]] if module.is_doubtful else nodes
 
 

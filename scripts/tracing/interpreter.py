@@ -250,9 +250,26 @@ class Frame:
             case _:
                 raise NotImplementedError(type(node).__name__)
 
+    def fills(self, node):
+        """Follows a loop that only sets entries of one list or mapping."""
+        match node.body:
+            case [
+                ast.Assign(targets=[ast.Subscript(value=ast.Name() | ast.Attribute() as owner, slice=key)])
+            ]:
+                entry = ast.Tuple([key, node.body[0].value])
+                pairs = self.evaluate(ast.ListComp(entry, [ast.comprehension(node.target, node.iter, [])]))
+                old = self.evaluate(owner)
+                holds_modules = any(library.holds_module(pair) for _, pair in pairs.entries)
+                if not (pairs.is_fixed or holds_modules or isinstance(old, Instance | Array | Extras)):
+                    self.assign(owner, formula("set_all", old, pairs))
+                    return True
+        return False
+
     def loop(self, node):
         if any(_has(statement, (ast.Return, ast.Break)) for statement in node.body):
             raise NotImplementedError("a loop that is left early")
+        if self.fills(node):
+            return
         outside, is_open = now.path, False
 
         def turn(value):

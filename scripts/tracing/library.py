@@ -101,7 +101,6 @@ _FORMULAS[set] = "unique"
 _KINDS = {int: "int", float: "float", bool: "bool", str: "str", dict: "dict", type(None): "NoneType"}
 _KINDS |= dict.fromkeys((list, tuple, collections.abc.Iterable, collections.abc.Sequence), "list")
 _KINDS |= {collections.abc.Mapping: "dict", numbers.Integral: "int"}
-_LEARNED_ACTIVATIONS = ("prelu", "xielu")
 _MAKE_NO_TENSOR = (
     "reset_",
     "init_weights",
@@ -299,7 +298,7 @@ def _collection_method(owner, name, *arguments, **keywords):
 def set_attribute(value, name, new, call):
     def on(owner):
         if isinstance(owner, Instance):
-            owner.is_open |= bool(owner.chosen) and name != "config"
+            owner.is_open |= bool(owner.chosen) and not name.endswith("config")
             put(owner.attributes, name, new, owner.born)
         elif isinstance(owner, Formula) and not is_unknown(owner):
             found = inspect.getattr_static(now.config_classes.get(owner), name, None)
@@ -334,17 +333,16 @@ def as_mapping(pairs):
         type(pair) is tuple and isinstance(pair[0], str | int) for _, pair in pairs.entries
     ):
         return dict(pair for _, pair in pairs.entries)
-    return pairs if any(_holds_module(pair) for _, pair in pairs.entries) else formula("dict", pairs)
+    return pairs if any(holds_module(pair) for _, pair in pairs.entries) else formula("dict", pairs)
 
 
-def _holds_module(value):
+def holds_module(value):
     parts = (value.yes, value.no) if isinstance(value, Choice) else value if type(value) is tuple else ()
-    return isinstance(value, Instance | Array) or any(map(_holds_module, parts))
+    return isinstance(value, Instance | Array) or any(map(holds_module, parts))
 
 
 def _activation(name):
-    is_learned = contains(_LEARNED_ACTIVATIONS, name)
-    return branch(is_learned, lambda: Instance(nn.Module, is_open=True), lambda: Instance(nn.Identity))
+    return Instance(nn.Module, activation=term(name))
 
 
 def _looked_up(mapping, key, default=MISSING):
@@ -375,6 +373,8 @@ def subscript(value, key, call):
             return owner.get(key, MISSING)
         if isinstance(owner, Array):
             return Array(unknown())
+        if isinstance(owner, dict) and isinstance(key, tuple):
+            return _looked_up(owner, key)
         if isinstance(owner, dict):
             return spread(
                 lambda k: _looked_up(owner, k) if isinstance(k, Formula) else owner.get(k, MISSING), key

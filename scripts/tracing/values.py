@@ -100,6 +100,7 @@ class Instance:
     born: tuple = field(default_factory=lambda: now.path)
     is_open: bool = False  # It may have tensors that were not followed.
     is_doubtful: bool = False  # It may lack tensors that were followed.
+    activation: object = None  # It is the activation of this name, of which a few have tensors.
     chosen: tuple = ()  # An Auto class and its config, if that decides what this is.
 
 

@@ -6,7 +6,12 @@ from dataclasses import replace
 
 from reloom.errors import Misfit, ReloomError, StorageError, Unmapped, ValuesInMotion, some
 from reloom.families.live_names import unfuse_experts, unwrapped
-from reloom.families.name_checks import refuse_adapters, refuse_reference_names, require_values
+from reloom.families.name_checks import (
+    has_reference_names,
+    reference_refusal,
+    refuse_adapters,
+    require_values,
+)
 from reloom.families.own_names import Fit, as_in_memory, best_fit
 from reloom.families.placing import UNUSED, Packed, pack, stored_name, take_tensors, with_stored_parts
 from reloom.families.plugins import family_named
@@ -55,7 +60,8 @@ def read_hf_names(ledger: Ledger, config: Config, by_name: bool = False) -> Mode
             fit.apply(ledger, config)
         return _as_named(ledger, config, obstacle or "its tensors do not fit its settings.")
     require_values(ledger)
-    refuse_reference_names(ledger)
+    if has_reference_names(ledger) and not ((fit := _fit(ledger, config)) and fit.placement.is_whole):
+        raise reference_refusal()
     take_picked(ledger)
     if family is None or obstacle:
         fit = _fit(ledger, config)

@@ -35,6 +35,9 @@ def refuse_adapters(ledger: Ledger) -> None:
         )
 
 
-def refuse_reference_names(ledger: Ledger) -> None:
-    if "tok_embeddings.weight" in ledger and "layers.0.attention.wq.weight" in ledger:
-        raise ReloomError(f"The tensors have the names of {REFERENCE_FORMAT}", code="not_a_checkpoint")
+def has_reference_names(ledger: Ledger) -> bool:
+    return "tok_embeddings.weight" in ledger and "layers.0.attention.wq.weight" in ledger
+
+
+def reference_refusal() -> ReloomError:
+    return ReloomError(f"The tensors have the names of {REFERENCE_FORMAT}", code="not_a_checkpoint")

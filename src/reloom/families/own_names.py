@@ -1,6 +1,5 @@
 """A model that keeps its own names is held to what the catalogue says that transformers builds for its config."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from functools import cache
 from reloom.errors import ReloomError, some
 from reloom.families.catalogue.blueprint import blueprint
 from reloom.families.catalogue.entries import classes_of
-from reloom.families.catalogue.placement import Placement
+from reloom.families.catalogue.placement import POOLER, Placement
 from reloom.model.config import Config
 from reloom.model.family import declared_classes
 from reloom.model.ledger import Ledger
@@ -29,7 +28,6 @@ UNUSED_TENSORS = Difference(
 )
 
 _DEEPEST_WRAPPER = 4
-_POOLER = re.compile(r"(^|\.)pooler\.")
 
 
 @dataclass(frozen=True)
@@ -55,8 +53,13 @@ class Fit:
 
     def apply(self, ledger: Ledger, config: Config) -> Config:
         """Renames the ledger's tensors, and gives the config with the class that they are."""
-        for stored in sorted((stored for stored, name in self.names.items() if stored != name), key=len):
-            ledger.replace([stored], {self.names[stored]: ledger.tensors[stored]})
+        in_memory = {name: live for live, name in self.placement.stored.items() if live.endswith(f".{name}")}
+        names = {}
+        for stored, name in self.names.items():
+            # A reader may have taken the base model's prefix for what the script nested the model in.
+            had_prefix = name in in_memory and ledger.origin(stored)[0].endswith(in_memory[name])
+            names[stored] = in_memory[name] if had_prefix else name
+        ledger.rename(names)
         declared, name = _declared(config), self.placement.blueprint.name
         if declared and declared != name:
             ledger.remarks.note(f"The config declares a {declared}, but the tensors are those of a {name}.")
@@ -90,7 +93,11 @@ def best_fit(
             ):  # transformers forgives one prefix, but engines do not.
                 now, before = fit.placement, tried[-1].placement
                 return (
-                    fit if now.is_whole and now.has_head and now.unrenamed > before.unrenamed else tried[-1]
+                    fit
+                    if now.is_whole
+                    and now.has_head
+                    and (len(before.extra), now.unrenamed) > (len(now.extra), before.unrenamed)
+                    else tried[-1]
                 )
             if fit.placement.is_whole and fit.placement.unrenamed == len(tensors):
                 return fit
@@ -132,7 +139,7 @@ def _stands_in(other: Fit, declared: Fit, origin: Callable[[str], Iterable[str]]
     own = declared.placement
     stored = {name: stored for stored, name in declared.names.items()}
     left = set(other.placement.extra)
-    if not left and any(not _POOLER.search(name) for name in own.extra):
+    if not left and any(not POOLER.search(name) for name in own.extra):
         return bool(other.placement.groups or set(other.placement.stored.values()) & set(own.extra))
     start = f"{own.blueprint.prefix}."
     was_bare = all(
@@ -193,6 +200,12 @@ def as_in_memory(model: Model) -> Model:
     origins = {live: model.origins[name] for live, name in placement.stored.items()}
     kept = dict.fromkeys(name for name in model.weights)
     for group in placement.groups.values():
+        if (
+            not group.knows_shapes
+            and {name: model.weights[name].shape for name in group.stored} == group.shapes
+        ):
+            weights |= {name: model.weights[name] for name in group.stored}  # There is no padding to cut.
+            continue
         if not group.knows_values or len({model.weights[name].dtype for name in group.stored}) > 1:
             raise ReloomError(
                 f"transformers rearranges {some(group.stored, 2)} as it loads them, in a way that reloom does not "

@@ -72,6 +72,11 @@ class Ledger:
         self._add(new, are_stored=False)
         self._origins |= dict.fromkeys(new, origin)
 
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Gives each tensor the name that `names` has for it, all at once."""
+        self._origins |= {new: self.origin(old) for old, new in names.items() if old != new}
+        self.tensors = {names[name]: tensor for name, tensor in self.tensors.items()}
+
     def drop(self, name: str, reason: str) -> None:
         self.tensors.pop(name, None)
         self.remarks.dropped[name] = reason

@@ -16,7 +16,8 @@ Sides = (
 )  # None stands for a side, or a whole shape, that the catalogue cannot tell.
 _ALWAYS_IGNORED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 # The first only counts, and the second only masks inputs in training. Published models lack them.
-_IDLE = (r"\.num_batches_tracked$", r"(^|\.)masked_spec_embed$")
+_IDLE: tuple[str, ...] = (r"\.num_batches_tracked$", r"(^|\.)masked_spec_embed$")
+_IDLE += (r"^vision_model\.input_conditioner\.",)  # Nemotron Omni removes this from its tower.
 
 
 @dataclass
@@ -108,6 +109,11 @@ class _Builder:
                 if not (key := isinstance(settings, Settings) and settings.entry["auto"].get(auto)):
                     return False
                 self.add_class(key, place._replace(settings=settings))
+            case ["activation", name]:
+                if (name := place.value(["str", name])) is UNKNOWN:
+                    return False
+                for own, shape in index()["activations"].get(name, {}).items():
+                    self._add_tensor(place._replace(path=place.inside(own)), shape)
             case ["model", *facts]:
                 self._add_model(place, *facts)
             case [mark]:
@@ -129,8 +135,10 @@ class _Builder:
         made.ignored += ignored if type(ignored) is list else []
         is_known = isinstance(settings, Settings)
         is_tied = settings.get("tie_word_embeddings", False) if is_known else UNKNOWN
-        if type(ties) is dict and (is_tied is UNKNOWN or is_tied):
-            self.ties.append((place, ties))
+        if ties is not None and (
+            is_tied is UNKNOWN or is_tied
+        ):  # Any name may be a copy if the ties are unknown.
+            self.ties.append((place, ties if type(ties) is dict else {"": "$"}))
         model_type = settings.entry["type"] if is_known else ""
         rows = facts[3] if facts[3] is not None else settings.entry["renamings"] if is_known else None
         names = [name] if facts[3] is not None else [name, model_type]

@@ -94,9 +94,10 @@ def _times(left: Any, right: Any) -> Any:
     return left * right
 
 
-def _set(container: Any, key: Any, value: Any) -> Any:
+def _set_all(container: Any, pairs: list[Any]) -> Any:
     container = container.copy()
-    container[key] = value
+    for key, value in pairs:
+        container[key] = value
     return container
 
 
@@ -125,7 +126,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "in": lambda value, container: value in container,
     "item": operator.getitem,
     "slice": lambda values, *bounds: values[slice(*bounds)],
-    "set": _set,
+    "set": lambda container, *pair: _set_all(container, [pair]),
+    "set_all": _set_all,
     "without": lambda mapping, key: {name: value for name, value in mapping.items() if name != key},
     "tuple": list,
     "unique": lambda values: sorted(set(values), key=str),

@@ -12,6 +12,9 @@ from reloom.tensor.boxes import Shape
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Tensor, Zeros
 
+POOLER = re.compile(r"(^|\.)pooler\.")
+# These classes, like a bare model, may lack a pooler: none of their other outputs passes through it.
+_WITHOUT_POOLING = ("EncoderDecoderModel", "ForMaskedLM", "ForTokenClassification")
 _NUMBERS = re.compile(r"(?<![^.])([0-9]{1,9})(?![^.])")
 
 
@@ -80,13 +83,11 @@ class Placement:
 
     @cached_property
     def missing(self) -> list[str]:
-        """A bare model may lack its pooler: none of its other outputs passes through that."""
-        blueprint = self.blueprint
-        idle = [
-            *blueprint.may_lack,
-            *([] if any(n.startswith("pooler.") for n in self.stored) else [r"^pooler\."]),
-        ]
-        pattern = re.compile("|".join(idle if not self.has_head else blueprint.may_lack))
+        blueprint, idle = self.blueprint, list(self.blueprint.may_lack)
+        passes_it_by = not self.has_head or blueprint.name.endswith(_WITHOUT_POOLING)
+        if passes_it_by and not any(POOLER.search(name) for name in self.stored):
+            idle.append(POOLER.pattern if blueprint.name.endswith(_WITHOUT_POOLING) else r"^pooler\.")
+        pattern = re.compile("|".join(idle))
         return [name for name in self.absent if name not in blueprint.optional and not pattern.search(name)]
 
     @cached_property

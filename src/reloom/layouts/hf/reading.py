@@ -9,7 +9,7 @@ from reloom.containers.text import read_json
 from reloom.containers.torch_file import is_torch_file
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
-from reloom.families.name_checks import refuse_reference_names
+from reloom.families.name_checks import has_reference_names, reference_refusal
 from reloom.families.own_names import placement_of
 from reloom.families.request import Request
 from reloom.layouts.base import Adapter
@@ -69,8 +69,9 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
 
 def _read_model(weights: Location, lacking: dict[str, Location], request: Request, ledger: Ledger) -> Model:
     config_file = weights.parent / "config.json"
-    refuse_reference_names(ledger)
     if not config_file.is_file() and not request.stated("model_type"):
+        if has_reference_names(ledger):
+            raise reference_refusal()
         raise ReloomError(f"{config_file} is missing. Name the model's config with --config.")
     recorded = read_json(config_file) if config_file.is_file() else {}
     if recorded:  # complete in itself: a key that its owner removed must not come back from reloom.json

@@ -23,7 +23,7 @@ class Merger:
     transposed: Collection[str] | None  # the base's matrices that are [in, out], if reloom knows the model
 
     def weight(self, update: Update, key: str, name: str, base: Tensor) -> Tensor:
-        if len(base.shape) > 2 and name.endswith(".weight"):
+        if len(base.shape) > 2 and key == update.module:
             flat = _as_linear(update, name, base, self.config.rank(key))
             return self.weight(flat, key, name, base.reshape((base.shape[0], prod(base.shape[1:])))).reshape(
                 base.shape
@@ -44,7 +44,7 @@ class Merger:
                 "floating-point matrices and stacks of experts only."
             )
         rank, scale = self.config.rank(key), self.config.scale(key)
-        if len(base.shape) == 3 and not name.endswith(".weight"):
+        if len(base.shape) == 3 and key != update.module:
             return self._experts(update, name, base, rank, scale)
         a, b = ("embedding_A", "embedding_B") if "embedding_A" in update.parts else ("A", "B")
         turned = a != "A" or self._is_conv1d(name)
