@@ -71,7 +71,7 @@ def test_what_the_class_has_no_place_for_is_a_warning():
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda tensors: tensors.pop("model.norm.weight"), "would fill at random: model.norm.weight"),
+        (lambda tensors: tensors.pop("model.norm.weight"), "would fill them at random: model.norm.weight"),
         (lambda tensors: tensors.update(extra=torch.ones(2)), "no place for extra"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(2)}), r"has the shape \[2\]"),
     ],

@@ -62,7 +62,10 @@ def test_a_vision_models_save_is_not_taken_for_megatrons_or_torchtitans(recipe, 
 def test_nor_is_a_model_that_shares_a_name_with_torchtitan(names, tmp_path):
     dcp.save({f"{name}.weight": torch.ones(3, 2) for name in names}, checkpoint_id=tmp_path / "run")
     assert (
-        reloom.convert(tmp_path / "run", tmp_path / "out", set={"model_type": "other"}).source_layout == "dcp"
+        reloom.convert(
+            tmp_path / "run", tmp_path / "out", set={"model_type": "other"}, accept="unknown-model"
+        ).source_layout
+        == "dcp"
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import Counter
 
 import transformers
@@ -56,7 +57,8 @@ def faults(model_type, name, stated, counts):
             *tensor.shape
         ]:
             found.append(f"{live} is {list(tensor.shape)}, not {sides}")
-    found += [f"invents {live}" for live in made.shapes if live not in state and live not in made.optional]
+    idle = made.optional | {live for live in made.shapes if re.search("|".join(made.may_lack), live)}
+    found += [f"invents {live}" for live in made.shapes if live not in state and live not in idle]
     counts["models"] += 1
     counts["models with a part left open"] += any(live not in made.shapes for live in state)
     own = {

@@ -9,7 +9,9 @@ from tests.sweep import blueprints, saves
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("model_type", ["phimoe", "opt", "llava", "bart", "roberta", "qwen2_vl", "gemma3"])
+@pytest.mark.parametrize(
+    "model_type", ["phimoe", "opt", "llava", "bart", "roberta", "qwen2_vl", "inkling2_text", "gemma3"]
+)
 def test_a_save_gives_the_sources_outputs_or_is_refused(model_type, tmp_path):
     counts = Counter()
     assert not list(saves.check(model_type, 1, 4, tmp_path, counts))

@@ -246,8 +246,8 @@ def fit_to_class(model: Model, remarks: Remarks) -> Model:
             remarks.note(lack)
         else:
             remarks.differ(RANDOM_HEAD, lack)
-    # A class that has no pooler never calls one.
-    for part in sorted(structure.parts - family.classes[name] - {"pooler"}):
+    # A class without a pooler never calls one, and the next sentence is predicted only in pre-training.
+    for part in sorted(structure.parts - family.classes[name] - {"pooler", "next_sentence"}):
         stored = (model.origins[role][0] for role in model.weights if role.startswith(f"{part}."))
         remarks.differ(LOST_HEAD, f"{name} has no place for {some(stored)}. --drop GLOB lets them go.")
     kept = structure.changed(parts=structure.parts & family.classes[name])

@@ -8,11 +8,12 @@ from typing import Any
 from reloom.families.catalogue.blueprint import Sides
 from reloom.families.catalogue.renaming import Renaming
 from reloom.tensor.lazy import Tensor, concat, stack
+from reloom.tensor.weaving import unweave, weave
 
 Parts = list[list[Tensor]]  # the tensors of each pattern
 Undo = Callable[[Parts], Parts]
-_KEEP_SHAPES = {"Interleave", "PermuteForRope"}  # reloom knows what these do to shapes, but not to values.
-_FOLLOWED = {"MergeModulelist", "Concatenate", "Chunk", "Split", "Transpose"}
+_KEEP_SHAPES = {"PermuteForRope"}  # reloom knows what this does to shapes, but not to values.
+_FOLLOWED = {"MergeModulelist", "Concatenate", "Chunk", "Split", "Transpose", "Interleave"}
 
 
 @dataclass
@@ -73,6 +74,11 @@ class Group:
             if sum(sizes) != first.shape[axis]:
                 raise ValueError
             return [[piece] for piece in first.split(sizes, axis)], lambda made: [[concat(_flat(made), axis)]]
+        if name == "Interleave":
+            if first.shape[axis] % 2:
+                raise ValueError
+            weaves = arguments["inverse"]
+            return [[_woven(first, axis, weaves)]], lambda made: [[_woven(made[0][0], axis, not weaves)]]
         if name == "Transpose" and not (arguments["check_dims"] and first.shape == wanted[0]):
             return _turned(parts), _turned
         return parts, lambda made: made
@@ -80,6 +86,14 @@ class Group:
 
 def _flat(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     return [tensor for each in parts for tensor in each]
+
+
+def _woven(tensor: Tensor, axis: int, weaves: bool) -> Tensor:
+    """Makes the two halves of an axis take turns, or else sorts them apart."""
+    if axis:
+        return stack([_woven(each, axis - 1, weaves) for each in tensor.unstack()])
+    half = tensor.shape[0] // 2
+    return weave(tensor.chunk(2), half) if weaves else concat(unweave(tensor, [half, half], half))
 
 
 def _turned(parts: Parts) -> Parts:
