@@ -9,12 +9,13 @@ import peft
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 import reloom
 from tests.deepspeed.zero import save_zero
-from tests.sweep.tiny import main_class, other_classes, tiny
+from tests.sweep.tiny import for_class, main_class, other_classes, tiny
 
 PREFIXES = ["module.", "_orig_mod.", "model.", "_forward_module.net.", "module._fsdp_wrapped_module."]
 INDEX = "model.safetensors.index.json"
@@ -37,8 +38,9 @@ def outputs(model):
 
 
 def is_the_same(folder, model, is_damaged=False):
+    config = for_class(type(model), AutoConfig.from_pretrained(folder))
     result, info = type(model).from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     got, wanted = result.eval().state_dict(), model.state_dict()
     is_equal = got.keys() == wanted.keys() and all(

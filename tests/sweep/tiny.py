@@ -76,7 +76,7 @@ def narrow(config):
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
         if _is_section(key, value):
             value = narrow(value)
-        elif re.search("token_(id|index)$|_idx$|^pad_index", key) and value is not None:
+        elif re.search("token_(id|index)$|_idx$|^pad_index", key) and type(value) in (int, list):
             value = value if type(value) is int and value < 3 else 100 if "image" in key else 2
         elif type(value) is int and size:
             value = min(value, size)
