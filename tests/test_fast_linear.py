@@ -160,3 +160,11 @@ def test_row_counts_are_few_and_waste_little():
     assert len(counts) == 98
     assert all(kernel_rows(count) == count for count in counts)
     assert all(rows <= kernel_rows(rows) <= rows * 1.0625 for rows in range(256, MAX_ROWS + 1))
+
+
+@pytest.mark.parametrize("rows", [4, 37])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_a_bound_product_adds_another_dtype_as_torch_does(rows, dtype):
+    x, weight, add = torch.randn(rows, 24), torch.randn(40, 24), torch.randn(rows, 40).to(dtype)
+    found = FastLinear().bind(x, [weight], [None])(x, None, add)
+    torch.testing.assert_close(found, F.linear(x, weight) + add, atol=1e-5, rtol=0)

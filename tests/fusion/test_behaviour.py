@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 from torch import nn
 
 import reloom
+from reloom.kernels import fast_linear
 from tests.fusion.tiny import (
     HAS_ONEDNN,
     LAYERS,
@@ -172,6 +174,20 @@ def test_new_weights_are_used(model_type, how):
     assert_agree(stock, fused)
 
 
+@pytest.mark.parametrize("model_type", ["bert", "modernbert", "t5", "gemma3_text"])
+def test_an_edit_of_a_norms_epsilon_counts(model_type):
+    models = pair(model_type, "ForTextEncoding" if model_type == "t5" else "")
+    norms = [name for name, module in models[0].named_modules() if type(module).__name__.endswith("Norm")]
+    before = run(models[1], **text())[0]
+    for name in norms[:5]:
+        for norm in (model.get_submodule(name) for model in models):
+            setattr(norm, "eps" if hasattr(norm, "eps") else "variance_epsilon", 0.5)
+        assert_agree(*models)
+        after = run(models[1], **text())[0]
+        assert (after - before).abs().max() > 1e-3, name
+        before = after
+
+
 def assert_as_accurate(found, wanted, exact):
     assert found.dtype == wanted.dtype
     error, stock_error = ((each.double() - exact)[MASK.bool()].norm() for each in (found, wanted))
@@ -189,7 +205,28 @@ def test_half_precision_is_as_accurate_as_stock(model_type, dtype):
         assert_as_accurate(*(run(model, **text())[0] for model in models), exact)
 
 
-def test_t5_in_float16_with_its_float32_linear(tmp_path, ran):
+@pytest.fixture
+def onednn_with_float16(monkeypatch):
+    """Stands in for oneDNN on a CPU with AVX-512 FP16, where it takes float16 but never two dtypes at once."""
+
+    def plain(x, weight, bias, name, _, algorithm):
+        activation = next(key for key, op in fast_linear._POST_OPS.items() if op == (name, [], algorithm))
+        return fast_linear._portable([weight], bias, x, activation, None)
+
+    def binary(x, add, weight, bias, _):
+        assert add.dtype is x.dtype
+        return nn.functional.linear(x, weight, bias) + add
+
+    products = SimpleNamespace(default=plain, binary=binary)
+    ops = SimpleNamespace(_reorder_linear_weight=lambda weight, _: weight, _linear_pointwise=products)
+    monkeypatch.setattr(torch.ops, "mkldnn", ops)
+    monkeypatch.setattr(fast_linear, "_onednn_works", lambda dtype: True)
+
+
+@pytest.mark.parametrize("onednn_takes_float16", [False, True])
+def test_t5_in_float16_with_its_float32_linear(onednn_takes_float16, tmp_path, ran, request):
+    if onednn_takes_float16:
+        request.getfixturevalue("onednn_with_float16")
     exact = tiny("t5", "ForTextEncoding")
     exact.save_pretrained(tmp_path)
     stock = transformers.T5EncoderModel.from_pretrained(tmp_path, dtype=torch.float16)

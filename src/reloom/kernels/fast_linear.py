@@ -244,6 +244,8 @@ def _onednn(
 ) -> Tensor:
     if activation is not None and activation not in _POST_OPS:
         return ACTIVATIONS[activation](_onednn(packed, bias, x, None, None))
+    if add is not None and add.dtype is not x.dtype:  # A float16 T5 keeps its residual in float32.
+        return _onednn(packed, bias, x, activation, None) + add
     rows = x.numel() // x.shape[-1]
     if x.dim() >= 2 and rows <= MAX_ROWS and rows == kernel_rows(rows):
         if add is None:
