@@ -5,7 +5,7 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.fusion.api import Model, fuse, unfuse
-from reloom.fusion.table import REFUSED, TABLE, refusal
+from reloom.fusion.model_types import REFUSED, TABLE, refusal
 
 __all__ = ["BetterTransformer", "BetterTransformerManager"]
 

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from reloom.kernels.fast_linear import onednn_takes
-from reloom.kernels.native.library import instruction_sets
-from reloom.kernels.native.operands import copied_bytes
+from reloom.kernels.operands import copied_bytes
+from reloom.native.library import instruction_sets
 from tests.expert_choice.reference import LARGE, error, inputs_for, make_layer, reference
 
 

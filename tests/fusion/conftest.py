@@ -5,13 +5,12 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from reloom.fusion import sdpa
-from reloom.fusion.block import Block
-from reloom.fusion.native_run import NativeRun
-from reloom.fusion.stack import LayerForward
-from reloom.kernels import fast_linear
+from reloom.fusion import decoder_attention
+from reloom.fusion.layer_parts import Block
+from reloom.fusion.layers import LayerForward
+from reloom.fusion.native_path import NativeRun
+from reloom.kernels import fast_linear, launch
 from reloom.kernels.choice import VARIABLE
-from reloom.kernels.native import launch
 from tests.fusion.tiny import HAS_KERNELS
 
 
@@ -46,6 +45,6 @@ def ran(monkeypatch):
     count(NativeRun, "__call__", "layers", lambda run: len(run.layers))
     count(LayerForward, "run", "packings")
     count(launch, "run", "native")
-    count(sdpa, "_attend", "sdpa")
+    count(decoder_attention, "_attend", "sdpa")
     count(fast_linear, "_onednn", "onednn")
     return counts

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import reloom
-from reloom.fusion import watch
+from reloom.fusion import hooks
 from reloom.kernels import choice, private
-from reloom.kernels.native import build, library
+from reloom.native import build
 from reloom.nn import ExpertChoiceMoE
 from tests.fusion.tiny import LAYERS, MASK, assert_agree, assert_same, needs_kernels, pair, run, text, tiny
 
@@ -86,7 +86,7 @@ def test_without_a_compiler(compiler, reason, tmp_path, unpinned, ran, monkeypat
     monkeypatch.setenv("CC", compiler)
     assert reason in build.build(tmp_path)
     monkeypatch.setattr(build, "LIBRARIES", tmp_path)
-    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    monkeypatch.setattr(choice, "_load", choice._load.__wrapped__)
     monkeypatch.setattr(choice, "_measure", lambda trials: next(iter(trials)))
     stock, fused = pair()
     reloom.fuse(fused, precision="int8")
@@ -104,7 +104,7 @@ def test_the_report_says_why_the_kernels_do_not_run():
 
 
 def test_a_transformers_that_records_outputs_differently_is_refused(monkeypatch):
-    monkeypatch.setattr(watch, "_collector", None)
+    monkeypatch.setattr(hooks, "_collector", None)
     assert "_active_collector; upgrade reloom" in reloom.can_fuse(tiny()).reason
 
 

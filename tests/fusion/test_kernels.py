@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 
 import reloom
+from reloom.kernels import launch, native_linear
+from reloom.kernels.choice import library_for
 from reloom.kernels.fast_linear import ACTIVATIONS
-from reloom.kernels.native import launch, linears
-from reloom.kernels.native.library import Unsupported, instruction_sets, library_for
-from reloom.kernels.native.operands import ADD_PAIRS
+from reloom.kernels.operands import ADD_PAIRS
+from reloom.native.library import Unsupported, instruction_sets
 from tests.fusion.tiny import LAYERS, assert_same, needs_kernels, pair, run, text
 
 pytestmark = needs_kernels
@@ -56,9 +57,11 @@ def test_products(library, dtype, precision, bound):
             torch.randn(size).to(dtype) for size in ((rows, inputs), (outputs, inputs), outputs)
         )
         wanted = F.linear(x.double(), weight.double(), bias.double())
-        found = linears.linear(library, x, weight, bias, precision)
+        found = native_linear.linear(library, x, weight, bias, precision)
         assert found.dtype is dtype and error(found, wanted) < bound
-        strided = linears.linear(library, x.T.contiguous().T, weight.T.contiguous(), bias, precision, True)
+        strided = native_linear.linear(
+            library, x.T.contiguous().T, weight.T.contiguous(), bias, precision, True
+        )
         assert torch.equal(strided, found)
 
 
@@ -69,20 +72,24 @@ def test_int8_is_exact_on_values_that_it_can_hold(library):
     x[0, 1::128] = -127
     if library.name in ADD_PAIRS:
         weight[:, 1::2] *= weight[:, ::2] * weight[:, 1::2] < 0
-    assert error(linears.linear(library, x, weight, None, "int8"), x.double() @ weight.double().T) < 1e-6
+    assert (
+        error(native_linear.linear(library, x, weight, None, "int8"), x.double() @ weight.double().T) < 1e-6
+    )
 
 
 def test_int8_does_not_saturate_on_large_neighbours(library):
     x, weight = torch.ones(3, 256), torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
     x[:, ::128] = -1
-    assert error(linears.linear(library, x, weight, None, "int8"), x.double() @ weight.double().T) < 1e-2
+    assert (
+        error(native_linear.linear(library, x, weight, None, "int8"), x.double() @ weight.double().T) < 1e-2
+    )
 
 
 @pytest.mark.parametrize("precision", [None, "bf16", "int8"])
 def test_a_nan_reaches_its_own_row_and_no_other(library, precision):
     x, weight = torch.randn(20, 40), torch.randn(9, 40)
     x[3, 17], x[5], x[6] = math.nan, 0, 7
-    found = linears.linear(library, x, weight, None, precision)
+    found = native_linear.linear(library, x, weight, None, precision)
     assert (
         found.isnan().any(dim=1).tolist() == found.isnan().all(dim=1).tolist() == [i == 3 for i in range(20)]
     )
@@ -93,7 +100,7 @@ def test_a_nan_reaches_its_own_row_and_no_other(library, precision):
 def test_activations(library, activation):
     x = torch.cat([torch.linspace(-12, 12, 1001), torch.tensor([-1e30, -300, 0, 300, 1e10, math.nan])])
     ones = torch.ones(1, 1, 1), None
-    found = linears.mlps(library, x.view(1, -1, 1), ones, ones, activation).flatten()
+    found = native_linear.mlps(library, x.view(1, -1, 1), ones, ones, activation).flatten()
     wanted = ACTIVATIONS[activation](x.double())
     torch.testing.assert_close(found.double(), wanted, atol=3e-7, rtol=3e-7, equal_nan=True)
 
@@ -102,7 +109,7 @@ def test_sizes_that_do_not_fit_never_reach_the_kernels(library, ran):
     x, weight = torch.randn(3, 8), torch.randn(5, 8)
     for arguments in (x[:, :7], weight, None), (x, weight, torch.ones(4)), (x, weight.double(), None):
         with pytest.raises(Unsupported):
-            linears.linear(library, *arguments)
+            native_linear.linear(library, *arguments)
     assert not ran["native"]
 
 

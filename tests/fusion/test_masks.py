@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import reloom
 from reloom.fusion import packing
-from reloom.kernels.native import launch
+from reloom.kernels import launch
 from tests.fusion.tiny import (
     BATCH,
     HEADS,

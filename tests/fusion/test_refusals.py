@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import reloom
 from reloom.cli.fusion import fusable
-from reloom.fusion.table import TABLE
+from reloom.fusion.model_types import TABLE
 from tests.fusion.tiny import LAYERS, WIDTH, assert_agree, assert_same, pair, run, tiny
 
 

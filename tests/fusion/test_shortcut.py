@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import BertModel
 
+from reloom.fusion.layers import StackForward
 from reloom.fusion.override import override_of
-from reloom.fusion.stack import StackForward
 from tests.fusion.tiny import assert_agree, assert_same, pair, run, text
 
 

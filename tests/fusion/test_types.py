@@ -8,9 +8,9 @@ import transformers
 
 import reloom
 from reloom.fusion import packing
-from reloom.fusion.table import TABLE
+from reloom.fusion.model_types import TABLE
+from reloom.kernels import launch
 from reloom.kernels.choice import VARIABLE
-from reloom.kernels.native import launch
 from tests.fusion.tiny import (
     BATCH,
     HAS_KERNELS,

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import reloom
-from reloom.kernels import private, stamps
-from reloom.kernels.native.operands import copied_bytes
+from reloom.kernels import private, weight_changes
+from reloom.kernels.operands import copied_bytes
 from tests.fusion.tiny import HAS_KERNELS, needs_kernels, pair, run, text, tiny
 
 PATHS = [("torch", None), *([("native", None), ("native", "int8")] if HAS_KERNELS else [])]
@@ -86,11 +86,11 @@ def test_unchanged_weights_are_neither_read_nor_converted_again(saved, monkeypat
     model = reloom.fuse(transformers.AutoModel.from_pretrained(saved[0]), precision="int8")
     with torch.inference_mode():
         model(**text())
-    checksum = stamps._checksum
-    monkeypatch.setattr(stamps, "_checksum", None)
-    monkeypatch.setattr("reloom.kernels.native.operands._quantised", None)
+    checksum = weight_changes._checksum
+    monkeypatch.setattr(weight_changes, "_checksum", None)
+    monkeypatch.setattr("reloom.kernels.operands._quantised", None)
     run(model, **text())
-    monkeypatch.setattr(stamps, "_checksum", checksum)
+    monkeypatch.setattr(weight_changes, "_checksum", checksum)
     model.get_parameter(saved[1]).data_ptr()  # may write, but does not
     run(model, **text())
     model(**text())[0].sum().backward()  # moving them out of the file left them trainable
@@ -99,18 +99,23 @@ def test_unchanged_weights_are_neither_read_nor_converted_again(saved, monkeypat
 
 def test_two_users_of_a_weight_both_see_an_edit():
     weight = torch.ones(4, 4)
-    first = stamps.stamp_of(weight)
+    first = weight_changes.stamp_of(weight)
     weight.data[1, 1] = 2
-    assert stamps.stamp_of(weight[:2]) != first != stamps.stamp_of(weight) == stamps.stamp_of(weight)
+    assert (
+        weight_changes.stamp_of(weight[:2])
+        != first
+        != weight_changes.stamp_of(weight)
+        == weight_changes.stamp_of(weight)
+    )
 
 
 def test_a_torch_without_copy_on_write_falls_back_to_checksums(monkeypatch):
     monkeypatch.setattr(private, "_is_copy_on_write", None)
     weight = torch.ones(4, 4)
-    first = stamps.stamp_of(weight)
-    assert stamps.stamp_of(weight) == first
+    first = weight_changes.stamp_of(weight)
+    assert weight_changes.stamp_of(weight) == first
     weight.data[1, 1] = 2
-    assert stamps.stamp_of(weight) != first
+    assert weight_changes.stamp_of(weight) != first
 
 
 @needs_kernels

@@ -9,7 +9,7 @@ from torch import nn
 
 import reloom
 from reloom.kernels import fast_linear
-from reloom.kernels.native.library import instruction_sets
+from reloom.native.library import instruction_sets
 
 HAS_KERNELS = bool(instruction_sets())
 HAS_ONEDNN = fast_linear._onednn_works(torch.float32)

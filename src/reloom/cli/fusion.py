@@ -8,7 +8,7 @@ import typer
 
 def fusable(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """List the model types that reloom.fuse speeds up, and those it refuses."""
-    from reloom.fusion.table import REFUSED, TABLE
+    from reloom.fusion.model_types import REFUSED, TABLE
 
     if as_json:
         supported = {

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from reloom.expert_choice.arguments import ActType, Weights
 from reloom.expert_choice.gradient_memory import empty_gradient
-from reloom.kernels.choice import fastest, pinned
+from reloom.kernels import native_linear
+from reloom.kernels.choice import fastest, library_for, pinned
 from reloom.kernels.fast_linear import ACTIVATIONS, FastLinear, onednn_takes, unpacked_linear
-from reloom.kernels.native import linears
-from reloom.kernels.native.library import Library, Unsupported, library_for
-from reloom.kernels.native.operands import release_copies
+from reloom.kernels.operands import release_copies
 from reloom.kernels.private import is_being_transformed, may_be_batched_gradient
-from reloom.kernels.stamps import make_watchable
+from reloom.kernels.weight_changes import make_watchable
+from reloom.native.library import Library, Unsupported
 
 Packs: TypeAlias = Sequence[tuple[FastLinear, FastLinear]]  # one pair for each expert
 
@@ -74,7 +74,7 @@ def _differentiable(
 def _native(
     library: Library, taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType
 ) -> Sequence[Tensor]:
-    outputs = linears.mlps(library, taken, weights[:2], weights[2:], act_type)
+    outputs = native_linear.mlps(library, taken, weights[:2], weights[2:], act_type)
     return outputs.mul_(shares).to(taken.dtype).unbind()
 
 

@@ -1,12 +1,15 @@
 """Fused inference for transformers models.
 
-`table` and `shapes` say what is known about each model type, and need no torch. `plan` walks a model and
-chooses an `Override` for each module that can run faster: `stack` for encoders, `operators` and `sdpa` for
-the rest. No parameter or module is ever replaced, so saving, moving and training need no help.
+`model_types` and `layer_shapes` say what is known about each model type, and need no torch. `plan` walks a
+model and chooses an `Override` for each module that can run faster: `layers` for encoders, `fast_operators`
+and `decoder_attention` for the rest. No parameter or module is ever replaced, so saving, moving and training
+need no help.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+import reloom.runtime  # noqa: F401  (Old pickles name modules of this package that are gone.)
 
 if TYPE_CHECKING:
     from reloom.fusion.api import can_fuse, fuse, fusion_report, unfuse

@@ -8,16 +8,16 @@ from typing import TypeVar
 from torch import nn
 
 from reloom.errors import ReloomError, some
+from reloom.fusion import pickling  # noqa: F401  (It tells `pickle` how to store a fused module.)
 from reloom.fusion.dispatch import native_obstacle
-from reloom.fusion.operators import LinearForward
+from reloom.fusion.fast_operators import LinearForward
+from reloom.fusion.layers import LayerForward
+from reloom.fusion.model_types import refusal
 from reloom.fusion.override import override_of, remove_override
 from reloom.fusion.plan import Plan
-from reloom.fusion.stack import LayerForward
-from reloom.fusion.table import refusal
-from reloom.kernels.choice import VARIABLE, pinned
-from reloom.kernels.native.launch import release_workspace
-from reloom.kernels.native.library import library_for
-from reloom.kernels.native.operands import Precision, release_copies, rounds_to
+from reloom.kernels.choice import VARIABLE, library_for, pinned
+from reloom.kernels.launch import release_workspace
+from reloom.kernels.operands import Precision, release_copies, rounds_to
 from reloom.kernels.private import is_being_transformed
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -2,20 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from reloom.fusion import lowering
-from reloom.fusion.native_run import NativeRun
-from reloom.fusion.operators import LinearForward, weight_and_bias
-from reloom.fusion.paths import Call, run_stock, run_torch
-from reloom.kernels.choice import fastest, pinned
-from reloom.kernels.native.library import Unsupported, library_for
-from reloom.kernels.native.operands import Operands
-
-if TYPE_CHECKING:
-    from reloom.fusion.stack import LayerForward
+from reloom.fusion.fast_operators import LinearForward, weight_and_bias
+from reloom.fusion.layer_call import Call, FusedLayer, run_stock
+from reloom.fusion.native_path import NativeRun
+from reloom.fusion.torch_path import run_torch
+from reloom.kernels.choice import fastest, library_for, pinned
+from reloom.kernels.operands import Operands
+from reloom.native.library import Unsupported
 
 # Above this many tokens, one layer is enough to time the paths by.
 _SHORT_INPUT = 64
@@ -59,7 +56,7 @@ def run_fastest(calls: Sequence[Call]) -> Tensor:
     return paths[name](calls)
 
 
-def native_obstacle(fused: "LayerForward | LinearForward") -> str | None:
+def native_obstacle(fused: FusedLayer | LinearForward) -> str | None:
     """Why the native kernels cannot run this module whatever its input, or None."""
     linear = fused.module if isinstance(fused, LinearForward) else fused.block.up.modules[0]
     weight = weight_and_bias(linear)[0]

@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from reloom.fusion.block import Block
-from reloom.fusion.operators import rms_settings, weight_and_bias
-from reloom.kernels.native.library import Unsupported
-from reloom.kernels.native.operands import Linear, Norm, Operands
-from reloom.kernels.native.program import Features, Program
+from reloom.fusion.fast_operators import rms_settings, weight_and_bias
+from reloom.fusion.layer_parts import Block
+from reloom.kernels.operands import Linear, Norm, Operands
+from reloom.kernels.program import Features, Program
+from reloom.native.library import Unsupported
 
 
 class Half(NamedTuple):

@@ -9,13 +9,14 @@ from torch import nn
 
 
 class Override:
-    """Stands in for `forward` on one instance.
+    """Stands in for one method, usually `forward`, on one instance.
 
     The module keeps its class, parameters and hooks, which transformers needs to save it and to record its
-    outputs. This is an object rather than a closure so that it follows the module through copies and pickles.
+    outputs.
     """
 
     description: str
+    method = "forward"
 
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
@@ -24,12 +25,12 @@ class Override:
         raise NotImplementedError
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.module).forward(self.module, *args, **kwargs)
+        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """Lets `inspect.signature` see the stock arguments, which `generate` and `Trainer` look for."""
-        bound: Callable[..., Any] = type(self.module).forward.__get__(self.module)
+        bound: Callable[..., Any] = getattr(type(self.module), self.method).__get__(self.module)
         return bound
 
     @property
@@ -38,22 +39,26 @@ class Override:
         return self.__wrapped__.__code__
 
     def install(self) -> None:
-        vars(self.module)["forward"] = self
+        vars(self.module)[self.method] = self
+
+    def ready(self) -> "Override | None":
+        """Returns what does the work, which a copy or a pickle builds only when it is first needed."""
+        return self
 
 
 def override_of(module: nn.Module) -> Override | None:
-    forward = vars(module).get("forward")
-    return forward if isinstance(forward, Override) else None
+    found = vars(module).get("forward")
+    return found.ready() if isinstance(found, Override) else None
 
 
 def remove_override(module: nn.Module) -> None:
-    if override_of(module):
+    if isinstance(vars(module).get("forward"), Override):
         del vars(module)["forward"]
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether someone else, such as accelerate's offloading, has replaced `forward` on this instance."""
-    return "forward" in vars(module) and not override_of(module)
+    return "forward" in vars(module) and not isinstance(vars(module)["forward"], Override)
 
 
 def is_stock(module: nn.Module) -> bool:

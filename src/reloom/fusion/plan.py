@@ -7,17 +7,17 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from reloom.errors import ReloomError, some
-from reloom.fusion.operators import fast_operator
+from reloom.fusion.bert_shortcut import ShortcutForward
+from reloom.fusion.decoder_attention import sdpa_attention
+from reloom.fusion.fast_operators import fast_operator
+from reloom.fusion.hooks import check_libraries
+from reloom.fusion.layer_shapes import Shape, for_config
+from reloom.fusion.layers import LayerForward, StackForward, layers_of
+from reloom.fusion.model_types import Row, row_of
 from reloom.fusion.override import Override, has_foreign_forward
-from reloom.fusion.probe import check_against_stock
-from reloom.fusion.sdpa import sdpa_attention
-from reloom.fusion.shapes import Shape, for_config
-from reloom.fusion.shortcut import ShortcutForward
-from reloom.fusion.stack import LayerForward, StackForward, layers_of
-from reloom.fusion.table import Row, row_of
+from reloom.fusion.trial_run import check_against_stock
 from reloom.fusion.unlisted import guess_row
-from reloom.fusion.watch import check_libraries
-from reloom.kernels.native.operands import Precision
+from reloom.kernels.operands import Precision
 
 # Their loss, or the usual decoding of their logits, runs over padded positions too.
 _HEADS_THAT_READ_PADDING = ("ForQuestionAnswering", "ForCTC", "ForXVector", "ForAudioFrameClassification")

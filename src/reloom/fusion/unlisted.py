@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,18 +12,19 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from reloom.errors import ReloomError
-from reloom.fusion import shapes
-from reloom.fusion.block import Block
-from reloom.fusion.probe import check_against_stock
-from reloom.fusion.shapes import Shape
-from reloom.fusion.stack import LayerForward
-from reloom.fusion.table import REFUSED, TABLE, Row, refusal, row_of
+from reloom.fusion import layer_shapes
+from reloom.fusion.layer_parts import Block
+from reloom.fusion.layer_shapes import Shape
+from reloom.fusion.layers import LayerForward
+from reloom.fusion.model_types import REFUSED, TABLE, Row, refusal, row_of
+from reloom.fusion.trial_run import check_against_stock
 
 _LISTED = [shape for row in TABLE.values() for shape in row.stacks.values()]
+_NORM_FIRST_SPEECH = replace(layer_shapes.WAV2VEC2, norm_first=True)
 # Those whose layers need no more than a mask and rotary positions.
 _FORMS = [
     shape
-    for shape in dict.fromkeys([*_LISTED, shapes.LLAMA, shapes.DINOV2_SWIGLU])
+    for shape in dict.fromkeys([*_LISTED, layer_shapes.LLAMA, layer_shapes.DINOV2_SWIGLU, _NORM_FIRST_SPEECH])
     if shape.positions in (None, "rope") and not shape.time_first
 ]
 # These act on large values alone, which a trial may never meet.
@@ -37,7 +39,7 @@ def guess_row(model: PreTrainedModel) -> Row:
     for stack, config in _modules_with_configs(model, model.config):
         for name, layers in stack.named_children():
             if isinstance(layers, nn.ModuleList) and len(layers):
-                shape, kind = _form_of(layers, name, config), type(stack).__name__
+                shape, kind = guess_shape(layers, name, config), type(stack).__name__
                 # A row knows stacks by class, so all of one class must match alike.
                 stacks[kind] = shape if stacks.get(kind, shape) == shape else None
     if not any(stacks.values()):
@@ -57,7 +59,7 @@ def _modules_with_configs(module: nn.Module, config: Any) -> list[tuple[nn.Modul
     ]
 
 
-def _form_of(layers: nn.ModuleList, name: str, config: Any) -> Shape | None:
+def guess_shape(layers: Iterable[nn.Module], name: str, config: Any) -> Shape | None:
     if any(getattr(config, limit, None) for limit in _LIMITS):
         return None
     for form in _FORMS:

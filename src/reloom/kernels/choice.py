@@ -1,5 +1,6 @@
 """Which code computes: whichever is measured to be fastest here, unless RELOOM_KERNELS pins one."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -10,7 +11,10 @@ from time import perf_counter
 import torch
 
 from reloom.errors import ReloomError
-from reloom.kernels.native.build import INSTRUCTION_SETS
+from reloom.kernels import openmp
+from reloom.native import library
+from reloom.native.build import INSTRUCTION_SETS, MACHINE
+from reloom.native.library import Library, Unsupported
 
 VARIABLE = "RELOOM_KERNELS"
 _PINS = ("native", "torch", "stock", *(name for sets in INSTRUCTION_SETS.values() for name in sets))
@@ -36,6 +40,30 @@ def pinning(pin: str) -> Iterator[None]:
         yield
     finally:
         _pin.reset(token)
+
+
+def library_for(pin: str | None) -> Library:
+    """`pin` is what `pinned` gave."""
+    if pin in ("torch", "stock"):
+        raise Unsupported(f"{VARIABLE} is {pin!r}")
+    found = _load(None if pin == "native" else pin)
+    if isinstance(found, Library):
+        return found
+    if pin is not None:
+        raise ReloomError(f"{VARIABLE} asks for the {pin} kernels, but {found}.")
+    raise Unsupported(found)
+
+
+@functools.cache
+def _load(name: str | None) -> Library | str:
+    try:
+        found = library.load(name)
+        # ATEN_CPU_CAPABILITY limits these kernels as it does torch's.
+        if not name and MACHINE == "x86_64" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+            found = library.load("avx2")
+    except Unsupported as why:
+        return str(why)
+    return found if all(openmp.FUNCTIONS) else "this torch has no OpenMP threads to share with them"
 
 
 def fastest(work: Hashable, tokens: int, trials: Callable[[], Mapping[str, Callable[[], object]]]) -> str:

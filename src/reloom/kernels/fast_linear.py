@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reloom.kernels.private import is_being_transformed
-from reloom.kernels.stamps import make_watchable, stamp_of
+from reloom.kernels.weight_changes import make_watchable, stamp_of
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "quick_gelu"]
 # Takes the input, an activation and a tensor to add.

@@ -5,9 +5,10 @@ import subprocess
 
 import numpy as np
 
-from reloom.kernels.native import abi, launch, operands
-from reloom.kernels.native.library import Library
+from reloom.kernels import launch, operands
 from reloom.kernels.private import address_of
+from reloom.native import abi
+from reloom.native.library import Library
 
 
 def emulated_library(name, command, monkeypatch):
@@ -66,4 +67,4 @@ def emulated_library(name, command, monkeypatch):
         for start, size in {regions[step.argument] for step in steps if step.kind == abi.STORE}:
             ctypes.memmove(start, answer[offsets[start, size] :][:size], size)
 
-    return Library(name, lambda call: 0, run, (0, 0, 0, 0))
+    return Library(name, lambda call: 0, run)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from reloom.kernels.native.library import instruction_sets
+from reloom.native.library import instruction_sets
 
 ROOT = Path(__file__).resolve().parents[3]
 REPORT = """

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from reloom.kernels.native import build
-from reloom.kernels.native import library as loader
+from reloom.kernels import choice
+from reloom.native import build
 from tests.frameworks.kernels.emulated import emulated_library
 from tests.fusion.conftest import offline, ran  # noqa: F401
 from tests.fusion.test_kernels import *  # noqa: F403
@@ -33,9 +33,9 @@ def command_for(tmp_path_factory):
 @pytest.fixture(params=CPUS)
 def library(request, command_for, monkeypatch, ran):  # noqa: F811
     emulated = emulated_library(request.param, command_for(request.param), monkeypatch)
-    monkeypatch.setattr(loader, "_load", lambda name: emulated)
+    monkeypatch.setattr(choice, "_load", lambda name: emulated)
     monkeypatch.setattr(
-        "reloom.fusion.recall._Memory.holds", lambda *_: False
+        "reloom.fusion.description_cache._Memory.holds", lambda *_: False
     )  # so that every weight is noted
     torch.manual_seed(0)
     return emulated

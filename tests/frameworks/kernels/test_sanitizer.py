@@ -7,14 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from reloom.kernels.native import build
-from reloom.kernels.native.library import instruction_sets
+from reloom.native import build
+from reloom.native.library import instruction_sets
 
 ROOT = Path(__file__).resolve().parents[3]
 # Each call gets a workspace of exactly its size, so that a step past the end is seen.
 PRELUDE = """
 import collections, pathlib, sys
-from reloom.kernels.native import build, launch
+from reloom.native import build
+from reloom.kernels import launch
 build.LIBRARIES = pathlib.Path(sys.argv[1])
 launch._spare = collections.deque(maxlen=0)
 """
@@ -52,9 +53,11 @@ def test_the_sanitizer_would_notice(sanitized):
     done = sanitized(
         """
 import torch
-from reloom.kernels.native import library, linears, operands
+from reloom.native import library
+from reloom.kernels import native_linear
+from reloom.kernels import operands
 operands.Operands.vector = lambda self, values, size: values.data_ptr()
-linears.linear(library.library_for(None), torch.ones(3, 8), torch.ones(40, 8), torch.ones(39))
+native_linear.linear(library.load(), torch.ones(3, 8), torch.ones(40, 8), torch.ones(39))
 """
     )
     assert "heap-buffer-overflow" in done.stderr

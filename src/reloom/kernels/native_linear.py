@@ -8,24 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from reloom.kernels import stamps
-from reloom.kernels.native import launch
-from reloom.kernels.native.library import Library, Unsupported
-from reloom.kernels.native.operands import Linear, Operands, Precision, is_plain
-from reloom.kernels.native.program import Program
+from reloom.kernels import launch, weight_changes
+from reloom.kernels.operands import Linear, Operands, Precision, is_plain
 from reloom.kernels.private import address_of
+from reloom.kernels.program import Program
+from reloom.native.library import Library, Unsupported
 
 
 class NativeLinear:
     """`F.linear`, without gradients. It keeps its program for as long as the weight and the bias stay as they are.
 
-    Describing them costs a step of generation a tenth of its time. Copies and pickles of it start empty.
+    Describing them costs a step of generation a tenth of its time.
     """
 
     _known: "_Known | None" = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return NativeLinear, ()
 
     def __call__(
         self,
@@ -43,11 +39,13 @@ class NativeLinear:
         alive: list[object] = [each.untyped_storage() for each in (weight, bias) if each is not None]
         if known is not None and known.copy is not None:
             alive.append(copy := known.copy())
-            known = known if copy is not None and stamps.are_unchanged((weight,), known.epoch) else None
+            known = (
+                known if copy is not None and weight_changes.are_unchanged((weight,), known.epoch) else None
+            )
         if known is None or known.facts != facts:
             if weight.dim() != 2:
                 raise Unsupported("the weight is not a matrix")
-            epoch, operands = stamps.epoch(), Operands(library, dtype, precision)
+            epoch, operands = weight_changes.epoch(), Operands(library, dtype, precision)
             described = operands.linear(weight, bias, transposed)
             copied = weakref.ref(operands.copied[0][1]) if operands.copied else None
             program = _linear(described, shape[-1])

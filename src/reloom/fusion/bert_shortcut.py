@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
+from reloom.fusion.hooks import attention_backend, has_hooks
+from reloom.fusion.layer_call import Call
+from reloom.fusion.layers import LayerForward, StackForward
 from reloom.fusion.override import Override, argument_names, is_stock, override_of
-from reloom.fusion.paths import Call
-from reloom.fusion.stack import LayerForward, StackForward
-from reloom.fusion.watch import attention_backend, has_hooks
-from reloom.kernels.native.operands import is_plain
+from reloom.kernels.operands import is_plain
 from reloom.kernels.private import CHILDREN, is_being_transformed
 
 _MODELS = {"BertModel", "CamembertModel", "RobertaModel", "XLMRobertaModel"}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,14 +11,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from reloom.fusion.override import Override, is_stock, override_of
-from reloom.kernels import fast_linear
-from reloom.kernels.choice import fastest, pinned
+from reloom.kernels import fast_linear, native_linear
+from reloom.kernels.choice import fastest, library_for, pinned
 from reloom.kernels.fast_linear import Activation, FastLinear
-from reloom.kernels.native import linears
-from reloom.kernels.native.library import Unsupported, library_for
-from reloom.kernels.native.operands import Precision, is_plain
+from reloom.kernels.operands import Precision, is_plain
 from reloom.kernels.private import PARAMETERS, is_being_transformed
-from reloom.kernels.stamps import make_watchable
+from reloom.kernels.weight_changes import make_watchable
+from reloom.native.library import Unsupported
 
 # Spelled out in transformers as eight separate ops, each a pass over the widest tensor of the layer.
 _SLOW_TANH_GELUS = {"NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu"}
@@ -102,15 +100,10 @@ class _Operator(Override):
 
 class LinearForward(_Operator):
     description = "fast linear"
-    precision: Precision | None = None  # what a pickle from reloom 0.1 gets
 
     def __init__(self, module: nn.Module, precision: Precision | None) -> None:
         super().__init__(module)
-        self.linear, self.precision = FastLinear(), precision
-
-    @cached_property
-    def native(self) -> linears.NativeLinear:
-        return linears.NativeLinear()
+        self.linear, self.native, self.precision = FastLinear(), native_linear.NativeLinear(), precision
 
     def fast(self, x: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self.module)

@@ -1,23 +1,21 @@
 """Runs a layer both ways before it is trusted: names and classes cannot show that its code has changed."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from reloom.errors import ReloomError
-from reloom.fusion.native_run import NativeRun
-from reloom.fusion.paths import Call, run_stock, run_torch
-from reloom.fusion.watch import has_hooks
-from reloom.kernels.choice import pinned, pinning
-from reloom.kernels.native.library import Unsupported, library_for
-
-if TYPE_CHECKING:
-    from reloom.fusion.stack import LayerForward
+from reloom.fusion.hooks import has_hooks
+from reloom.fusion.layer_call import Call, FusedLayer, run_stock
+from reloom.fusion.native_path import NativeRun
+from reloom.fusion.torch_path import run_torch
+from reloom.kernels.choice import library_for, pinned, pinning
+from reloom.native.library import Unsupported
 
 
-def check_against_stock(forward: "LayerForward") -> bool:
+def check_against_stock(forward: FusedLayer) -> bool:
     """Raises `ReloomError` if the fused layer differs. False if there was no way to try it."""
     layer, shape = forward.module, forward.shape
     weight = forward.block.up.modules[0].weight
@@ -28,7 +26,7 @@ def check_against_stock(forward: "LayerForward") -> bool:
         layer.eval()
         with torch.no_grad():
             call = Call(forward, _made_up_arguments(forward, weight))
-            forward.add_position_bias(call)
+            call.add_position_bias()
             with pinning("stock"):
                 wanted = forward.stock(**call.given)
             if isinstance(wanted, tuple) != (shape.returns is not None):
@@ -82,7 +80,7 @@ def _compare(call: Call, wanted: Tensor, real: Tensor | None) -> bool:
     return bool(results)
 
 
-def _made_up_arguments(forward: "LayerForward", weight: Tensor) -> dict[str, Any]:
+def _made_up_arguments(forward: FusedLayer, weight: Tensor) -> dict[str, Any]:
     """Three sequences of three positions, the last of them padding."""
     shape, block = forward.shape, forward.block
     generator = torch.Generator().manual_seed(0)

@@ -122,7 +122,7 @@ class _ProphetNet(_SdpaForward):
         return output
 
 
-_BY_CLASS: dict[str, type[_SdpaForward]] = {
+SDPA_FORWARDS: dict[str, type[_SdpaForward]] = {
     "bark.modeling_bark.BarkSelfAttention": _Bark,
     "bloom.modeling_bloom.BloomAttention": _Bloom,
     "fsmt.modeling_fsmt.Attention": _Fsmt,
@@ -133,7 +133,7 @@ _BY_CLASS: dict[str, type[_SdpaForward]] = {
 
 def sdpa_attention(module: nn.Module) -> Override | None:
     kind = type(module)
-    forward = _BY_CLASS.get(f"{kind.__module__}.{kind.__name__}".removeprefix("transformers.models."))
+    forward = SDPA_FORWARDS.get(f"{kind.__module__}.{kind.__name__}".removeprefix("transformers.models."))
     return (
         forward(module) if forward and is_stock(module) and argument_names(module) == forward.names else None
     )

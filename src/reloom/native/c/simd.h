@@ -83,7 +83,7 @@ INLINE Ints dot_int8(Ints sum, Words x, Words w) {
 }
 #elif defined(X86)
 enum { INT8_ZERO = 128 };
-// Each pair's sum must fit 16 bits, so ../operands.py keeps the sum of two neighbouring weights within +-128.
+// Each pair's sum must fit 16 bits, so kernels/operands.py keeps the sum of two neighbouring weights within +-128.
 INLINE Ints dot_int8(Ints sum, Words x, Words w) {
     return sum + (Ints)X86(madd_epi16)(X86(maddubs_epi16)((Bits)x, (Bits)w), X86(set1_epi16)(1));
 }

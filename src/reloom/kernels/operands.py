@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
-from reloom.kernels.native import abi
-from reloom.kernels.native.library import Library, Unsupported
 from reloom.kernels.private import address_of
-from reloom.kernels.stamps import make_watchable, stamp_of
+from reloom.kernels.weight_changes import make_watchable, stamp_of
+from reloom.native import abi
+from reloom.native.library import Library, Unsupported
 
 Precision = Literal["bf16", "int8"]
 

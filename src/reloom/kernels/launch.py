@@ -11,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reloom.kernels.native import abi
-from reloom.kernels.native.library import Library
-from reloom.kernels.native.program import Program
+from reloom.kernels import openmp
 from reloom.kernels.private import address_of
+from reloom.kernels.program import Program
+from reloom.native import abi
+from reloom.native.library import Library
 
 # A larger batch runs in parts, which keeps the workspace in the cache.
 TOKENS_PER_THREAD = 256
@@ -48,7 +49,7 @@ def run(library: Library, program: Program, batch: Batch, tensors: Mapping[Hasha
         *(ctypes.addressof(program.steps), len(program.steps), program.features, arguments.buffer_info()[0]),
         *(sequences, length, *(0 if each is None else address_of(each) for each in (places, starts))),
         *(longest, program.head_size, max(longest, min(part, sequences * longest)), threads, 0),
-        *library.openmp,
+        *openmp.FUNCTIONS,
     )
     memory, call.memory = workspace = _workspace(library.memory(call))
     library.run(call)

@@ -1,6 +1,6 @@
 """One encoder layer's arithmetic on rows of tokens, read from the layer's own modules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from reloom.errors import ReloomError, some
-from reloom.fusion.operators import activation_name, resembles_rms_norm, rms_norm, weight_and_bias
+from reloom.fusion.fast_operators import activation_name, resembles_rms_norm, rms_norm, weight_and_bias
+from reloom.fusion.layer_shapes import Shape
 from reloom.fusion.override import has_foreign_forward, is_stock
 from reloom.fusion.packing import Dense
-from reloom.fusion.shapes import Shape
 from reloom.kernels.fast_linear import FastLinear, Product
 
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000
@@ -23,11 +23,6 @@ Step = Callable[[Tensor, Dense, Tensor | None], Tensor]
 
 class Block:
     """Raises `ReloomError` unless `shape` accounts for every module and parameter of `layer`."""
-
-    # Most shapes have none of these, and no pickle from reloom 0.1 does.
-    head_norms: Sequence[nn.Module] = ()
-    output_norms: Sequence[nn.Module] = ()
-    gains: Sequence[Any] = ()
 
     def __init__(self, layer: nn.Module, shape: Shape) -> None:
         _check_is_stock(layer)

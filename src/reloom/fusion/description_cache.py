@@ -7,17 +7,15 @@ import operator
 import weakref
 from collections.abc import Sequence
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from reloom.fusion import lowering
-from reloom.kernels import stamps
-from reloom.kernels.native.operands import Operands
+from reloom.fusion.layer_call import FusedLayer
+from reloom.kernels import weight_changes
+from reloom.kernels.operands import Operands
 from reloom.kernels.private import PARAMETERS, address_of
-
-if TYPE_CHECKING:
-    from reloom.fusion.stack import LayerForward
 
 _SETTINGS = ("eps", "variance_epsilon", "normalized_shape", "scaling", "scale", "rotary_value")
 _FACTS = (address_of, Tensor.stride, operator.attrgetter("shape"), operator.attrgetter("dtype"))
@@ -26,8 +24,8 @@ _FACTS = (address_of, Tensor.stride, operator.attrgetter("shape"), operator.attr
 class _Memory:
     """It holds no tensor, so a weight that is moved or replaced is freed as usual."""
 
-    def __init__(self, layers: Sequence["LayerForward"], operands: Operands) -> None:
-        self.epoch = stamps.epoch()
+    def __init__(self, layers: Sequence[FusedLayer], operands: Operands) -> None:
+        self.epoch = weight_changes.epoch()
         self.described = tuple([lowering.describe(layer.block, operands) for layer in layers])
         self.copies = [weakref.ref(copy) for _, copy in operands.copied]
         states = [
@@ -53,7 +51,7 @@ class _Memory:
         return (
             self._facts(values) == self.facts
             and None not in copies
-            and (not copies or stamps.are_unchanged(compress(values, self.is_copied), self.epoch))
+            and (not copies or weight_changes.are_unchanged(compress(values, self.is_copied), self.epoch))
         )
 
     def _values(self) -> list[Any]:
@@ -68,10 +66,10 @@ class _Memory:
 
 
 # By a chain's first layer, and then by what was asked for.
-_memories: "weakref.WeakKeyDictionary[LayerForward, dict[object, _Memory]]" = weakref.WeakKeyDictionary()
+_memories: "weakref.WeakKeyDictionary[FusedLayer, dict[object, _Memory]]" = weakref.WeakKeyDictionary()
 
 
-def described(layers: Sequence["LayerForward"], operands: Operands) -> tuple[lowering.Layer, ...]:
+def described(layers: Sequence[FusedLayer], operands: Operands) -> tuple[lowering.Layer, ...]:
     memories = _memories.setdefault(layers[0], {})
     key = operands.dtype, operands.format, operands.adds_pairs, *[layer.block for layer in layers]
     memory = memories.get(key)

@@ -121,7 +121,6 @@ WAV2VEC2 = Shape(
     down="feed_forward.output_dense",
     feed_forward_norm="final_layer_norm",
 )
-STABLE_WAV2VEC2 = replace(WAV2VEC2, norm_first=True)
 VIT = Shape(
     layers="layers",
     attention="attention",
@@ -240,6 +239,8 @@ GEMMA3 = replace(
 
 def for_config(shape: Shape, config: object) -> Shape:
     """The variant of `shape` that these settings build."""
+    if shape is WAV2VEC2 and getattr(config, "do_stable_layer_norm", False):
+        return replace(WAV2VEC2, norm_first=True)
     if shape is DINOV2 and getattr(config, "use_swiglu_ffn", False):
         return DINOV2_SWIGLU
     if shape is DEBERTA and getattr(config, "conv_kernel_size", 0) > 0:

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from reloom.fusion.layer_shapes import Shape
 from reloom.fusion.packing import MASKED
-from reloom.fusion.shapes import Shape
-from reloom.kernels.native.launch import Batch
-from reloom.kernels.native.library import Unsupported
+from reloom.kernels.launch import Batch
+from reloom.native.library import Unsupported
 
 Flags = NDArray[np.bool_]
 

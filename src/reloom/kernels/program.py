@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from reloom.kernels.native import abi
-from reloom.kernels.native.library import Unsupported
-from reloom.kernels.native.operands import Linear, Norm
+from reloom.kernels.operands import Linear, Norm
+from reloom.native import abi
+from reloom.native.library import Unsupported
 
 _UNUSED = dict.fromkeys(("times", "plus", "score_bias", "relative_keys", "relative_queries"), abi.ABSENT)
 

@@ -1,27 +1,40 @@
-"""A layer's call, and two ways to run a chain of them: torch's ops on packed tokens, and the stock code.
-
-Like `native_run`, each returns the last layer's hidden states as `[batch, length, width]`.
-"""
+"""A fused layer's settings, and one call of it. Each path runs a chain of such calls."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from reloom.fusion import packing
-from reloom.fusion.block import Step
-from reloom.fusion.watch import attention_backend
-from reloom.kernels.fast_linear import onednn_takes
+from reloom.fusion.hooks import Watch, attention_backend
+from reloom.fusion.layer_parts import Block
+from reloom.fusion.layer_shapes import Shape
+from reloom.fusion.override import Override, argument_names
+from reloom.kernels.operands import Precision
 
-if TYPE_CHECKING:
-    from reloom.fusion.stack import LayerForward
+
+class FusedLayer(Override):
+    # For an unlisted type: the inputs that it has passed a trial on (masked?, length), or how it failed one.
+    checked: frozenset[tuple[bool, int]] = frozenset()
+    mismatch: str | None = None
+    # On the first layer of a chain: why the native kernels did not run its last call.
+    detour: str | None = None
+
+    def __init__(
+        self, module: nn.Module, shape: Shape, config: Any, skip_padding: bool, precision: Precision | None
+    ) -> None:
+        super().__init__(module)
+        self.block = Block(module, shape)
+        self.watch = Watch(module)
+        self.shape, self.config, self.skip_padding, self.precision = shape, config, skip_padding, precision
+        self.names = argument_names(module)
+        self.description = f"fused layer, {'skips' if skip_padding else 'computes'} padding"
 
 
 class Call(NamedTuple):
     """A layer and its arguments by name. Only the first call of a chain has the real hidden states."""
 
-    layer: "LayerForward"
+    layer: FusedLayer
     given: dict[str, Any]
 
     @property
@@ -59,6 +72,14 @@ class Call(NamedTuple):
         )
         return any(isinstance(each, Tensor) and each.requires_grad for each in values)
 
+    def add_position_bias(self) -> None:
+        """T5's first layer makes the bias, and hands it to the others."""
+        attention, hidden = self.layer.block.attention, self.hidden
+        owns_table = self.layer.shape.positions == "bias_table" and attention.has_relative_attention_bias
+        if owns_table and self.given.get("position_bias") is None:
+            length = hidden.shape[1]
+            self.given["position_bias"] = attention.compute_bias(length, length, device=hidden.device)
+
     def without_cache(self) -> "Call":
         """For a trial, which must leave nothing behind."""
         return Call(self.layer, {name: value for name, value in self.given.items() if name != "cache"})
@@ -79,23 +100,3 @@ def run_stock(calls: Sequence[Call]) -> Tensor:
         output = layer.stock(**given | {layer.names[0]: hidden})
         hidden = output if first.shape.returns is None else output[0]
     return hidden.transpose(0, 1) if first.shape.time_first else hidden
-
-
-def run_torch(calls: Sequence[Call], packs_weights: bool) -> Tensor:
-    """For shapes whose layers all get the same arguments."""
-    first = calls[0]
-    hidden, shape = first.hidden, first.layer.shape
-    angles = first.given.get("sinusoidal_pos") if shape.positions == "rotary" else None
-    if angles is not None:
-        angles = angles[:, 0].expand(*hidden.shape[:2], -1)
-    bias, steps, results = first.given.get("position_bias"), list[Step](), []
-    for part, tokens in packing.arrange(hidden, first.mask, bias, first.is_causal, first.layer.skip_padding):
-        rows = tokens.pack(hidden[part])
-        if not steps:
-            like = rows if packs_weights and onednn_takes(rows) else None
-            steps = [call.layer.block.bind(like) for call in calls]
-        part_angles = None if angles is None else tokens.pack(angles[part])
-        for step in steps:
-            rows = step(rows, tokens, part_angles)
-        results.append(tokens.unpack(rows))
-    return results[0] if len(results) == 1 else torch.cat(results)

@@ -15,14 +15,12 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from reloom.errors import ReloomError
-from reloom.fusion.block import Block
 from reloom.fusion.dispatch import run_fastest
+from reloom.fusion.hooks import attention_backend, has_hooks, recorded
+from reloom.fusion.layer_call import Call, FusedLayer
+from reloom.fusion.layer_shapes import Shape
 from reloom.fusion.override import Override, argument_names, is_stock, override_of
-from reloom.fusion.paths import Call
-from reloom.fusion.probe import check_on_real_input
-from reloom.fusion.shapes import Shape
-from reloom.fusion.watch import Watch, attention_backend, has_hooks, recorded
-from reloom.kernels.native.operands import Precision
+from reloom.fusion.trial_run import check_on_real_input
 from reloom.kernels.private import is_being_transformed
 
 _NEEDS_STOCK_CODE = ("encoder_hidden_states", "past_key_values", "softcap", "query_states")
@@ -104,25 +102,7 @@ class StackForward(Override):
         return chain
 
 
-class LayerForward(Override):
-    # What a pickle from reloom 0.1 gets, too.
-    precision: Precision | None = None
-    # For an unlisted type: the inputs that it has passed a trial on (masked?, length), or how it failed one.
-    checked: frozenset[tuple[bool, int]] = frozenset()
-    mismatch: str | None = None
-    # On the first layer of a chain: why the native kernels did not run its last call.
-    detour: str | None = None
-
-    def __init__(
-        self, module: nn.Module, shape: Shape, config: Any, skip_padding: bool, precision: Precision | None
-    ) -> None:
-        super().__init__(module)
-        self.block = Block(module, shape)
-        self.watch = Watch(module)
-        self.shape, self.config, self.skip_padding, self.precision = shape, config, skip_padding, precision
-        self.names = argument_names(module)
-        self.description = f"fused layer, {'skips' if skip_padding else 'computes'} padding"
-
+class LayerForward(FusedLayer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_being_transformed():
             return self.stock(*args, **kwargs)
@@ -139,7 +119,7 @@ class LayerForward(Override):
             this.started = True
         if not (self._understands(call) and not self.obstacle() and self.watch.allows_fusing()):
             return self.stock(*args, **kwargs)
-        self.add_position_bias(call)
+        call.add_position_bias()
         if self.shape.guessed and not check_on_real_input(call):
             return self.stock(*args, **kwargs)
         if this is None or not may_chain or len(chain := this.stack.chain_from(self)) == 1:
@@ -177,14 +157,6 @@ class LayerForward(Override):
             or (given.get("position_bias") is not None and shape.positions not in ("bias", "bias_table"))
             or call.needs_gradient
         )
-
-    def add_position_bias(self, call: Call) -> None:
-        """T5's first layer makes the bias, and hands it to the others."""
-        attention, given = self.block.attention, call.given
-        owns_table = self.shape.positions == "bias_table" and attention.has_relative_attention_bias
-        if owns_table and given.get("position_bias") is None:
-            length = call.hidden.shape[1]
-            given["position_bias"] = attention.compute_bias(length, length, device=call.hidden.device)
 
     def run(self, calls: list[Call]) -> Any:
         """What this layer, the last of `calls`, returns."""

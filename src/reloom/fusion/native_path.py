@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reloom.fusion import lowering, recall, relative, spans
-from reloom.fusion.operators import weight_and_bias
-from reloom.fusion.paths import Call
-from reloom.fusion.watch import attention_backend
-from reloom.kernels.native import launch, linears
-from reloom.kernels.native.library import Library, Unsupported
-from reloom.kernels.native.operands import Operands, Precision, is_plain
+from reloom.fusion import deberta_positions, description_cache, lowering, native_masks
+from reloom.fusion.fast_operators import weight_and_bias
+from reloom.fusion.hooks import attention_backend
+from reloom.fusion.layer_call import Call
+from reloom.kernels import launch, native_linear
+from reloom.kernels.operands import Operands, Precision, is_plain
+from reloom.native.library import Library, Unsupported
 
 
 class NativeRun:
@@ -21,21 +21,23 @@ class NativeRun:
     def __init__(self, calls: Sequence[Call], library: Library, precision: Precision | None) -> None:
         first = calls[0]
         self.library, self.precision, self.hidden = library, precision, first.hidden
-        linears.check_input(self.hidden)
+        native_linear.check_input(self.hidden)
         self.operands = Operands(library, self.hidden.dtype, precision)
-        self.layers = layers = recall.described([call.layer for call in calls], self.operands)
+        self.layers = layers = description_cache.described([call.layer for call in calls], self.operands)
 
         self.size = self.hidden.shape[0], self.hidden.shape[1]
         self.tensors: dict[Hashable, Tensor | None] = {"hidden": self.hidden.float()}
         self.caches: list[tuple[Call, tuple[Hashable, Hashable]]] = []
-        self._sights: list[spans.Sight] = []
+        self._sights: list[native_masks.Sight] = []
         self._numbers: dict[Hashable, int] = {}
         self._buckets: dict[int, Tensor] = {}
         if first.layer.shape.native_only:
             wirings = tuple([self._wire(number, call, layers[number]) for number, call in enumerate(calls)])
         else:  # every layer gets the same arguments
             wirings = (self._wire(0, first, layers[0]),) * len(calls)
-        self.batch, keys = spans.arrange(self.size, self._sights, first.layer.shape, first.layer.skip_padding)
+        self.batch, keys = native_masks.arrange(
+            self.size, self._sights, first.layer.shape, first.layer.skip_padding
+        )
         self.tensors.update((("spans", number), each) for number, each in enumerate(keys))
         if self._buckets and self.batch.places is not None and _has_holes(self.batch):
             raise Unsupported("relative positions span a hole in the mask")
@@ -87,7 +89,7 @@ class NativeRun:
             zeros = is_sdpa and mask is not None and mask.dtype is torch.bool
             if mask is not None and call.layer.shape.positions == "disentangled":
                 mask = mask.bool()
-            self._sights.append(spans.Sight(mask, causal, zeros))
+            self._sights.append(native_masks.Sight(mask, causal, zeros))
         return "spans", self._numbers[key]
 
     def _angles(self, call: Call, layer: lowering.Layer) -> tuple[Hashable, Hashable] | None:
@@ -109,14 +111,14 @@ class NativeRun:
 
     def _relative_tables(self, call: Call, layer: lowering.Layer) -> list[Tensor]:
         def project(linear: nn.Linear, x: Tensor) -> Tensor:
-            return linears.linear(self.library, x, *weight_and_bias(linear), self.precision)
+            return native_linear.linear(self.library, x, *weight_and_bias(linear), self.precision)
 
         positions, embeddings = call.given.get("relative_pos"), call.given.get("rel_embeddings")
         if not isinstance(embeddings, Tensor):
             raise Unsupported("there are no relative embeddings")
         if id(positions) not in self._buckets:
-            self._buckets[id(positions)] = relative.buckets_by_distance(positions, self.size[1])
-        tables = relative.tables(
+            self._buckets[id(positions)] = deberta_positions.buckets_by_distance(positions, self.size[1])
+        tables = deberta_positions.tables(
             call.layer.block.attention, embeddings, self._buckets[id(positions)], project
         )
         if any(len(table) != layer.attention.output.matrix.inputs for table in tables):

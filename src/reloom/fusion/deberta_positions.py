@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reloom.kernels.native.abi import MOST_LANES
-from reloom.kernels.native.library import Unsupported
+from reloom.native.abi import MOST_LANES
+from reloom.native.library import Unsupported
 
 
 def buckets_by_distance(relative_pos: Any, length: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""Compiled code, without torch: `c/` holds it, `build` compiles it, and `library` loads it."""

@@ -1,0 +1,54 @@
+"""Loads a library of kernels, or says why there is none."""
+
+import ctypes
+from collections.abc import Callable
+from typing import NamedTuple
+
+from reloom.native import abi, build
+
+
+class Unsupported(Exception):
+    """The native kernels cannot do this. The message says why, and the caller takes another path."""
+
+
+class Library(NamedTuple):
+    name: str
+    memory: Callable[[abi.Call], int]
+    run: Callable[[abi.Call], None]  # ctypes releases the GIL meanwhile.
+
+
+def instruction_sets() -> list[str]:
+    """Lists those that this CPU has and that were built, the best last."""
+    detection = build.library_path(build.LIBRARIES, "cpu")
+    count = _open("cpu").reloom_instruction_sets() if detection.exists() else 0
+    names = list(build.INSTRUCTION_SETS.get(build.MACHINE, ()))[:count]
+    return [name for name in names if build.library_path(build.LIBRARIES, name).exists()]
+
+
+def load(name: str | None = None) -> Library:
+    """Loads the kernels for one instruction set, or for the best."""
+    if (failure := build.LIBRARIES / build.FAILURE).exists():
+        why = failure.read_text(encoding="utf-8")
+        raise Unsupported(f"they were not built when reloom was installed: {why}")
+    if not build.library_path(build.LIBRARIES, "cpu").exists():
+        raise Unsupported("they have not been built from these sources; install reloom again")
+    names = instruction_sets()
+    if not names or name not in (None, *names):
+        raise Unsupported(
+            f"this CPU, or this build, has {', '.join(names) or 'none of their instruction sets'}"
+        )
+    name = name or names[-1]
+    return bind(name, _open(name))
+
+
+def bind(name: str, kernels: ctypes.CDLL) -> Library:
+    for function, result in (kernels.reloom_memory, ctypes.c_int64), (kernels.reloom_run, None):
+        function.argtypes, function.restype = [ctypes.POINTER(abi.Call)], result
+    return Library(name, kernels.reloom_memory, kernels.reloom_run)
+
+
+def _open(name: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(build.library_path(build.LIBRARIES, name)))
+    except OSError as error:
+        raise Unsupported(f"they could not be loaded ({error})") from None
