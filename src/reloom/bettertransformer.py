@@ -3,11 +3,17 @@
 import copy
 from typing import Any
 
+from torch import nn
+from transformers import PreTrainedModel
+
 from reloom.errors import ReloomError
 from reloom.fusion.api import Model, fuse, unfuse
-from reloom.fusion.model_types import REFUSED, TABLE, refusal
+from reloom.fusion.model_types import REFUSED, TABLE, refusal, row_of
 
 __all__ = ["BetterTransformer", "BetterTransformerManager"]
+
+# Their loss, or the usual decoding of their logits, runs over padded positions too.
+_HEADS_THAT_READ_PADDING = ("ForQuestionAnswering", "ForCTC", "ForXVector", "ForAudioFrameClassification")
 
 
 # Code written for optimum catches these built-in types.
@@ -50,12 +56,13 @@ class BetterTransformer:
         max_memory: dict[Any, Any] | None = None,
         offload_dir: object = None,
     ) -> Model:
-        """`reloom.fuse`, on a copy if `keep_original_model`.
+        """Runs `reloom.fuse`, on a copy if `keep_original_model`, and leaves zeros at padding as optimum did.
 
         `max_memory` and `offload_dir` told optimum where to put the weights again. Here they never move.
         """
         try:
-            fused = fuse(copy.deepcopy(model) if keep_original_model else model)
+            fused = copy.deepcopy(model) if keep_original_model else model
+            fuse(fused, skip_padding=True if _has_zeros_at_padding(model) else None)
         except ReloomError as error:
             model_type = getattr(getattr(model, "config", None), "model_type", None)
             unknown = isinstance(model_type, str) and model_type not in REFUSED and refusal(model_type)
@@ -68,3 +75,19 @@ class BetterTransformer:
         """`reloom.unfuse`. Saving does not need it."""
         vars(bt_model).pop("use_bettertransformer", None)
         return unfuse(bt_model)
+
+
+def _has_zeros_at_padding(model: object) -> bool:
+    """Whether optimum removed this model's padding, and the model itself is not known to read it."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return all(
+        (row := row_of(each.config.model_type)) is not None
+        and (not row.stacks or (row.nested and row.skips_padding))
+        and not any(kind.__name__.endswith(_HEADS_THAT_READ_PADDING) for kind in type(each).__mro__)
+        and getattr(getattr(each, "sequence_summary", None), "summary_type", "first") == "first"
+        and not getattr(
+            each.config, "add_adapter", False
+        )  # wav2vec2 then has convolutions after its encoder.
+        for each in modules
+        if isinstance(each, PreTrainedModel)
+    )

@@ -25,7 +25,8 @@ def offline(request, monkeypatch):
 def ran(monkeypatch):
     """Counts what ran: fused `layers`, `packings` of a batch, `sdpa` in decoders, `native` calls, `onednn` products.
 
-    The path is pinned, so that no test depends on a timing. Setting RELOOM_KERNELS tests another.
+    The path is pinned, because the rule would leave such small linears to torch.
+    Setting RELOOM_KERNELS tests another.
     """
     monkeypatch.setenv(VARIABLE, os.environ.get(VARIABLE) or ("native" if HAS_KERNELS else "torch"))
     counts = Counter()

@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModel
 import reloom
 from reloom.bettertransformer import BetterTransformer, BetterTransformerManager
 from tests.fusion.test_types import SERVED_BY_BETTERTRANSFORMER
-from tests.fusion.tiny import assert_agree, tiny
+from tests.fusion.tiny import assert_agree, run, text, tiny
 
 SERVED = set(SERVED_BY_BETTERTRANSFORMER.split())
 
@@ -25,7 +25,16 @@ def test_keeping_the_original():
     fused = BetterTransformer.transform(model, keep_original_model=True)
     assert reloom.fusion_report(fused).fused
     assert not reloom.fusion_report(model).fused
-    assert_agree(model, fused)
+    assert_agree(model, fused, real_only=True)
+    assert not run(fused, **text())[0][0, 7:].any()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "head"), [("bert", "ForQuestionAnswering"), ("t5", "ForTextEncoding")]
+)
+def test_no_zeros_where_the_model_reads_them_or_optimum_left_none(model_type, head):
+    model = tiny(model_type, head)
+    assert_agree(model, BetterTransformer.transform(model, keep_original_model=True))
 
 
 @pytest.mark.parametrize(("model_type", "error"), [("glpn", ValueError), ("convbert", NotImplementedError)])

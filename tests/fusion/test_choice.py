@@ -1,4 +1,4 @@
-"""Which path runs: measured, pinned, or forced by what this machine lacks."""
+"""Which path runs: by the rule, pinned, or forced by what this machine lacks."""
 
 import pytest
 import torch
@@ -14,45 +14,30 @@ from tests.fusion.tiny import LAYERS, MASK, assert_agree, assert_same, needs_ker
 @pytest.fixture
 def unpinned(ran, monkeypatch):
     monkeypatch.delenv(choice.VARIABLE)
-    monkeypatch.setattr(choice, "_chosen", {})
-
-
-@pytest.mark.parametrize(
-    ("own", "stock", "winner"),
-    [
-        ([1] * 8, [2] * 8, "own"),
-        ([2] * 8, [9, 1] * 4, "stock"),  # slow only while it warms up
-        ([9] * 7 + [1], [2] * 8, "own"),  # disturbed
-        ([1] * 8, [0.99] * 8, "own"),
-    ],
-)
-def test_measuring(own, stock, winner, unpinned, monkeypatch):
-    clock = []
-    monkeypatch.setattr(choice, "perf_counter", lambda: sum(clock))
-    own, stock = iter(own), iter(stock)
-    trials = {"own": lambda: clock.append(next(own)), "stock": lambda: clock.append(next(stock))}
-    assert choice.fastest("work", 20, lambda: trials) == winner == choice.fastest("work", 30, None)
 
 
 @needs_kernels
-@pytest.mark.parametrize("model_type", ["bert", "t5", "fsmt", "qwen3"])
-@pytest.mark.parametrize("winner", ["native", "torch", "stock"])
-def test_whichever_path_wins_is_right(model_type, winner, unpinned, ran, monkeypatch):
-    def measure(trials):
-        for trial in trials.values():
-            trial()
-        return winner if winner in trials else "stock"
-
-    monkeypatch.setattr(choice, "_measure", measure)
-    stock, fused = pair(model_type)
-    if stock.config.is_encoder_decoder:
-        stock, fused = stock.encoder, fused.encoder
-    mask = MASK[:2]
-    assert_agree(stock, fused, mask)
+def test_the_rule_gives_stacks_to_the_kernels_and_single_rows_to_torch(unpinned, ran):
+    stock, fused = pair()
     ran.clear()
-    assert_agree(stock, fused, mask)
-    assert bool(ran["native"]) == (winner == "native") and not ran["onednn"]
-    assert ("measured to be faster" in reloom.fusion_report(fused).kernels) == (winner != "native")
+    assert_agree(stock, fused)
+    assert ran["layers"] == LAYERS and ran["native"] and not ran["onednn"]
+    stock, fused = pair("opt", "ForCausalLM", vocab_size=9000)
+    for rows in 1, 4:
+        ran.clear()
+        assert_agree(stock, fused, MASK[:rows, :1])
+        assert ran["native"] == (rows > 1)
+
+
+@needs_kernels
+def test_bfloat16_goes_to_onednn_where_avx512_is_slow_at_it(unpinned, ran, monkeypatch):
+    slow = choice.library_for(None)._replace(name="avx512_bf16", has_fast_bfloat16=False)
+    monkeypatch.setattr(choice, "_load", lambda name: slow)
+    fused = reloom.fuse(tiny().bfloat16())
+    ran.clear()
+    run(fused, **text())
+    assert not ran["native"] and "oneDNN is faster" in reloom.fusion_report(fused).kernels
+    assert "is ignored" in reloom.fusion_report(reloom.fuse(tiny(), precision="bf16")).kernels
 
 
 def test_pinning_the_stock_code_gives_its_bits(monkeypatch):
@@ -87,7 +72,6 @@ def test_without_a_compiler(compiler, reason, tmp_path, unpinned, ran, monkeypat
     assert reason in build.build(tmp_path)
     monkeypatch.setattr(build, "LIBRARIES", tmp_path)
     monkeypatch.setattr(choice, "_load", choice._load.__wrapped__)
-    monkeypatch.setattr(choice, "_measure", lambda trials: next(iter(trials)))
     stock, fused = pair()
     reloom.fuse(fused, precision="int8")
     ran.clear()

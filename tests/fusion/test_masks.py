@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import reloom
-from reloom.fusion import packing
+from reloom.fusion import torch_path
 from reloom.kernels import launch
 from tests.fusion.tiny import (
     BATCH,
@@ -31,7 +31,7 @@ MASKS = st.integers(1, 9).flatmap(
 
 @pytest.mark.parametrize("model_type", ["bert", "mpnet", "roformer", "modernbert", "deberta-v2", "qwen3"])
 def test_any_mask_in_any_number_of_parts(model_type, monkeypatch):
-    stock, fused = pair(model_type, num_hidden_layers=2)
+    stock, fused = pair(model_type, num_hidden_layers=2, skip_padding=True)
     paths = st.sampled_from([os.environ["RELOOM_KERNELS"]] * 2 + ["torch"])
 
     @settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -39,12 +39,12 @@ def test_any_mask_in_any_number_of_parts(model_type, monkeypatch):
     def check(rows, part_size, path):
         monkeypatch.setenv("RELOOM_KERNELS", path)
         monkeypatch.setattr(launch, "TOKENS_PER_THREAD", part_size)
-        monkeypatch.setattr(packing, "TOKENS_PER_THREAD", part_size)
+        monkeypatch.setattr(torch_path, "TOKENS_PER_THREAD", part_size)
         mask = torch.tensor(rows).long()
         found, wanted = (run(model, **text(mask))[0] for model in (fused, stock))
         assert_same(found, wanted, mask)
         pooled = -1 if model_type == "qwen3" else 0
-        assert_same(found[:, pooled], wanted[:, pooled], mask.any(dim=1))
+        assert_same(found[:, pooled], wanted[:, pooled])
         assert found.isfinite().all()
 
     check()
@@ -55,13 +55,6 @@ def test_no_mask(ran):
     ran.clear()
     assert_agree(stock, fused, torch.ones_like(MASK), attention_mask=None)
     assert ran["layers"] == LAYERS
-
-
-def test_a_row_of_padding_alone_comes_out_as_zeros():
-    mask = MASK * torch.tensor([[0], [1], [1], [0], [1], [0]])
-    stock, fused = pair()
-    assert_agree(stock, fused, mask)
-    assert not run(fused, **text(mask))[0][[0, 3, 5]].any()
 
 
 def additive(allowed):
@@ -83,7 +76,7 @@ FOUR_D = {
 @pytest.mark.parametrize("model_type", ["bert", "t5"])
 @pytest.mark.parametrize("name", FOUR_D)
 def test_masks_that_are_not_padding_are_obeyed_everywhere(name, model_type, ran, monkeypatch):
-    monkeypatch.setattr(packing, "TOKENS_PER_THREAD", 30)
+    monkeypatch.setattr(torch_path, "TOKENS_PER_THREAD", 30)
     stock, fused = pair(model_type, "ForTextEncoding")
     ran.clear()
     assert_agree(stock, fused, torch.ones_like(MASK), attention_mask=FOUR_D[name])
@@ -91,9 +84,9 @@ def test_masks_that_are_not_padding_are_obeyed_everywhere(name, model_type, ran,
 
 
 def test_padding_given_in_four_dimensions_is_skipped():
-    stock, fused = pair()
+    stock, fused = pair(skip_padding=True)
     mask = additive(REAL[:, None, None].expand(SQUARE))
-    assert_agree(stock, fused, attention_mask=mask)
+    assert_agree(stock, fused, attention_mask=mask, real_only=True)
     assert not run(fused, **text() | {"attention_mask": mask})[0][0, 7:].any()
 
 
@@ -107,11 +100,6 @@ def test_positions_that_restart_keep_documents_apart(ran):
 
 def test_causal_on_request():
     assert_agree(*pair(), torch.ones_like(MASK), attention_mask=None, is_causal=True)
-
-
-def test_a_classifier_reads_the_first_position_even_under_left_padding():
-    stock, fused = pair("roberta", "ForSequenceClassification")
-    assert_same(run(fused, **text()).logits, run(stock, **text()).logits)
 
 
 def test_question_answering_keeps_its_loss():
@@ -144,9 +132,9 @@ def test_speech_heads_that_read_padded_frames(head, settings):
 
 
 def test_the_choice_can_be_overruled():
-    stock, fused = pair()
-    reloom.fuse(fused, skip_padding=False)
-    assert_same(run(fused, **text())[0], run(stock, **text())[0])
+    classifier = pair("bert", "ForSequenceClassification", skip_padding=False)[1]
+    run(classifier, **text())
+    assert "would have saved" in reloom.fusion_report(classifier).padding
     answerer = reloom.fuse(pair("bert", "ForQuestionAnswering")[1], skip_padding=True)
     assert not run(answerer.bert, **text())[0][0, 7:].any()
 
@@ -156,7 +144,7 @@ def test_the_choice_can_be_overruled():
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_decoder_skips_padding_but_keeps_its_loss_its_last_logits_and_its_cache(model_type, side, ran):
     mask = MASK.sort(dim=1, descending=side == "right").values
-    stock, fused = pair(model_type, "ForCausalLM")
+    stock, fused = pair(model_type, "ForCausalLM", skip_padding=True)
     inputs = text(mask)
     ran.clear()
     labels = inputs["input_ids"].masked_fill(mask == 0, -100)

@@ -41,7 +41,7 @@ def test_fused_models(commit, model_type, ran):
     model, inputs, wanted = saved(commit)["fused"][model_type]
     assert names_in(model) == {"reloom.nn.FusedForward"}
     for each in (model, copy.deepcopy(model), reloom.fuse(copy.deepcopy(model))):
-        assert_same(run(each, **inputs)[0], wanted, inputs["attention_mask"])
+        assert_same(run(each, **inputs)[0], wanted)
         assert reloom.fusion_report(each).fused
         assert ran["layers"] + ran["sdpa"] or model_type == "qwen3"
     assert not reloom.fusion_report(reloom.unfuse(model)).fused

@@ -137,7 +137,7 @@ def test_the_report_reads_well():
     assert str(reloom.fusion_report(pair()[1])).splitlines()[:4] == [
         "fused 1: calls its fused layers directly (the model)",
         "fused 1: packs once for its layers (encoder)",
-        "fused 3: fused layer, skips padding (encoder.layer.0, encoder.layer.1 and 1 more)",
+        "fused 3: fused layer (encoder.layer.0, encoder.layer.1 and 1 more)",
         "fused 1: fast linear (pooler.dense)",
     ]
 

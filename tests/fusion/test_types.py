@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import reloom
-from reloom.fusion import packing
+from reloom.fusion import torch_path
 from reloom.fusion.model_types import TABLE
 from reloom.kernels import launch
 from reloom.kernels.choice import VARIABLE
@@ -64,7 +64,7 @@ def inputs_for(model_type):
         return inputs, torch.arange(LENGTH) < frames
     if model_type == "whisper":
         return {"input_features": torch.randn(BATCH, 8, 2 * LENGTH)} | targets, None
-    if model_type in ("deberta-v2", "gemma3_text"):  # holes send these to their stock code
+    if model_type in ("deberta-v2", "gemma3_text"):  # Holes send deberta-v2 to its stock code.
         return text(RIGHT_PADDED), RIGHT_PADDED
     return text() | (targets if TABLE[model_type].kind == "encoder-decoder" else {}), MASK
 
@@ -90,7 +90,7 @@ def test_the_table_has_every_type_that_bettertransformer_served():
     ("wav2vec2", {"do_stable_layer_norm": True}),
 )
 def test_encoders(model_type, settings, ran, monkeypatch):
-    stock, fused = pair(model_type, **settings)
+    stock, fused = pair(model_type, **settings, skip_padding=True)
     native_only = any(shape.native_only for shape in TABLE[model_type].stacks.values())
     if native_only and not HAS_KERNELS:
         pytest.skip("only the native kernels fuse this type")
@@ -110,8 +110,9 @@ def test_encoders(model_type, settings, ran, monkeypatch):
         if wanted.get("pooler_output") is not None:
             assert_same(found.pooler_output, wanted.pooler_output)
         assert (ran["layers"], ran["packings"]) == (depth, 1 if is_chained else depth)
-        if real is not None and TABLE[model_type].kind != "decoder":  # skipped padding is all alike
-            padding = states[:, 1:][real[:, 1:] == 0]
+        if real is not None and TABLE[model_type].kind != "decoder":  # Skipped padding is all alike.
+            starts_real = real[:, 0] != 0
+            padding = states[starts_real][real[starts_real] == 0]
             assert (padding == padding[0]).all()
 
     check()
@@ -128,7 +129,7 @@ def test_encoders(model_type, settings, ran, monkeypatch):
         assert_same(found, stock_states, real)
     assert ran["layers"] == depth
 
-    for module in launch, packing:  # a batch too large to run at once
+    for module in launch, torch_path:  # a batch too large to run at once
         monkeypatch.setattr(module, "TOKENS_PER_THREAD", 10)
     check()
 
@@ -143,9 +144,6 @@ def test_encoders(model_type, settings, ran, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # another CPU or torch
     check()
     assert not ran["onednn"]
-
-    monkeypatch.setattr(packing, "_calls_are_cheap", lambda hidden: False)  # what a GPU runs
-    check()
 
 
 @cases(

@@ -26,7 +26,7 @@ def test_padding_is_computed_unless_the_user_says_otherwise():
     stock, fused = (model.encoder for model in pair("plbart"))
     assert_same(run(fused, **text())[0], run(stock, **text())[0])
     reloom.fuse(fused, skip_padding=True)
-    assert_agree(stock, fused)
+    assert_agree(stock, fused, real_only=True)
     assert not run(fused, **text())[0][0, 7:].any()
 
 

@@ -1,6 +1,7 @@
 """No edit of a weight goes unseen, on any path, and no path keeps more than one copy."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
@@ -36,6 +37,19 @@ def through_an_old_alias(weight):
     alias[7, 5] += 3
 
 
+def through_an_old_pointer(weight):
+    weight.data = weight.data.clone()  # A pointer into a mapped file would not outlive the first copy.
+    value = ctypes.c_float.from_address(weight.data_ptr() + 4 * 341)
+    yield
+    value.value += 3
+
+
+def through_an_old_dlpack_view(weight):
+    view = torch.from_dlpack(weight.detach())
+    yield
+    view[7, 5] += 3
+
+
 def by_swapping_rows(weight):
     array = weight.detach().numpy()
     yield
@@ -52,6 +66,8 @@ EDITS = [
     through_a_new_array,
     through_data,
     through_an_old_alias,
+    through_an_old_pointer,
+    through_an_old_dlpack_view,
     by_swapping_rows,
     by_transposing,
 ]
@@ -95,6 +111,24 @@ def test_unchanged_weights_are_neither_read_nor_converted_again(saved, monkeypat
     run(model, **text())
     model(**text())[0].sum().backward()  # moving them out of the file left them trainable
     assert model.get_parameter(saved[1]).grad is not None
+
+
+@pytest.mark.parametrize("count", [1, 16384])
+def test_a_large_weight_that_is_written_unannounced(count):
+    """A write of 64 KiB is seen at once. A smaller one ends in an error, and after that is seen at once too."""
+    weights = [torch.randn(300, 257) for _ in range(3)]
+    values = (ctypes.c_float * weights[1].numel()).from_address(weights[1].data_ptr())
+    audit = weight_changes.Audit([weight_changes.record_of(each) for each in weights])
+    assert all(audit.passes(weights) for _ in range(weight_changes.STRIPES))
+    values[-count:] = [2.0] * count
+    if count > 1:
+        assert not audit.passes(weights)
+    else:
+        with pytest.raises(reloom.ReloomError, match="raw pointer"):
+            [audit.passes(weights) for _ in range(weight_changes.STRIPES)]
+    before = weight_changes.stamp_of(weights[1])
+    values[5000] += 1
+    assert weight_changes.stamp_of(weights[1]) != before
 
 
 def test_two_users_of_a_weight_both_see_an_edit():

@@ -121,10 +121,10 @@ def tiny(model_type="bert", head="", attention=None, **settings):
     return randomised(loader.from_config(config_of(model_type, **settings), attn_implementation=attention))
 
 
-def pair(*arguments, **settings):
+def pair(*arguments, skip_padding=None, **settings):
     """A stock model and its fused copy."""
     stock = tiny(*arguments, **settings)
-    return stock, reloom.fuse(copy.deepcopy(stock))
+    return stock, reloom.fuse(copy.deepcopy(stock), skip_padding=skip_padding)
 
 
 def text(mask=MASK):
@@ -139,13 +139,13 @@ def run(model, *args, **inputs):
 
 
 def assert_same(found, wanted, mask=None):
-    """On real tokens, within the bound that the documentation promises."""
+    """Compares every position, or those in `mask`, within the bound that the documentation promises."""
     assert found.shape == wanted.shape
     if mask is not None:
         found, wanted = found[mask.bool()], wanted[mask.bool()]
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
 
 
-def assert_agree(stock, fused, mask=MASK, **inputs):
+def assert_agree(stock, fused, mask=MASK, real_only=False, **inputs):
     inputs = text(mask) | inputs
-    assert_same(run(fused, **inputs)[0], run(stock, **inputs)[0], mask)
+    assert_same(run(fused, **inputs)[0], run(stock, **inputs)[0], mask if real_only else None)

@@ -12,7 +12,7 @@ from torch import Tensor
 from reloom.expert_choice.arguments import ActType, Weights
 from reloom.expert_choice.gradient_memory import empty_gradient
 from reloom.kernels import native_linear
-from reloom.kernels.choice import fastest, library_for, pinned
+from reloom.kernels.choice import library_for, loses_to_onednn, native_pays, pinned
 from reloom.kernels.fast_linear import ACTIVATIONS, FastLinear, onednn_takes, unpacked_linear
 from reloom.kernels.operands import release_copies
 from reloom.kernels.private import is_being_transformed, may_be_batched_gradient
@@ -40,19 +40,17 @@ def run_experts(
         return batched()
     learns = torch.is_grad_enabled() and any(each.requires_grad for each in present)
 
-    def choose(name: str, own: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        work = name, weights[0].shape, taken.dtype
-        if pin or fastest(work, taken.shape[1], lambda: {name: own, "stock": batched}) == name:
-            return own()
-        return batched()
-
     if packs is not None and not learns:
         with suppress(Unsupported):
-            return choose("native", partial(_native, library_for(pin), taken, shares, weights, act_type))
+            library, size = library_for(pin), weights[0].numel()
+            if pin or native_pays(library, taken.dtype, taken.shape[1], size, transposed=True):
+                return _native(library, taken, shares, weights, act_type)
+            if not loses_to_onednn(library, taken.dtype):
+                return batched()
     if not all(onednn_takes(tensor.detach()) and tensor.is_contiguous() for tensor in present):
         return batched()
     if packs is not None and not learns:
-        return choose("torch", partial(_prepacked, taken, shares, weights, act_type, packs))
+        return _prepacked(taken, shares, weights, act_type, packs)
     return _differentiable(_TunedProduct.apply, taken, shares, weights, act_type)
 
 

@@ -12,8 +12,10 @@ from reloom.fusion import pickling  # noqa: F401  (It tells `pickle` how to stor
 from reloom.fusion.dispatch import native_obstacle
 from reloom.fusion.fast_operators import LinearForward
 from reloom.fusion.layers import LayerForward
+from reloom.fusion.masks import seen
 from reloom.fusion.model_types import refusal
 from reloom.fusion.override import override_of, remove_override
+from reloom.fusion.padding import PoolingCall
 from reloom.fusion.plan import Plan
 from reloom.kernels.choice import VARIABLE, library_for, pinned
 from reloom.kernels.launch import release_workspace
@@ -29,15 +31,18 @@ _LEFT = "_reloom_left"
 def fuse(model: Model, *, skip_padding: bool | None = None, precision: Precision | None = None) -> Model:
     """Speeds up a transformers model, or a module that holds some, in place, and returns it.
 
-    The fast path applies in eval mode when no gradient is needed; otherwise the stock code runs. Encoders
-    skip padding and leave zeros there, unless the model is known to read it. `skip_padding` overrules that
-    choice. `precision`, "bf16" or "int8", rounds the layers' products on a CPU; the parameters keep their own.
+    The fast path applies in eval mode when no gradient is needed; otherwise the stock code runs. Every
+    value that the caller can see is the stock model's, so padding is skipped only where nothing reads it.
+    `skip_padding=True` always skips it and leaves zeros there, and False never does.
+    `precision`, "bf16" or "int8", rounds the layers' products on a CPU; the parameters keep their own.
     If the model is refused, with `ReloomError`, it is unchanged.
     """
     plan = Plan.of(model, skip_padding, precision)
     unfuse(model)
     for override in plan.overrides.values():
         override.install()
+    for override in plan.overrides.values():
+        override.prepare()
     vars(model)[_LEFT] = plan.left
     return model
 
@@ -78,12 +83,13 @@ def can_fuse(model: str | nn.Module) -> Verdict:
 class FusionReport:
     """By module name: what each fused module became, and why each of the others runs its stock code.
 
-    `kernels` says which code the fused modules compute with, and why.
+    `kernels` says which code the fused modules compute with, and `padding` whether they compute padded positions.
     """
 
     fused: dict[str, str]
     left: dict[str, str]
     kernels: str = ""
+    padding: str = ""
 
     def __str__(self) -> str:
         lines = []
@@ -91,14 +97,17 @@ class FusionReport:
             for text, count in Counter(entries.values()).items():
                 names = (name or "the model" for name, each in entries.items() if each == text)
                 lines.append(f"{title} {count}: {text} ({some(names, 2)})")
-        if self.kernels:
-            lines.append(f"kernels: {self.kernels}")
+        lines += [
+            f"{title}: {text}"
+            for title, text in (("padding", self.padding), ("kernels", self.kernels))
+            if text
+        ]
         return "\n".join(lines) or "nothing is fused"
 
 
 def fusion_report(model: nn.Module) -> FusionReport:
     """What is fused in `model` now, and what is left."""
-    fused, left, products = {}, {}, []
+    fused, left, products, callers = {}, {}, [], []
     for name, module in model.named_modules():
         for inner, why in vars(module).get(_LEFT, {}).items():
             left[f"{name}.{inner}".strip(".")] = why
@@ -109,7 +118,26 @@ def fusion_report(model: nn.Module) -> FusionReport:
             fused[name] = override.description
             if isinstance(override, LayerForward | LinearForward):
                 products.append(override)
-    return FusionReport(fused, left, "; ".join(dict.fromkeys(filter(None, _kernels(products)))))
+            elif isinstance(override, PoolingCall) and override.has_stock_parts():
+                callers.append(f"`{type(module).__name__}.{override.method}`")
+    layers = [each for each in products if isinstance(each, LayerForward)]
+    notes = _kernels(products), _padding(layers, callers)
+    return FusionReport(fused, left, *("; ".join(dict.fromkeys(filter(None, each))) for each in notes))
+
+
+def _padding(layers: list[LayerForward], callers: list[str]) -> Iterator[str]:
+    for layer in layers:
+        if layer.skip_padding is not None:
+            yield "skipped and left as zeros, as asked" if layer.skip_padding else "computed, as asked"
+        elif callers:
+            yield f"skipped in {some(callers)}, where nothing reads it, and computed in other calls"
+        else:
+            yield "computed, because the caller can read it; skip_padding=True skips it and leaves zeros"
+    last = next((layer.last_padding for layer in layers if layer.last_padding), None)
+    if last is not None:
+        share = 1 - float(seen(last[0][:, None, None]).float().mean())
+        saved = "saved" if last[1] else "would have saved"
+        yield f"skipping {saved} about {share:.0%} of the layers' work in the last padded call"
 
 
 def _why_stock(layer: LayerForward) -> str | None:

@@ -48,7 +48,7 @@ class ShortcutForward(Override):
 
         def layers(hidden: Tensor) -> Any:
             arguments = {"hidden_states": hidden, "attention_mask": mask}
-            return chain[-1].run([Call(layer, arguments) for layer in chain])
+            return chain[-1].run([Call(layer, arguments) for layer in chain], is_whole_stack=True)
 
         return _around(layers, self.module, given)
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from reloom.fusion import lowering
 from reloom.fusion.layer_call import FusedLayer
-from reloom.kernels import weight_changes
 from reloom.kernels.operands import Operands
 from reloom.kernels.private import PARAMETERS, address_of
+from reloom.kernels.weight_changes import Audit
 
 _SETTINGS = ("eps", "variance_epsilon", "normalized_shape", "scaling", "scale", "rotary_value")
 _FACTS = (address_of, Tensor.stride, operator.attrgetter("shape"), operator.attrgetter("dtype"))
@@ -25,9 +25,9 @@ class _Memory:
     """It holds no tensor, so a weight that is moved or replaced is freed as usual."""
 
     def __init__(self, layers: Sequence[FusedLayer], operands: Operands) -> None:
-        self.epoch = weight_changes.epoch()
         self.described = tuple([lowering.describe(layer.block, operands) for layer in layers])
         self.copies = [weakref.ref(copy) for _, copy in operands.copied]
+        self.audit = Audit([copy.record for _, copy in operands.copied])
         states = [
             vars(module)
             for layer in layers
@@ -51,7 +51,7 @@ class _Memory:
         return (
             self._facts(values) == self.facts
             and None not in copies
-            and (not copies or weight_changes.are_unchanged(compress(values, self.is_copied), self.epoch))
+            and self.audit.passes(list(compress(values, self.is_copied)))
         )
 
     def _values(self) -> list[Any]:

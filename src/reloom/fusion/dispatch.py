@@ -1,7 +1,6 @@
 """Picks the path for a chain of layers, and runs it."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -10,50 +9,42 @@ from reloom.fusion.fast_operators import LinearForward, weight_and_bias
 from reloom.fusion.layer_call import Call, FusedLayer, run_stock
 from reloom.fusion.native_path import NativeRun
 from reloom.fusion.torch_path import run_torch
-from reloom.kernels.choice import fastest, library_for, pinned
+from reloom.fusion.trial_run import check_on_device
+from reloom.kernels.choice import library_for, loses_to_onednn, pinned
 from reloom.kernels.operands import Operands
 from reloom.native.library import Unsupported
 
-# Above this many tokens, one layer is enough to time the paths by.
-_SHORT_INPUT = 64
 
-
-def run_fastest(calls: Sequence[Call]) -> Tensor:
+def run_layers(calls: Sequence[Call], skip_padding: bool) -> Tensor:
+    """Gives the last layer's hidden states, as `[batch, length, width]`."""
     first, pin = calls[0], pinned()
     layer = first.layer
+    if pin == "stock" or not _are_understood(calls):
+        return run_stock(calls)
     try:
-        native = NativeRun(calls, library_for(pin), layer.precision)
-        layer.detour = None
+        library = library_for(pin)
+        if not (pin or layer.precision == "int8") and loses_to_onednn(library, first.hidden.dtype):
+            raise Unsupported("oneDNN is faster in bfloat16 on this CPU")
+        native = NativeRun(calls, library, layer.precision, skip_padding)
     except Unsupported as why:
-        native, layer.detour = None, str(why)
-    # A lower precision is not a matter of speed alone, so it is never measured away.
-    if native is not None and (pin or native.operands.format != native.operands.own_format):
+        layer.detour = str(why)
+    else:
+        layer.detour = None
         return native()
+    if layer.shape.native_only or not (is_proven_on(first.hidden) or check_on_device(calls, skip_padding)):
+        return run_stock(calls)
+    return run_torch(calls, skip_padding)
 
-    # Beside the native kernels, torch's ops compete without a packed copy of the weights.
-    paths: dict[str, Callable[[Sequence[Call]], Tensor]] = {}
-    if native is not None:
-        paths["native"] = lambda some: NativeRun(some, library_for(pin), None)()
-    if not layer.shape.native_only and pin != "stock":
-        paths["torch"] = partial(run_torch, packs_weights=native is None)
-    paths["stock"] = run_stock
 
-    hidden, name = first.hidden, next(iter(paths))
-    if not pin and hidden.is_cpu:
-        tokens = hidden.shape[0] * hidden.shape[1]
+def is_proven_on(hidden: Tensor) -> bool:
+    """The tests have run on a CPU only, so any other device compares its first calls with the stock layers."""
+    return hidden.is_cpu
 
-        def trials() -> dict[str, Callable[[], Tensor]]:
-            some = [call.without_cache() for call in (calls if tokens <= _SHORT_INPUT else calls[:1])]
-            return {name: partial(path, some) for name, path in paths.items()}
 
-        sizes = hidden.shape[2], layer.block.up.modules[0].out_features
-        work = layer.config.model_type, sizes, hidden.dtype, tuple(paths), first.mask is None, len(calls) > 1
-        name = fastest(work, tokens, trials)
-    if native is not None:
-        if name == "native":
-            return native()
-        layer.detour = f"the {name} path was measured to be faster on inputs of that size"
-    return paths[name](calls)
+def _are_understood(calls: Sequence[Call]) -> bool:
+    """The first call has been checked, and in the older shapes the others have the same arguments."""
+    others = calls[1:] if calls[0].layer.shape.is_modern else ()
+    return all(call.has_known_mask and call.has_known_angles and not call.needs_gradient for call in others)
 
 
 def native_obstacle(fused: FusedLayer | LinearForward) -> str | None:

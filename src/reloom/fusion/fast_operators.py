@@ -1,20 +1,18 @@
 """Faster linears, activations and norms, which fit into any model without touching its control flow."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from reloom.fusion.override import Override, is_stock, override_of
+from reloom.fusion.override import Override, is_stock
 from reloom.kernels import fast_linear, native_linear
-from reloom.kernels.choice import fastest, library_for, pinned
+from reloom.kernels.choice import library_for, native_pays, onednn_pays, pinned
 from reloom.kernels.fast_linear import Activation, FastLinear
-from reloom.kernels.operands import Precision, is_plain
+from reloom.kernels.operands import Operands, Precision, is_plain, rounds_to
 from reloom.kernels.private import PARAMETERS, is_being_transformed
 from reloom.kernels.weight_changes import make_watchable
 from reloom.native.library import Unsupported
@@ -109,62 +107,32 @@ class LinearForward(_Operator):
         weight, bias = weight_and_bias(self.module)
         if not (is_plain(weight) and is_plain(x) and len(shape := weight.shape) == 2) or x.is_nested:
             return self.ordinary(x)
-        transposed, pin = self.kind is Conv1D, pinned()
+        transposed, pin, size = self.kind is Conv1D, pinned(), shape[0] * shape[1]
         rows = x.numel() // max(shape[not transposed], 1)
-        if rows * shape[0] * shape[1] < fast_linear.MIN_MULTIPLICATIONS and not self.precision:
-            return self.ordinary(x)
-        form = shape, weight.dtype, transposed
-        if id(self) not in _alike[form]:
-            _alike[form][id(self)] = self
-
-        def wins(path: str) -> bool:
-            return bool(pin) or fastest((path, form), rows, lambda: self._trials(path, form, x, rows)) == path
-
+        is_forced = pin and rows * size >= fast_linear.MIN_MULTIPLICATIONS
         try:
             library = library_for(pin)
-            if self.precision or wins("native"):
+            if (
+                is_forced
+                or rounds_to(library, self.precision)
+                or native_pays(library, x.dtype, rows, size, transposed)
+            ):
                 return self.native(library, x, weight, bias, self.precision, transposed)
         except Unsupported:
-            if fast_linear.onednn_takes(x) and wins("torch"):
-                return self.packed(x)
+            if (is_forced or onednn_pays(rows, size)) and fast_linear.onednn_takes(x):
+                make_watchable(weight)
+                return self.linear(x, weight.T if transposed else weight, bias)
         return self.ordinary(x)
 
     def ordinary(self, x: Tensor) -> Tensor:
         y: Tensor = self.stock(x)
         return y
 
-    def packed(self, x: Tensor) -> Tensor:
+    def prepare(self) -> None:
         weight, bias = weight_and_bias(self.module)
-        make_watchable(weight)
-        return self.linear(x, weight.T if self.kind is Conv1D else weight, bias)
-
-    def unrounded(self, x: Tensor) -> Tensor:
-        return self.native(library_for(None), x, *weight_and_bias(self.module), None, self.kind is Conv1D)
-
-    def _trials(self, path: str, form: Hashable, x: Tensor, rows: int) -> dict[str, Callable[[], object]]:
-        """A few rows wait for memory, so they are timed on all such layers in turn. One would stay in the cache."""
-        others = [each() for each in _alike[form].valuerefs()] if rows <= _FEW_ROWS else []
-        layers = [each for each in others if each is not self and each and each._can_stand_in(form)]
-        layers = [self, *layers[:_MOST_TIMED_LAYERS]]
-        own = LinearForward.unrounded if path == "native" else LinearForward.packed
-        return {
-            path: lambda: [own(each, x) for each in layers],
-            "stock": lambda: [each.ordinary(x) for each in layers],
-        }
-
-    def _can_stand_in(self, form: Hashable) -> bool:
-        if type(self.module) is not self.kind or self.precision or override_of(self.module) is not self:
-            return False
-        weight, bias = weight_and_bias(self.module)
-        is_usable = all(
-            is_plain(each) and each.dtype is weight.dtype for each in (weight, bias) if each is not None
-        )
-        return is_usable and (weight.shape, weight.dtype, self.kind is Conv1D) == form
-
-
-_FEW_ROWS, _MOST_TIMED_LAYERS = 16, 24
-# The linears that have been called, by the form of their weights.
-_alike: defaultdict[Hashable, WeakValueDictionary[int, LinearForward]] = defaultdict(WeakValueDictionary)
+        with suppress(Unsupported):
+            operands = Operands(library_for(pinned()), weight.dtype, self.precision)
+            operands.linear(weight, bias, self.kind is Conv1D)
 
 
 class TanhGeluForward(_Operator):

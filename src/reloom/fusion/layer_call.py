@@ -9,26 +9,34 @@ from torch import Tensor, nn
 from reloom.fusion.hooks import Watch, attention_backend
 from reloom.fusion.layer_parts import Block
 from reloom.fusion.layer_shapes import Shape
+from reloom.fusion.masks import Sight
 from reloom.fusion.override import Override, argument_names
 from reloom.kernels.operands import Precision
 
 
 class FusedLayer(Override):
-    # For an unlisted type: the inputs that it has passed a trial on (masked?, length), or how it failed one.
-    checked: frozenset[tuple[bool, int]] = frozenset()
+    description = "fused layer"
+    # These kinds of call have passed a trial, each up to a length. Otherwise `mismatch` says how one failed.
+    checked: frozenset[tuple[object, int]] = frozenset()
     mismatch: str | None = None
-    # On the first layer of a chain: why the native kernels did not run its last call.
+    # The first layer of a chain notes, for the report, why the native kernels did not run its last call, and
+    # which tokens of its last masked call saw themselves and whether the others were skipped.
     detour: str | None = None
+    last_padding: tuple[Tensor, bool] | None = None
 
     def __init__(
-        self, module: nn.Module, shape: Shape, config: Any, skip_padding: bool, precision: Precision | None
+        self,
+        module: nn.Module,
+        shape: Shape,
+        config: Any,
+        skip_padding: bool | None,
+        precision: Precision | None,
     ) -> None:
         super().__init__(module)
         self.block = Block(module, shape)
         self.watch = Watch(module)
         self.shape, self.config, self.skip_padding, self.precision = shape, config, skip_padding, precision
         self.names = argument_names(module)
-        self.description = f"fused layer, {'skips' if skip_padding else 'computes'} padding"
 
 
 class Call(NamedTuple):
@@ -48,6 +56,46 @@ class Call(NamedTuple):
             return self.given.get("attention_mask")
         padding = self.given.get("encoder_padding_mask")
         return None if padding is None else ~padding[:, None, None]
+
+    @property
+    def sight(self) -> Sight:
+        mask, layer = self.mask, self.layer
+        is_sdpa = attention_backend(layer.config) == "sdpa" and "position_bias" not in self.given
+        if mask is not None and layer.shape.positions == "disentangled":
+            return Sight(mask.bool(), causal=False, blind_gives_zeros=False)
+        if mask is not None and layer.shape.time_first:  # It fills the scores with their dtype's minimum.
+            mask = torch.where(mask, 0, torch.finfo(self.hidden.dtype).min).to(self.hidden.dtype)
+        return Sight(mask, self.is_causal, is_sdpa and mask is not None and mask.dtype is torch.bool)
+
+    @property
+    def sight_key(self) -> object:
+        """Is equal for the calls of a chain that have the same sight."""
+        return id(self.given.get("attention_mask")), self.is_causal
+
+    @property
+    def angles(self) -> Any:
+        positions = self.layer.shape.positions
+        return self.given.get(
+            {"rope": "position_embeddings", "rotary": "sinusoidal_pos"}.get(positions or "", "")
+        )
+
+    def cosines_and_sines(self) -> Sequence[Tensor]:
+        """Each is `[batch or 1, length, head size]`."""
+        angles: Any = self.angles
+        if self.layer.shape.positions == "rotary":  # RoFormer gives sines, then cosines, one for each pair.
+            angles = angles[:, 0].repeat_interleave(2, dim=-1).chunk(2, dim=-1)[::-1]
+        return tuple(angles)
+
+    @property
+    def has_known_angles(self) -> bool:
+        angles = self.angles
+        return self.layer.shape.positions != "rope" or (
+            type(angles) is tuple
+            and len(angles) == 2
+            and all(
+                type(each) is Tensor and each.shape[2:] == (self.layer.block.head_size,) for each in angles
+            )
+        )
 
     @property
     def has_known_mask(self) -> bool:

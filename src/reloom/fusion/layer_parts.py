@@ -1,6 +1,6 @@
 """One encoder layer's arithmetic on rows of tokens, read from the layer's own modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -12,13 +12,13 @@ from reloom.errors import ReloomError, some
 from reloom.fusion.fast_operators import activation_name, resembles_rms_norm, rms_norm, weight_and_bias
 from reloom.fusion.layer_shapes import Shape
 from reloom.fusion.override import has_foreign_forward, is_stock
-from reloom.fusion.packing import Dense
+from reloom.fusion.packing import Attend
 from reloom.kernels.fast_linear import FastLinear, Product
 
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000
 
-# From rows, their arrangement and their rotary angles to the next rows.
-Step = Callable[[Tensor, Dense, Tensor | None], Tensor]
+# It takes rows and the attention to run on them, and gives the next rows.
+Step = Callable[[Tensor, Attend], Tensor]
 
 
 class Block:
@@ -31,14 +31,14 @@ class Block:
         projections = [f"{shape.attention}.{name}" for name in shape.projections]
         ups = list(shape.gated_up) if shape.gated_up and not _has(layer, shape.up) else [shape.up]
         self.qkv = _Product(layer, *projections)
-        if not shape.native_only and len({each.weight.shape for each in self.qkv.modules}) > 1:
+        if not shape.is_modern and len({each.weight.shape for each in self.qkv.modules}) > 1:
             raise ReloomError(f"expected {some(projections)} to have the same shape")
         self.attention_out = _Product(layer, shape.attention_out)
         self.up = _Product(layer, ups[0])
         self.ungated = _Product(layer, ups[1]) if len(ups) > 1 else None
         self.down = _Product(layer, shape.down)
         self.attention_norm = _part(layer, shape.attention_norm)
-        if not (shape.native_only and type(self.attention_norm) is nn.Identity):  # ModernBERT's first layer
+        if not (shape.is_modern and type(self.attention_norm) is nn.Identity):  # ModernBERT's first layer
             _norm_at(layer, shape.attention_norm)
         head_norms = [f"{shape.attention}.{name}" for name in shape.head_norms]
         self.head_norms = [_norm_at(layer, path) for path in head_norms]
@@ -69,38 +69,50 @@ class Block:
         return float(settings.get("scaling", settings.get("scale", size**-0.5)))
 
     def bind(self, like: Tensor | None) -> Step:
-        """The layer as a function, with its weights as they are now. `like` is as for `FastLinear.bind`."""
-        qkv, out, up, down = (each.bind(like) for each in (self.qkv, self.attention_out, self.up, self.down))
+        """Gives the layer as a function, with its weights as they are now. `like` is as for `FastLinear.bind`."""
+        # oneDNN makes queries, keys and values in one product. Elsewhere joining them would cost a copy.
+        projections = self.qkv.bind_each() if like is None else [self.qkv.bind(like)]
+        out, up, down = (each.bind(like) for each in (self.attention_out, self.up, self.down))
         ungated = None if self.ungated is None else self.ungated.bind(like)
-        attention_norm, feed_forward_norm = (
-            _bind_norm(self.attention_norm),
-            _bind_norm(self.feed_forward_norm),
-        )
-        scale, turned = self.scale, 3 if vars(self.attention).get("rotary_value") else 2
-        # In float16, T5 keeps its last linear in float32.
-        up_dtype, down_dtype = self.up.dtype, self.down.dtype
+        norms = [_bind_norm(each) for each in (self.attention_norm, self.feed_forward_norm)]
+        head_norms, output_norms = ([*map(_bind_norm, each)] for each in (self.head_norms, self.output_norms))
+        scale, down_dtype, width = self.scale, self.down.dtype, self.heads * self.head_size
+        key_width = (sum(each.out_features for each in self.qkv.modules) - width) // 2
 
-        def attend(x: Tensor, residual: Tensor, tokens: Dense, angles: Tensor | None) -> Tensor:
-            joined = qkv(x, None, None)
-            if angles is not None:
-                _rotate(joined.view(len(x), 3, self.heads, -1)[:, :turned], angles)
-            return out(tokens.attend(joined, self.heads, scale), None, residual)
+        def added(half: int, product: Product, x: Tensor, residual: Tensor) -> Tensor:
+            if output_norms:
+                return output_norms[half](product(x, None, None)) + residual
+            if self.gains:
+                return torch.addcmul(residual, product(x, None, None), self.gains[half].lambda1)
+            return product(x, None, residual)
+
+        def attention(x: Tensor, residual: Tensor, attend: Attend) -> Tensor:
+            parts: Sequence[Tensor] = [each(x, None, None) for each in projections]
+            if len(parts) == 1:
+                parts = parts[0].split_with_sizes([width, key_width, key_width], dim=1)
+            query, key, value = (each.view(len(x), -1, self.head_size) for each in parts)
+            if head_norms:
+                query, key = head_norms[0](query), head_norms[1](key)
+            return added(0, out, attend(query, key, value, scale), residual)
 
         def feed_forward(x: Tensor, residual: Tensor) -> Tensor:
-            wide = up(x, self.fused_activation, None)
-            if self.fused_activation is None:
-                wide = self.activation(wide)
-            if ungated is not None:
-                wide = wide.mul_(ungated(x, None, None))
-            return down(wide if up_dtype is down_dtype else wide.to(down_dtype), None, residual)
+            if self.shape.joined_gate:
+                wide, gate = up(x, None, None).chunk(2, dim=1)
+                wide = self.activation(wide) * gate
+            else:
+                wide = up(x, self.fused_activation, None)
+                wide = wide if self.fused_activation else self.activation(wide)
+                wide = wide if ungated is None else wide.mul_(ungated(x, None, None))
+            # In float16, T5 keeps its last linear in float32.
+            return added(1, down, wide if self.up.dtype is down_dtype else wide.to(down_dtype), residual)
 
-        def norm_before(rows: Tensor, tokens: Dense, angles: Tensor | None) -> Tensor:
-            rows = self._clamped(attend(attention_norm(rows), rows, tokens, angles))
-            return self._clamped(feed_forward(feed_forward_norm(rows), rows))
+        def norm_before(rows: Tensor, attend: Attend) -> Tensor:
+            rows = self._clamped(attention(norms[0](rows), rows, attend))
+            return self._clamped(feed_forward(norms[1](rows), rows))
 
-        def norm_after(rows: Tensor, tokens: Dense, angles: Tensor | None) -> Tensor:
-            rows = attention_norm(attend(rows, rows, tokens, angles))
-            return self._clamped(feed_forward_norm(feed_forward(rows, rows)))
+        def norm_after(rows: Tensor, attend: Attend) -> Tensor:
+            rows = norms[0](attention(rows, rows, attend))
+            return self._clamped(norms[1](feed_forward(rows, rows)))
 
         return norm_before if self.shape.norm_first else norm_after
 
@@ -128,19 +140,19 @@ class _Product:
         weights, biases = zip(*map(weight_and_bias, self.modules), strict=True)
         return self.linear.bind(like, weights, biases)
 
+    def bind_each(self) -> list[Product]:
+        return [
+            self.linear.bind(None, [weight], [bias]) for weight, bias in map(weight_and_bias, self.modules)
+        ]
+
 
 def _bind_norm(norm: Any) -> Callable[[Tensor], Tensor]:
+    if type(norm) is nn.Identity:
+        return lambda rows: rows
     if type(norm) is not nn.LayerNorm:
         return partial(rms_norm, norm)
     settings = norm.normalized_shape, *weight_and_bias(norm), norm.eps
     return lambda rows: torch.layer_norm(rows, *settings)
-
-
-def _rotate(heads: Tensor, angles: Tensor) -> None:
-    """Turns adjacent pairs in place. Each row of `angles` holds that token's sines, then its cosines."""
-    sine, cosine = angles[:, None, None].chunk(2, dim=-1)
-    even, odd = heads[..., 0::2], heads[..., 1::2]
-    heads[..., 0::2], heads[..., 1::2] = even * cosine - odd * sine, odd * cosine + even * sine
 
 
 def _has(layer: nn.Module, path: str) -> bool:

@@ -26,16 +26,19 @@ class Shape:
     clamps_float16: bool = False
     may_be_causal: bool = False
     loop: Literal["plain", "configured_depth", "albert_groups", "adds_between_layers"] = "plain"
-    # Only the native kernels know these layers, and each may get its own mask and positions.
-    native_only: bool = False
+    # Each layer may get its own mask and positions. Calls that it cannot take still get fast operators.
+    is_modern: bool = False
     joined_gate: bool = False  # `up` gives the activated half, then the other
     head_norms: tuple[str, ...] = ()  # of queries and of keys, inside `attention`
     output_norms: tuple[str, ...] = ()  # of attention's and the feed-forward's results, before the sums
     output_gains: tuple[str, ...] = ()  # in the same places
     optional: tuple[str, ...] = ()  # parts that act only in training, or that only some configs have
-    masks_mix_padding: bool = False  # its masks join padding with a window, or with causality
     is_decoder: bool = False  # fused only while its cache is absent or empty
     guessed: bool = False  # matched to a model type that is not listed
+
+    @property
+    def native_only(self) -> bool:
+        return self.positions == "disentangled"
 
 
 BERT = Shape(
@@ -176,7 +179,7 @@ DINOV2 = replace(
     feed_forward_norm="norm2",
     output_gains=("layer_scale1", "layer_scale2"),
     optional=("drop_path",),
-    native_only=True,
+    is_modern=True,
 )
 DEBERTA = replace(
     BERT,
@@ -185,8 +188,7 @@ DEBERTA = replace(
     positions="disentangled",
     returns=("hidden", "nothing"),
     optional=("attention.self.pos_key_proj", "attention.self.pos_query_proj"),
-    masks_mix_padding=True,
-    native_only=True,
+    is_modern=True,
 )
 MODERNBERT = Shape(
     layers="layers",
@@ -203,8 +205,7 @@ MODERNBERT = Shape(
     norm_first=True,
     positions="rope",
     optional=("attn.out_drop",),
-    masks_mix_padding=True,
-    native_only=True,
+    is_modern=True,
 )
 JINA = Shape(
     layers="layers",
@@ -219,7 +220,7 @@ JINA = Shape(
     feed_forward_norm="post_mlp_layernorm",
     positions="rope",
     loop="configured_depth",
-    native_only=True,
+    is_modern=True,
 )
 NOMIC = replace(
     JINA, gated_up=("mlp.gate_proj", "mlp.up_proj"), activation="mlp.act_fn", down="mlp.down_proj"
@@ -228,7 +229,7 @@ DINOV2_SWIGLU = replace(DINOV2, gated_up=NOMIC.gated_up, activation=NOMIC.activa
 EUROBERT = replace(
     NOMIC, attention_norm="input_layernorm", feed_forward_norm="post_attention_layernorm", norm_first=True
 )
-LLAMA = replace(EUROBERT, may_be_causal=True, masks_mix_padding=True, is_decoder=True)
+LLAMA = replace(EUROBERT, may_be_causal=True, is_decoder=True)
 QWEN3 = replace(LLAMA, head_norms=("q_norm", "k_norm"))
 GEMMA3 = replace(
     QWEN3,

@@ -6,6 +6,7 @@ never leave here.
 """
 
 from collections import deque
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -15,13 +16,18 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from reloom.errors import ReloomError
-from reloom.fusion.dispatch import run_fastest
+from reloom.fusion import lowering
+from reloom.fusion.dispatch import run_layers
 from reloom.fusion.hooks import attention_backend, has_hooks, recorded
 from reloom.fusion.layer_call import Call, FusedLayer
 from reloom.fusion.layer_shapes import Shape
 from reloom.fusion.override import Override, argument_names, is_stock, override_of
+from reloom.fusion.padding import skips_padding
 from reloom.fusion.trial_run import check_on_real_input
+from reloom.kernels.choice import library_for, pinned
+from reloom.kernels.operands import Operands
 from reloom.kernels.private import is_being_transformed
+from reloom.native.library import Unsupported
 
 _NEEDS_STOCK_CODE = ("encoder_hidden_states", "past_key_values", "softcap", "query_states")
 # All that a layer of an unlisted type may be given.
@@ -83,21 +89,21 @@ class StackForward(Override):
         return output
 
     def chain_from(self, first: "LayerForward") -> list["LayerForward"]:
-        """Every layer, if `first` may run them all at once; or else `first` alone."""
+        """Gives every layer if `first` may run them all at once, and otherwise none."""
         layers = layers_of(self.module, self.shape)
         groups = self.module.albert_layer_groups if self.shape.loop == "albert_groups" else ()
         if self.shape.positions == "disentangled":
             # DeBERTa's encoder always collects every layer's output. Only the model knows if anyone reads them.
             groups = (self.module.encoder,)
             if self.module.z_steps > 1:
-                return [first]
+                return []
         if layers[0] is not first.module or recorded() or any(map(has_hooks, (*layers, *groups))):
-            return [first]
+            return []
         chain = [first]
         for layer in layers[1:]:
             forward = override_of(layer)
             if not (isinstance(forward, LayerForward) and forward.watch.allows_fusing()):
-                return [first]
+                return []
             chain.append(forward)
         return chain
 
@@ -113,7 +119,7 @@ class LayerForward(FusedLayer):
             if this.owed.popleft() is not self or call.given[self.names[0]] is not handed:
                 raise _broken_loop()
             this.calls.append(call)
-            return self._output(call, handed) if this.owed else self.run(this.calls)
+            return self._output(call, handed) if this.owed else self.run(this.calls, is_whole_stack=True)
         may_chain = this is not None and not this.started
         if this is not None:
             this.started = True
@@ -122,11 +128,18 @@ class LayerForward(FusedLayer):
         call.add_position_bias()
         if self.shape.guessed and not check_on_real_input(call):
             return self.stock(*args, **kwargs)
-        if this is None or not may_chain or len(chain := this.stack.chain_from(self)) == 1:
-            return self.run([call])
+        chain = this.stack.chain_from(self) if this is not None and may_chain else []
+        if this is None or len(chain) <= 1:
+            return self.run([call], is_whole_stack=bool(chain))
         this.calls.append(call)
         this.owed.extend(chain[1:])
         return self._output(call, call.given[self.names[0]])
+
+    def prepare(self) -> None:
+        with suppress(Unsupported):
+            lowering.describe(
+                self.block, Operands(library_for(pinned()), self.block.up.dtype, self.precision)
+            )
 
     def obstacle(self) -> str | None:
         """Other attention backends have masks and keywords of their own."""
@@ -149,18 +162,22 @@ class LayerForward(FusedLayer):
             value is not None and name not in _UNDERSTOOD for name, value in given.items()
         ):
             return False
-        return call.has_known_mask and not (
-            given.get("output_attentions")
-            or "attentions" in recorded()
-            or any(given.get(name) is not None for name in _NEEDS_STOCK_CODE)
-            or (given.get("is_causal") and not shape.may_be_causal)
-            or (given.get("position_bias") is not None and shape.positions not in ("bias", "bias_table"))
-            or call.needs_gradient
+        return (
+            call.has_known_mask
+            and call.has_known_angles
+            and not (
+                given.get("output_attentions")
+                or "attentions" in recorded()
+                or any(given.get(name) is not None for name in _NEEDS_STOCK_CODE)
+                or (given.get("is_causal") and not shape.may_be_causal)
+                or (given.get("position_bias") is not None and shape.positions not in ("bias", "bias_table"))
+                or call.needs_gradient
+            )
         )
 
-    def run(self, calls: list[Call]) -> Any:
+    def run(self, calls: list[Call], is_whole_stack: bool) -> Any:
         """What this layer, the last of `calls`, returns."""
-        hidden = run_fastest(calls)
+        hidden = run_layers(calls, skips_padding(calls[0].layer, calls[0].mask, is_whole_stack))
         return self._output(calls[0], hidden.transpose(0, 1) if self.shape.time_first else hidden)
 
     def _output(self, call: Call, hidden: Tensor) -> Any:

@@ -29,7 +29,7 @@ class Row:
     @property
     def summary(self) -> str:
         layers = "layers" if self.kind == "decoder" else "encoder layers"
-        layers += " without padding" if self.skips_padding else ""
+        layers += " that can skip padding" if self.skips_padding else ""
         parts = [layers] if self.stacks else []
         if self.kind != "encoder":
             parts.append("each sub-model" if self.kind == "composite" else "decoder operators")

@@ -3,13 +3,12 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from reloom.fusion import deberta_positions, description_cache, lowering, native_masks
 from reloom.fusion.fast_operators import weight_and_bias
-from reloom.fusion.hooks import attention_backend
 from reloom.fusion.layer_call import Call
+from reloom.fusion.masks import Sight
 from reloom.kernels import launch, native_linear
 from reloom.kernels.operands import Operands, Precision, is_plain
 from reloom.native.library import Library, Unsupported
@@ -18,7 +17,9 @@ from reloom.native.library import Library, Unsupported
 class NativeRun:
     """Making one raises `Unsupported` if the kernels cannot do these calls. Calling it does them."""
 
-    def __init__(self, calls: Sequence[Call], library: Library, precision: Precision | None) -> None:
+    def __init__(
+        self, calls: Sequence[Call], library: Library, precision: Precision | None, skip_padding: bool
+    ) -> None:
         first = calls[0]
         self.library, self.precision, self.hidden = library, precision, first.hidden
         native_linear.check_input(self.hidden)
@@ -28,26 +29,22 @@ class NativeRun:
         self.size = self.hidden.shape[0], self.hidden.shape[1]
         self.tensors: dict[Hashable, Tensor | None] = {"hidden": self.hidden.float()}
         self.caches: list[tuple[Call, tuple[Hashable, Hashable]]] = []
-        self._sights: list[native_masks.Sight] = []
+        self._sights: list[Sight] = []
         self._numbers: dict[Hashable, int] = {}
         self._buckets: dict[int, Tensor] = {}
-        if first.layer.shape.native_only:
+        if first.layer.shape.is_modern:
             wirings = tuple([self._wire(number, call, layers[number]) for number, call in enumerate(calls)])
         else:  # every layer gets the same arguments
             wirings = (self._wire(0, first, layers[0]),) * len(calls)
-        self.batch, keys = native_masks.arrange(
-            self.size, self._sights, first.layer.shape, first.layer.skip_padding
-        )
+        self.batch, keys = native_masks.arrange(self.size, self._sights, first.layer.shape, skip_padding)
         self.tensors.update((("spans", number), each) for number, each in enumerate(keys))
-        if self._buckets and self.batch.places is not None and _has_holes(self.batch):
-            raise Unsupported("relative positions span a hole in the mask")
         self.program = lowering.program_for(self.hidden.shape[2], layers, wirings)
 
     def __call__(self) -> Tensor:
-        result = self.tensors["result"] = self._blank(self.hidden.shape[2])
+        result = self.tensors["result"] = self.batch.blank(self.hidden.shape[2])
         for call, names in self.caches:
             self.tensors.update(
-                (name, self._blank(call.layer.block.qkv.modules[1].weight.shape[0])) for name in names
+                (name, self.batch.blank(call.layer.block.qkv.modules[1].weight.shape[0])) for name in names
             )
         launch.run(self.library, self.program, self.batch, self.tensors)
         for (layer, given), names in self.caches:
@@ -59,10 +56,6 @@ class NativeRun:
                 *(each.transpose(1, 2) for each in heads), layer.block.attention.layer_idx, kwargs={}
             )
         return result.to(self.hidden.dtype)
-
-    def _blank(self, width: int) -> Tensor:
-        make = self.hidden.new_empty if self.batch.places is None else self.hidden.new_zeros
-        return make((*self.size, width), dtype=torch.float32)
 
     def _wire(self, number: int, call: Call, layer: lowering.Layer) -> lowering.Wiring:
         given, shape = call.given, call.layer.shape
@@ -77,36 +70,22 @@ class NativeRun:
         cache = None
         if given.get("cache") is not None:
             self.caches.append((call, cache := (("keys", number), ("values", number))))
-        return lowering.Wiring(self._sight(call), self._angles(call, layer), tuple(terms.items()), cache)
+        return lowering.Wiring(self._sight(call), self._angles(call), tuple(terms.items()), cache)
 
     def _sight(self, call: Call) -> Hashable:
-        mask, causal = call.mask, call.is_causal
-        if (key := ("mask", id(mask), causal)) not in self._numbers:
+        if (key := call.sight_key) not in self._numbers:
             self._numbers[key] = len(self._sights)
-            if not call.has_known_mask or call.needs_gradient or not (mask is None or mask.is_cpu):
-                raise Unsupported("a layer's mask is of an unknown form, or needs a gradient")
-            is_sdpa = attention_backend(call.layer.config) == "sdpa" and "position_bias" not in call.given
-            zeros = is_sdpa and mask is not None and mask.dtype is torch.bool
-            if mask is not None and call.layer.shape.positions == "disentangled":
-                mask = mask.bool()
-            self._sights.append(native_masks.Sight(mask, causal, zeros))
+            self._sights.append(call.sight)
         return "spans", self._numbers[key]
 
-    def _angles(self, call: Call, layer: lowering.Layer) -> tuple[Hashable, Hashable] | None:
-        angles = call.given.get("position_embeddings" if layer.rotation == "halves" else "sinusoidal_pos")
-        if layer.rotation is None or (angles is None and layer.rotation != "halves"):
+    def _angles(self, call: Call) -> tuple[Hashable, Hashable] | None:
+        if (angles := call.angles) is None:
             return None
-        number = self._numbers.setdefault(("angles", id(angles)), len(self._numbers))
+        number = self._numbers.setdefault(id(angles), len(self._numbers))
         names = ("cosines", number), ("sines", number)
         if names[0] not in self.tensors:
-            if layer.rotation != "halves" and isinstance(
-                angles, Tensor
-            ):  # sines, then cosines, one for a pair
-                angles = angles[:, 0].repeat_interleave(2, dim=-1).chunk(2, dim=-1)[::-1]
-            if not isinstance(angles, tuple) or len(angles) != 2:
-                raise Unsupported("the rotary positions are not cosines and sines")
-            for name, values in zip(names, angles, strict=True):
-                self.tensors[name] = _expanded(values, *self.size, layer.head_size)
+            for name, values in zip(names, call.cosines_and_sines(), strict=True):
+                self.tensors[name] = _expanded(values, *self.size, call.layer.block.head_size)
         return names
 
     def _relative_tables(self, call: Call, layer: lowering.Layer) -> list[Tensor]:
@@ -135,9 +114,3 @@ def _expanded(tensor: Any, *size: int) -> Tensor:
     ):
         raise Unsupported(f"a table of positions has the shape {tuple(tensor.shape)}")
     return tensor.float().expand(size)
-
-
-def _has_holes(batch: launch.Batch) -> bool:
-    assert batch.places is not None
-    same_sequence = (batch.places // batch.length).diff() == 0
-    return bool((same_sequence & (batch.places.diff() > 1)).any())

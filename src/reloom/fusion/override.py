@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from reloom.kernels.private import REPLICATE
+
 
 class Override:
     """Stands in for one method, usually `forward`, on one instance.
@@ -39,26 +41,42 @@ class Override:
         return self.__wrapped__.__code__
 
     def install(self) -> None:
-        vars(self.module)[self.method] = self
+        vars(self.module).update({self.method: self, REPLICATE: self.replica})
+
+    def prepare(self) -> None:
+        """Makes whatever the first call would have to, so that forked workers share it."""
 
     def ready(self) -> "Override | None":
         """Returns what does the work, which a copy or a pickle builds only when it is first needed."""
         return self
 
+    def replica(self) -> nn.Module:
+        """`nn.DataParallel` gets stock modules, because an override would run the original's weights.
+
+        Pickles hold this method's name.
+        """
+        replica: nn.Module = getattr(type(self.module), REPLICATE)(self.module)
+        remove_override(replica)
+        return replica
+
 
 def override_of(module: nn.Module) -> Override | None:
-    found = vars(module).get("forward")
+    found = vars(module).get("forward") or vars(module).get("encode")
     return found.ready() if isinstance(found, Override) else None
 
 
 def remove_override(module: nn.Module) -> None:
-    if isinstance(vars(module).get("forward"), Override):
-        del vars(module)["forward"]
+    state = vars(module)
+    for method in "forward", "encode":
+        if isinstance(state.get(method), Override):
+            del state[method]
+    if isinstance(getattr(state.get(REPLICATE), "__self__", None), Override):
+        del state[REPLICATE]
 
 
-def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether someone else, such as accelerate's offloading, has replaced `forward` on this instance."""
-    return "forward" in vars(module) and not isinstance(vars(module)["forward"], Override)
+def has_foreign_forward(module: nn.Module, method: str = "forward") -> bool:
+    """Whether someone else, such as accelerate's offloading, has replaced the method on this instance."""
+    return method in vars(module) and not isinstance(vars(module)[method], Override)
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -68,7 +86,7 @@ def is_stock(module: nn.Module) -> bool:
     )
 
 
-def argument_names(module: nn.Module) -> tuple[str, ...]:
-    """The arguments that `forward` takes by position, in order."""
-    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+def argument_names(module: nn.Module, method: str = "forward") -> tuple[str, ...]:
+    """The arguments that the method takes by position, in order."""
+    parameters = list(inspect.signature(getattr(type(module), method)).parameters.values())[1:]
     return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)

@@ -1,198 +1,184 @@
 """Lays a batch out as rows of tokens, with or without its padding, and runs attention on those rows."""
 
-from collections.abc import Iterator
-from itertools import groupby, pairwise
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
+from reloom.fusion import masks
+from reloom.fusion.masks import Sight
 from reloom.kernels.fast_linear import MAX_ROWS, kernel_rows
 
-# markuplm masks with -10000, which bfloat16 rounds to -9984. The others use their dtype's minimum.
-MASKED = -9000.0
-TOKENS_PER_THREAD = 512
-
-
-def real_tokens(mask: Tensor, batch: int) -> Tensor | None:
-    """`[batch, length]`, true on real tokens, if the 4-D `mask` says no more than that."""
-    first = mask[:, :1, :1]
-    if not torch.equal(mask, first.expand_as(mask)):
-        return None
-    keys = first[:, 0, 0].expand(batch, -1)
-    if keys.dtype is torch.bool:
-        return keys
-    real = keys == 0
-    return real if bool((real | (keys <= MASKED)).all()) else None
+# It takes queries, keys and values as `[rows, heads, head size]` and a scale, and gives `[rows, width]`.
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+_WHOLE = (-1, -1)
 
 
 class Dense:
     """Every position is a row, and attention is one call with the mask as it came."""
 
-    def __init__(self, hidden: Tensor, mask: Tensor | None, bias: Tensor | None, causal: bool) -> None:
+    def __init__(self, hidden: Tensor) -> None:
         self.batch, self.length = hidden.shape[:2]
         self.tokens = self.batch * self.length
-        self.causal = causal and mask is None
-        if bias is None or mask is None:
-            self.scores = mask if bias is None else bias.contiguous()
-        elif mask.dtype is torch.bool:
-            self.scores = torch.where(mask, bias, torch.finfo(bias.dtype).min)
-        else:
-            self.scores = bias + mask
 
     def pack(self, padded: Tensor) -> Tensor:
-        """`[batch, length, width]` as `[rows, width]`."""
-        return _with_spare_rows([padded.reshape(self.tokens, -1)], self.tokens)
+        """Turns `[batch, length, ...]` into `[rows, ...]`."""
+        return _with_spare_rows(padded.flatten(0, 1))
 
     def unpack(self, rows: Tensor) -> Tensor:
-        return rows[: self.tokens].view(self.batch, self.length, -1)
+        return self._without_spare_rows(rows).view(self.batch, self.length, *rows.shape[1:])
 
-    def attend(self, qkv: Tensor, heads: int, scale: float) -> Tensor:
-        """From `[rows, 3 * width]` to `[rows, width]`."""
-        return _with_spare_rows([self._attend_padded(qkv, heads, scale)], self.tokens)
+    def attention(self, sight: Sight, bias: Tensor | None) -> Attend:
+        scores, causal = sight.mask, sight.causal and sight.mask is None
+        if bias is not None:
+            if scores is None:
+                scores = bias.contiguous()
+            elif scores.dtype is torch.bool:
+                scores = torch.where(scores, bias, torch.finfo(bias.dtype).min)
+            else:
+                scores = bias + scores
 
-    def _attend_padded(self, qkv: Tensor, heads: int, scale: float) -> Tensor:
-        return _attention(*_split(qkv, heads, 0, self.batch, self.length), self.scores, scale, self.causal)
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            own = scores if scores is None or scores.dtype is torch.bool else scores.to(query.dtype)
+            query, key, value = (self.unpack(each).transpose(1, 2) for each in (query, key, value))
+            return self.pack(_sdpa(query, key, value, scale, own, causal).transpose(1, 2).flatten(2))
 
+        return attend
 
-class _Group(NamedTuple):
-    """Sequences of one length, which lie side by side in the packed rows."""
-
-    start: int
-    sequences: int
-    length: int
-    unseen: int  # 1 if each starts with a masked token, which asks but is never looked at
+    def _without_spare_rows(self, rows: Tensor) -> Tensor:
+        return rows if len(rows) == self.tokens else rows[: self.tokens]
 
 
 class Packed(Dense):
-    """Only real tokens are rows. Attention puts the padding back, which suits devices where calls are dear.
+    """Only the needed tokens are rows. Attention runs on them as they lie if it can, or else restores padding."""
 
-    A masked first position is computed too, because poolers and classifiers read it whatever the mask says.
-    """
-
-    def __init__(self, hidden: Tensor, mask: Tensor | None, bias: Tensor | None, real: Tensor) -> None:
-        super().__init__(hidden, mask, bias, causal=False)
-        keys = real.cpu().numpy()
-        kept = keys.copy()
-        kept[:, 0] = keys.any(axis=1)
-        sizes = np.stack([kept.sum(axis=1), kept[:, 0] & ~keys[:, 0]], axis=1).tolist()
-        order = np.array(sorted(range(self.batch), key=sizes.__getitem__))
-        ranks, positions = kept[order].nonzero()
-        self.index = torch.from_numpy(order[ranks] * self.length + positions).to(hidden.device)
-        self.groups: list[_Group] = []
-        self.tokens = 0
-        for (length, unseen), same in groupby(sorted(sizes)):
-            if length:
-                self.groups.append(_Group(self.tokens, len(list(same)), length, unseen))
-                self.tokens += self.groups[-1].sequences * length
+    def __init__(
+        self, hidden: Tensor, needed: NDArray[Any], real: NDArray[Any], windows: dict[int, list[int]]
+    ) -> None:
+        super().__init__(hidden)
+        self.needed, self.real, self.windows, self.device = needed, real, windows, hidden.device
+        self.index = self._sent(np.flatnonzero(needed))
+        self.tokens = len(self.index)
 
     def pack(self, padded: Tensor) -> Tensor:
-        rows = padded.reshape(self.batch * self.length, -1).index_select(0, self.index)
-        return _with_spare_rows([rows], self.tokens)
+        return _with_spare_rows(padded.flatten(0, 1).index_select(0, self.index))
 
     def unpack(self, rows: Tensor) -> Tensor:
-        padded = rows.new_zeros(self.batch * self.length, rows.shape[1])
-        return padded.index_copy_(0, self.index, rows[: self.tokens]).view(self.batch, self.length, -1)
+        padded = rows.new_zeros(self.batch * self.length, *rows.shape[1:])
+        padded.index_copy_(0, self.index, self._without_spare_rows(rows))
+        return padded.view(self.batch, self.length, *rows.shape[1:])
 
-    def attend(self, qkv: Tensor, heads: int, scale: float) -> Tensor:
-        return self.pack(self._attend_padded(self.unpack(qkv).flatten(0, 1), heads, scale))
+    def attention(self, sight: Sight, bias: Tensor | None) -> Attend:
+        restoring, window = super().attention(sight, bias), self._window(sight)
+        if bias is not None or window is None:
+            return restoring
+        counts = [each.sum(axis=1) for each in (self.needed, self.real)]
+        starts = [self._sent(np.concatenate([[0], each.cumsum()]).astype(np.int32)) for each in counts]
+        longest = [int(each.max()) for each in counts]
+        is_key = self.real[self.needed]
+        key_rows = None if is_key.all() else self._sent(np.flatnonzero(is_key))
 
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            kernel = _variable_length_kernel(query, window)
+            if kernel is None or not query.dtype == key.dtype == value.dtype:
+                return restoring(query, key, value, scale)
+            query, key, value = map(self._without_spare_rows, (query, key, value))
+            if key_rows is not None:
+                key, value = key.index_select(0, key_rows), value.index_select(0, key_rows)
+            options = {"scale": scale, "window_size": window}
+            if key.shape[1] != query.shape[1]:
+                options["enable_gqa"] = True
+            return _with_spare_rows(kernel(query, key, value, *starts, *longest, **options).flatten(1))
 
-class ByLength(Packed):
-    """Attention is one unmasked call for each length, so no padding is computed at all."""
+        return attend
 
-    def __init__(self, hidden: Tensor, bias: Tensor | None, real: Tensor) -> None:
-        super().__init__(hidden, None, None, real)
-        self.biases = [None if bias is None else self._bias_of(group, bias) for group in self.groups]
+    def _window(self, sight: Sight) -> tuple[int, int] | None:
+        """Gives this sight as variable-length attention names it, or None if it has no such name."""
+        is_full, is_band, left, right = self.windows[id(sight.mask)]
+        if not self.real.any(axis=1).all():
+            return None
+        if is_full:
+            return _WHOLE
+        # A window counts rows, so it needs the real tokens to be the rows, and to have no holes.
+        has_holes = (self.real[:, 1:] > self.real[:, :-1]).any()
+        return (left, right) if is_band and not has_holes and (self.needed == self.real).all() else None
 
-    def _bias_of(self, group: _Group, bias: Tensor) -> Tensor:
-        start, sequences, length, unseen = group
-        index = self.index[start : start + sequences * length].view(sequences, length)
-        sequence, position = index[:, :1, None] // self.length, index % self.length
-        each = bias.expand(self.batch, -1, self.length, self.length)
-        picked = each[sequence, :, position[:, :, None], position[:, None, unseen:]]
-        return picked.permute(0, 3, 1, 2).contiguous()
-
-    def attend(self, qkv: Tensor, heads: int, scale: float) -> Tensor:
-        pieces = []
-        for (start, sequences, length, unseen), bias in zip(self.groups, self.biases, strict=True):
-            query, key, value = _split(qkv, heads, start, sequences, length)
-            if unseen:
-                key, value = key[:, :, 1:], value[:, :, 1:]
-            pieces.append(_attention(query, key, value, bias, scale, causal=False))
-        return _with_spare_rows(pieces, self.tokens)
-
-
-def arrange(
-    hidden: Tensor, mask: Tensor | None, bias: Tensor | None, causal: bool, skip_padding: bool
-) -> Iterator[tuple[slice, Dense]]:
-    """Parts of the batch, each in the cheapest arrangement that gives stock results on real tokens."""
-    real = real_tokens(mask, len(hidden)) if mask is not None and skip_padding else None
-    if real is not None and not real.any():
-        real = None
-    for part in _parts(hidden, real):
-        states, part_bias = hidden[part], _part_of(bias, part)
-        if real is None:
-            yield part, Dense(states, _part_of(mask, part), part_bias, causal)
-        elif real[part].all():
-            yield part, Dense(states, None, part_bias, causal=False)
-        elif _calls_are_cheap(hidden):
-            yield part, ByLength(states, part_bias, real[part])
-        else:
-            yield part, Packed(states, _part_of(mask, part), part_bias, real[part])
+    def _sent(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
 
 
-def _parts(hidden: Tensor, real: Tensor | None) -> list[slice]:
-    """Runs of sequences small enough for their activations to stay in the CPU's cache and its allocator."""
-    batch, length = hidden.shape[:2]
-    limit = min(TOKENS_PER_THREAD * torch.get_num_threads(), MAX_ROWS - 512)
-    if batch * length <= limit or not _calls_are_cheap(hidden):
-        return [slice(None)]
-    sizes = np.full(batch, length) if real is None else real.sum(dim=1).numpy()
-    total = int(sizes.sum())
-    # Each sequence joins the part that holds its first token. Empty ones join a neighbour.
-    numbers = (sizes.cumsum() - sizes) * -(-total // limit) // total
-    filled = sizes.nonzero()[0]
-    starts = [0, *filled[1:][np.diff(numbers[filled]) > 0].tolist()]
-    return [slice(start, stop) for start, stop in pairwise([*starts, batch])]
+def arrange(hidden: Tensor, sights: Sequence[Sight], is_decoder: bool, skip_padding: bool) -> Dense:
+    """Skipping padding waits for the device once, here, to learn how many rows there are."""
+    given = [sight.mask for sight in sights if sight.mask is not None]
+    if not skip_padding or len(given) < len(sights):
+        return Dense(hidden)
+    size = hidden.shape[0], hidden.shape[1]
+    real = masks.real_tokens(sights, size)
+    facts = [
+        masks.needed_tokens(real, sights, is_decoder),
+        real,
+        *(masks.window_of(each, real) for each in given),
+    ]
+    fetched = torch.cat([each.flatten().int() for each in facts]).cpu().numpy()
+    flags, windows = np.split(fetched, [2 * real.numel()])
+    needed, real_flags = flags.astype(bool).reshape(2, *size)
+    if needed.all():
+        return Dense(hidden)
+    return Packed(
+        hidden, needed, real_flags, dict(zip(map(id, given), windows.reshape(-1, 4).tolist(), strict=True))
+    )
 
 
-def _part_of(scores: Tensor | None, part: slice) -> Tensor | None:
-    return scores if scores is None or len(scores) == 1 else scores[part]
+def _variable_length_kernel(query: Tensor, window: tuple[int, int]) -> Callable[..., Tensor] | None:
+    if query.is_cpu:
+        return _attend_one_by_one if window == _WHOLE else None
+    size = query.shape[2]
+    suits_flash = query.is_cuda and query.element_size() == 2 and size % 8 == 0 and size <= 256
+    return _flash_attention(query.device) if suits_flash else None
 
 
-def _calls_are_cheap(hidden: Tensor) -> bool:
-    return hidden.is_cpu
+@functools.cache
+def _flash_attention(device: torch.device) -> Callable[..., Any] | None:
+    if torch.__version__ < "2.13" or not torch.backends.cuda.is_flash_attention_available():
+        return None  # Earlier releases lack `varlen_attn`, or some of its keywords.
+    from torch.nn.attention.varlen import varlen_attn
+
+    return varlen_attn if torch.cuda.get_device_capability(device) >= (8, 0) else None
 
 
-def _split(qkv: Tensor, heads: int, start: int, sequences: int, length: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of the rows from `start`, each `[sequences, heads, length, head size]`.
-
-    One op in place of a slice, a view and a permutation, which a short input would notice.
-    """
-    size = qkv.shape[1] // (3 * heads)
-    row, column = qkv.stride()
-    strides = (heads * size * column, length * row, size * column, row, column)
-    offset = int(qkv.storage_offset()) + start * row
-    query, key, value = qkv.as_strided((3, sequences, heads, length, size), strides, offset).unbind()
-    return query, key, value
-
-
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, scores: Tensor | None, scale: float, causal: bool
+def _attend_one_by_one(
+    query: Tensor, key: Tensor, value: Tensor, queries: Tensor, keys: Tensor, *_: int, scale: float, **__: Any
 ) -> Tensor:
-    """From `[sequences, heads, length, head size]` to `[tokens, heads * head size]`."""
-    if scores is not None and scores.dtype is not torch.bool:
-        scores = scores.to(query.dtype)
-    mixed = F.scaled_dot_product_attention(query, key, value, scores, is_causal=causal, scale=scale)
-    return mixed.transpose(1, 2).reshape(-1, query.shape[1] * query.shape[3])
+    """Does what `varlen_attn` does without a window, on a CPU, where a call for each sequence is cheap."""
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    mixed = (
+        _sdpa(query[:, :, slice(*asking)], key[:, :, slice(*seen)], value[:, :, slice(*seen)], scale)
+        for asking, seen in zip(pairwise(queries.tolist()), pairwise(keys.tolist()), strict=True)
+    )
+    return torch.cat([each[0].transpose(0, 1) for each in mixed])
 
 
-def _with_spare_rows(pieces: list[Tensor], tokens: int) -> Tensor:
-    """`pieces`, joined and filled up with zeros to a row count that has a kernel."""
-    last = tokens % MAX_ROWS
-    if spare := kernel_rows(last) - last:
-        pieces = [*pieces, pieces[0].new_zeros(spare, pieces[0].shape[1])]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+def _sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    scores: Tensor | None = None,
+    causal: bool = False,
+) -> Tensor:
+    if (group := query.shape[1] // key.shape[1]) > 1:  # A GPU's fast kernels take a mask or groups, not both.
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+    return F.scaled_dot_product_attention(query, key, value, scores, is_causal=causal, scale=scale)
+
+
+def _with_spare_rows(rows: Tensor) -> Tensor:
+    """On a CPU, adds zeros up to a row count for which oneDNN has a kernel."""
+    last = len(rows) % MAX_ROWS
+    spare = kernel_rows(last) - last if rows.is_cpu else 0
+    return torch.cat([rows, rows.new_zeros(spare, *rows.shape[1:])]) if spare else rows

@@ -15,9 +15,15 @@ from reloom.fusion.layer_shapes import Shape, for_config
 from reloom.fusion.layers import LayerForward, StackForward
 from reloom.fusion.model_types import row_of
 from reloom.fusion.override import Override, remove_override
+from reloom.fusion.padding import ClassifierForward, EncodeCall
 from reloom.fusion.unlisted import guess_shape
 from reloom.kernels.private import is_being_transformed
 
+_WITHOUT_OPTIONS: dict[str, type[Override]] = {
+    "model": ShortcutForward,
+    "classifier": ClassifierForward,
+    "encode": EncodeCall,
+}
 _lock = threading.RLock()
 
 
@@ -34,6 +40,7 @@ class FusedForward(Override):
     def __init__(self, module: nn.Module, role: str, options: dict[str, Any]) -> None:
         super().__init__(module)
         self.role, self.options = role, options
+        self.method = "encode" if role == "encode" else "forward"
         self.install()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,13 +65,13 @@ def _build(module: nn.Module, role: str, options: dict[str, Any]) -> Override | 
     config, precision = options.get("config"), options.get("precision")
     if role == "operator":
         return fast_operator(module, precision) or sdpa_attention(module)
-    if role == "model":
-        return ShortcutForward(module)
+    if role in _WITHOUT_OPTIONS:
+        return _WITHOUT_OPTIONS[role](module)
     if (shape := _shape_of(module, config)) is None:
         return None
     if role == "stack":
         return StackForward(module, shape, config)
-    return LayerForward(module, shape, config, bool(options.get("skip_padding")), precision)
+    return LayerForward(module, shape, config, options.get("skip_padding"), precision)
 
 
 def _shape_of(module: nn.Module, config: Any) -> Shape | None:
@@ -77,7 +84,7 @@ def _shape_of(module: nn.Module, config: Any) -> Shape | None:
 _ROLES: dict[type[Override], str] = {
     LayerForward: "layer",
     StackForward: "stack",
-    ShortcutForward: "model",
+    **{kind: role for role, kind in _WITHOUT_OPTIONS.items()},
     **dict.fromkeys([LinearForward, RmsNormForward, TanhGeluForward, *SDPA_FORWARDS.values()], "operator"),
 }
 

@@ -15,12 +15,10 @@ from reloom.fusion.layer_shapes import Shape, for_config
 from reloom.fusion.layers import LayerForward, StackForward, layers_of
 from reloom.fusion.model_types import Row, row_of
 from reloom.fusion.override import Override, has_foreign_forward
+from reloom.fusion.padding import ClassifierForward, EncodeCall
 from reloom.fusion.trial_run import check_against_stock
 from reloom.fusion.unlisted import guess_row
 from reloom.kernels.operands import Precision
-
-# Their loss, or the usual decoding of their logits, runs over padded positions too.
-_HEADS_THAT_READ_PADDING = ("ForQuestionAnswering", "ForCTC", "ForXVector", "ForAudioFrameClassification")
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,6 @@ class _Scope:
 
     row: Row
     config: Any
-    reads_padding: bool
     in_layer: bool = False
 
 
@@ -74,10 +71,8 @@ class Plan:
                 raise
             self.left[self._names[module]] = str(error)
             return
-        # Nothing says what an unlisted type does with padded positions.
-        reads_padding = not listed or _reads_padding(module) or (scope is not None and scope.reads_padding)
         stacks_before = self._stacks
-        self._visit_inside(module, _Scope(row, config, reads_padding))
+        self._visit_inside(module, _Scope(row, config))
         if row.kind == "encoder" and scope is None and self._stacks == stacks_before:
             raise ReloomError(
                 f"cannot fuse this {type(module).__name__}: a {config.model_type!r} model keeps its layers"
@@ -85,9 +80,13 @@ class Plan:
             )
         if self._stacks > stacks_before and ShortcutForward.suits(module):
             self.overrides[self._names[module]] = ShortcutForward(module)
+        elif self._stacks > stacks_before and self.skip_padding is None and ClassifierForward.suits(module):
+            self.overrides[self._names[module]] = ClassifierForward(module)
 
     def _visit_inside(self, module: nn.Module, scope: _Scope | None) -> None:
         name = self._names[module]
+        if self.skip_padding is None and EncodeCall.suits(module):
+            self.overrides[name] = EncodeCall(module)
         if scope is not None:
             classes = [kind.__name__ for kind in type(module).__mro__]
             precision = self.precision if scope.in_layer else None  # heads and poolers keep their own
@@ -119,33 +118,19 @@ class Plan:
         if any(getattr(layer, "adapter_layer", None) is not None for layer in layers):
             self.left[name] = "its layers hold adapters, so only their linears are fused"
             return
-        skip = self.skip_padding
-        if skip is None:
-            skip = scope.row.skips_padding and not scope.reads_padding
         probed = set()
         for layer in layers:
             try:
-                forward = LayerForward(layer, shape, scope.config, skip, self.precision)
+                forward = LayerForward(layer, shape, scope.config, self.skip_padding, self.precision)
                 if type(layer) not in probed and not shape.guessed:  # guessing has tried them all
                     check_against_stock(forward)
                     probed.add(type(layer))
             except ReloomError as error:
                 raise ReloomError(f"cannot fuse {self._names[layer]}: {error}") from None
             self.overrides[self._names[layer]] = forward
-            # Where the kernels cannot run such a layer, its stock code does, with fast operators.
-            self._seen.update([layer] if shape.native_only else layer.modules())
+            # For a call that such a layer cannot take, its stock code runs with fast operators.
+            self._seen.update([layer] if shape.is_modern else layer.modules())
             for child in layer.children():
                 self._visit(child, replace(scope, in_layer=True))
         if layers and StackForward.suits(stack, shape):
             self.overrides[name] = StackForward(stack, shape, scope.config)
-
-
-def _reads_padding(model: PreTrainedModel) -> bool:
-    classes = [kind.__name__ for kind in type(model).__mro__]
-    config = model.config
-    summarises = any(name.endswith("ForMultipleChoice") for name in classes)
-    return (
-        any(name.endswith(_HEADS_THAT_READ_PADDING) for name in classes)
-        or (summarises and getattr(config, "summary_type", "first") != "first")
-        or getattr(config, "add_adapter", False)  # wav2vec2's convolutions after the encoder
-    )

@@ -1,6 +1,8 @@
-"""Runs a chain of layers with torch's ops, on tokens that are packed once."""
+"""Runs a chain of layers with torch's ops, on tokens that are packed once. This is the path for a GPU too."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,24 +10,85 @@ from torch import Tensor
 from reloom.fusion import packing
 from reloom.fusion.layer_call import Call
 from reloom.fusion.layer_parts import Step
+from reloom.fusion.masks import Sight
 from reloom.kernels.fast_linear import onednn_takes
 
+# On a CPU, a larger batch runs in parts, whose activations stay in the cache and in the allocator.
+TOKENS_PER_THREAD = 512
 
-def run_torch(calls: Sequence[Call], packs_weights: bool) -> Tensor:
-    """For shapes whose layers all get the same arguments."""
-    first = calls[0]
-    hidden, shape = first.hidden, first.layer.shape
-    angles = first.given.get("sinusoidal_pos") if shape.positions == "rotary" else None
-    if angles is not None:
-        angles = angles[:, 0].expand(*hidden.shape[:2], -1)
-    bias, steps, results = first.given.get("position_bias"), list[Step](), []
-    for part, tokens in packing.arrange(hidden, first.mask, bias, first.is_causal, first.layer.skip_padding):
-        rows = tokens.pack(hidden[part])
+
+def run_torch(calls: Sequence[Call], skip_padding: bool, packs_weights: bool = True) -> Tensor:
+    hidden = calls[0].hidden
+    batch, length = hidden.shape[:2]
+    size = batch
+    if hidden.is_cpu and calls[0].given.get("cache") is None:
+        size = max(TOKENS_PER_THREAD * torch.get_num_threads() // length, 1)
+    results, steps = [], list[Step]()
+    for start in range(0, batch, size):
+        part = _Part(calls, slice(start, start + size) if size < batch else None, skip_padding)
+        rows = part.tokens.pack(part.of(hidden))
         if not steps:
             like = rows if packs_weights and onednn_takes(rows) else None
             steps = [call.layer.block.bind(like) for call in calls]
-        part_angles = None if angles is None else tokens.pack(angles[part])
-        for step in steps:
-            rows = step(rows, tokens, part_angles)
-        results.append(tokens.unpack(rows))
+        # All that may wait for the device comes before the first layer.
+        for step, attend in zip(steps, list(map(part.attention, calls)), strict=True):
+            rows = step(rows, attend)
+        results.append(part.tokens.unpack(rows))
     return results[0] if len(results) == 1 else torch.cat(results)
+
+
+class _Part:
+    """Some sequences of a batch. What several layers are given is prepared once."""
+
+    def __init__(self, calls: Sequence[Call], sequences: slice | None, skip_padding: bool) -> None:
+        self.sequences = sequences
+        self.sights: dict[object, Sight] = {}
+        for call in calls:
+            if call.sight_key not in self.sights:
+                sight = call.sight
+                self.sights[call.sight_key] = sight._replace(mask=self.of(sight.mask))
+        hidden, is_decoder = self.of(calls[0].hidden), calls[0].layer.shape.is_decoder
+        self.tokens = packing.arrange(hidden, list(self.sights.values()), is_decoder, skip_padding)
+        self.bias = self.of(calls[0].given.get("position_bias"))  # T5's first layer hands it to the others.
+        self._attends: dict[object, packing.Attend] = {}
+        self._angles: dict[int, list[Tensor]] = {}
+
+    def of(self, tensor: Any) -> Any:
+        is_shared = tensor is None or self.sequences is None or len(tensor) == 1
+        return tensor if is_shared else tensor[self.sequences]
+
+    def attention(self, call: Call) -> packing.Attend:
+        if (key := call.sight_key) not in self._attends:
+            self._attends[key] = self.tokens.attention(self.sights[key], self.bias)
+        mix, turn, block = self._attends[key], self._rotation(call), call.layer.block
+        cache, turns_values = call.given.get("cache"), vars(block.attention).get("rotary_value")
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            if turn is not None:
+                query, key, value = turn(query), turn(key), turn(value) if turns_values else value
+            if cache is not None:
+                stored = (self.tokens.unpack(each).transpose(1, 2) for each in (key, value))
+                cache.update(*stored, block.attention.layer_idx, kwargs={})
+            return mix(query, key, value, scale)
+
+        return attend
+
+    def _rotation(self, call: Call) -> Callable[[Tensor], Tensor] | None:
+        if (given := call.angles) is None:
+            return None
+        if id(given) not in self._angles:
+            size = self.tokens.batch, self.tokens.length, -1
+            tables = (
+                self.tokens.pack(self.of(each).expand(size))[:, None] for each in call.cosines_and_sines()
+            )
+            self._angles[id(given)] = list(tables)
+        return partial(_rotated, call.layer.shape.positions == "rotary", *self._angles[id(given)])
+
+
+def _rotated(adjacent: bool, cosines: Tensor, sines: Tensor, heads: Tensor) -> Tensor:
+    if adjacent:
+        partners = torch.stack([-heads[..., 1::2], heads[..., ::2]], dim=-1).flatten(-2)
+    else:
+        first, second = heads.chunk(2, dim=-1)
+        partners = torch.cat([-second, first], dim=-1)
+    return torch.addcmul(heads * cosines, partners, sines).to(heads.dtype)

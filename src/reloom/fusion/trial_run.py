@@ -1,5 +1,6 @@
 """Runs a layer both ways before it is trusted: names and classes cannot show that its code has changed."""
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,9 @@ from reloom.fusion.native_path import NativeRun
 from reloom.fusion.torch_path import run_torch
 from reloom.kernels.choice import library_for, pinned, pinning
 from reloom.native.library import Unsupported
+
+# Half precision rounds by a few percent over a stack, and a wrong mask or position differs by far more.
+_ROUGH_LIMIT = 1e-1
 
 
 def check_against_stock(forward: FusedLayer) -> bool:
@@ -33,8 +37,7 @@ def check_against_stock(forward: FusedLayer) -> bool:
                 expected = "Tensor" if shape.returns is None else "tuple"
                 raise ReloomError(f"expected it to return a {expected}, found {type(wanted).__name__}")
             wanted = wanted if shape.returns is None else wanted[0]
-            real = torch.arange(3, device=weight.device).expand(3, 3) < 2
-            return _compare(call, wanted.transpose(0, 1) if shape.time_first else wanted, real)
+            return _compare(call, wanted.transpose(0, 1) if shape.time_first else wanted)
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise ReloomError(f"a trial run failed: {error}") from error
     finally:
@@ -44,40 +47,65 @@ def check_against_stock(forward: FusedLayer) -> bool:
 
 def check_on_real_input(call: Call) -> bool:
     """Whether a layer of an unlisted type may run fused. A window, say, shows only on inputs long enough for it."""
-    forward, length = call.layer, call.hidden.shape[1]
-    masked = call.mask is not None
-    if not any(was_masked == masked and longest >= length for was_masked, longest in forward.checked):
-        trial = call.without_cache()
-        with pinning("stock"):
-            wanted = run_stock([trial])
-        try:
-            if not _compare(trial, wanted, None):
-                return False
-        except ReloomError as error:
-            forward.mismatch = f"on an input of length {length}: {error}"
+    return _passes(
+        [call], call.mask is not None, call.hidden.shape[1], lambda trial, wanted: _compare(trial[0], wanted)
+    )
+
+
+def check_on_device(calls: Sequence[Call], skip_padding: bool) -> bool:
+    """Whether a chain may run fused on this device. Each kind of call is compared with the stock layers once."""
+    hidden = calls[0].hidden
+    precision = hidden.dtype, torch.is_autocast_enabled(hidden.device.type)
+    kind = hidden.device, precision, calls[0].mask is None, skip_padding, len(calls)
+
+    def compare(trial: list[Call], wanted: Tensor) -> bool:
+        found = run_torch(trial, skip_padding)
+        _require_close(found, wanted, found.ne(0).any(dim=2), _ROUGH_LIMIT)  # Skipped padding is zeros.
+        return True
+
+    return _passes(calls, kind, 0, compare)
+
+
+def _passes(
+    calls: Sequence[Call], kind: object, length: int, compare: Callable[[list[Call], Tensor], bool]
+) -> bool:
+    first = calls[0].layer
+    if any(passed == kind and longest >= length for passed, longest in first.checked):
+        return True
+    trial = [call.without_cache() for call in calls]
+    with pinning("stock"):
+        wanted = run_stock(trial)
+    try:
+        if not compare(trial, wanted):
             return False
-        forward.checked |= {(masked, length)}
+    except torch.OutOfMemoryError:
+        return False
+    except (ReloomError, RuntimeError, TypeError, ValueError) as error:
+        for layer, _ in calls:
+            layer.mismatch = f"on an input of length {wanted.shape[1]}: {error}"
+        return False
+    first.checked |= {(kind, length)}
     return True
 
 
-def _compare(call: Call, wanted: Tensor, real: Tensor | None) -> bool:
+def _compare(call: Call, wanted: Tensor) -> bool:
     """Holds every path that can run this call to `wanted`, and says whether there was one."""
     shape, results = call.layer.shape, []
     with suppress(Unsupported):
-        results.append(NativeRun([call], library_for(pinned()), None)())
+        results.append(NativeRun([call], library_for(pinned()), None, skip_padding=False)())
     if not shape.native_only:
-        results.append(run_torch([call], packs_weights=False))
+        results.append(run_torch([call], skip_padding=False, packs_weights=False))
     exact = wanted.element_size() >= 4 and wanted.is_cpu and not torch.is_autocast_enabled("cpu")
     for found in results:
-        computed = found.ne(0).any(dim=2) if real is None else real  # skipped padding is zeros
-        ours, theirs = found[computed].float(), wanted[computed].float()
-        difference = float((ours - theirs).norm() / theirs.norm())
-        limit = 1e-1 if not exact else 2e-5 if shape.guessed else 1e-3
-        if difference > limit or (ours.isnan() & theirs.isfinite()).any():
-            raise ReloomError(
-                f"in a trial run the fused layer differed from the stock one by {difference:.3%}"
-            )
+        _require_close(found, wanted, ..., _ROUGH_LIMIT if not exact else 2e-5 if shape.guessed else 1e-3)
     return bool(results)
+
+
+def _require_close(found: Tensor, wanted: Tensor, where: Any, limit: float) -> None:
+    ours, theirs = found[where].float(), wanted[where].float()
+    difference = float((ours - theirs).norm() / theirs.norm())
+    if difference > limit or not ours.numel() or (ours.isnan() & theirs.isfinite()).any():
+        raise ReloomError(f"in a trial run the fused layer differed from the stock one by {difference:.3%}")
 
 
 def _made_up_arguments(forward: FusedLayer, weight: Tensor) -> dict[str, Any]:

@@ -1,12 +1,13 @@
-"""Which code computes: whichever is measured to be fastest here, unless RELOOM_KERNELS pins one."""
+"""Which code computes: a rule of the CPU and the shape decides, unless RELOOM_KERNELS pins one.
+
+Nothing is timed, so every process on a machine rounds alike.
+"""
 
 import functools
-import math
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from time import perf_counter
 
 import torch
 
@@ -18,15 +19,14 @@ from reloom.native.library import Library, Unsupported
 
 VARIABLE = "RELOOM_KERNELS"
 _PINS = ("native", "torch", "stock", *(name for sets in INSTRUCTION_SETS.values() for name in sets))
-# Another way must win every round by this much, so that noise seldom decides.
-_ROUNDS, _MARGIN = 4, 0.97
+# A smaller linear cannot earn back the cost of the call.
+_LEAST_MULTIPLICATIONS, _LEAST_ONEDNN_WEIGHTS = 600_000, 800_000
 
 _pin: ContextVar[str | None] = ContextVar("reloom_pin", default=None)
-_chosen: dict[Hashable, str] = {}
 
 
 def pinned() -> str | None:
-    """ "native" or one of its instruction sets, "torch" or "stock"; None to measure."""
+    """Gives "native" or one of its instruction sets, "torch" or "stock"; or None, to follow the rule."""
     pin = _pin.get() or os.environ.get(VARIABLE, "").strip().lower()
     if pin and pin not in _PINS:
         raise ReloomError(f"{VARIABLE} is {pin!r}, but must be one of {', '.join(_PINS)}, or unset.")
@@ -66,25 +66,19 @@ def _load(name: str | None) -> Library | str:
     return found if all(openmp.FUNCTIONS) else "this torch has no OpenMP threads to share with them"
 
 
-def fastest(work: Hashable, tokens: int, trials: Callable[[], Mapping[str, Callable[[], object]]]) -> str:
-    """The name of the fastest trial, or of the first in a tie.
+def native_pays(library: Library, dtype: torch.dtype, rows: int, weights: int, transposed: bool) -> bool:
+    """Whether the kernels beat torch on one linear of this many weights. `benchmarks.fuse.rule` holds them to it."""
+    if rows * weights < _LEAST_MULTIPLICATIONS or loses_to_onednn(library, dtype):
+        return False
+    if dtype is torch.bfloat16 and not library.has_fast_bfloat16:
+        return transposed or rows >= 4  # torch is very slow on a transposed bfloat16 weight.
+    return rows >= 2
 
-    It is measured once in a process for each kind of `work`, number of threads and fourfold range of `tokens`.
-    """
-    key = work, min(tokens, 1024).bit_length() + 1 >> 1, torch.get_num_threads()
-    return _chosen.get(key) or _chosen.setdefault(key, _measure(trials()))
+
+def onednn_pays(rows: int, weights: int) -> bool:
+    return rows >= 4 and weights >= _LEAST_ONEDNN_WEIGHTS
 
 
-def _measure(trials: Mapping[str, Callable[[], object]]) -> str:
-    usual, *rivals = trials
-    seconds = dict.fromkeys(trials, math.inf)
-    for _ in range(_ROUNDS):
-        if not rivals or torch.are_deterministic_algorithms_enabled():
-            return usual
-        for name in (usual, *rivals):
-            for _ in range(2):  # the first may have to remake a copy of the weights, or warm a cache
-                start = perf_counter()
-                trials[name]()
-                seconds[name] = min(seconds[name], perf_counter() - start)
-        rivals = [name for name in rivals if seconds[name] < _MARGIN * seconds[usual]]
-    return min(rivals, key=seconds.__getitem__, default=usual)
+def loses_to_onednn(library: Library, dtype: torch.dtype) -> bool:
+    """On an Intel CPU, AVX-512 multiplies bfloat16 more slowly than float32, and oneDNN may still have AMX."""
+    return dtype is torch.bfloat16 and library.name == "avx512_bf16" and not library.has_fast_bfloat16

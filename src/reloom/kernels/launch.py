@@ -20,6 +20,7 @@ from reloom.native.library import Library
 # A larger batch runs in parts, which keeps the workspace in the cache.
 TOKENS_PER_THREAD = 256
 _WORKSPACE_BYTES = 32 << 20
+_WORK_PER_THREAD = 1 << 32  # multiplications
 
 # One workspace is kept between calls, because faulting in fresh pages can take longer than using them.
 _spare: deque[tuple[NDArray[np.uint8], int]] = deque(maxlen=1)
@@ -33,6 +34,12 @@ class Batch(NamedTuple):
     longest: int
     places: Tensor | None = None
     starts: Tensor | None = None
+
+    def blank(self, width: int) -> Tensor:
+        """Makes a tensor to store results in, with zeros at the tokens that are not computed."""
+        is_whole = self.places is None or len(self.places) == self.sequences * self.length
+        make = torch.empty if is_whole else torch.zeros
+        return make(self.sequences, self.length, width, dtype=torch.float32, device="cpu")
 
 
 def run(library: Library, program: Program, batch: Batch, tensors: Mapping[Hashable, Tensor | None]) -> None:
@@ -48,11 +55,21 @@ def run(library: Library, program: Program, batch: Batch, tensors: Mapping[Hasha
     call = abi.Call(
         *(ctypes.addressof(program.steps), len(program.steps), program.features, arguments.buffer_info()[0]),
         *(sequences, length, *(0 if each is None else address_of(each) for each in (places, starts))),
-        *(longest, program.head_size, max(longest, min(part, sequences * longest)), threads, 0),
+        *(
+            longest,
+            program.head_size,
+            max(longest, min(part, sequences * longest)),
+            threads,
+            _WORK_PER_THREAD * threads,
+            0,
+            0,
+            0,
+        ),
         *openmp.FUNCTIONS,
     )
     memory, call.memory = workspace = _workspace(library.memory(call))
-    library.run(call)
+    while library.run(call):  # It returns about ten times a second, so that Python can act on Ctrl-C.
+        pass
     if len(memory) <= 2 * _WORKSPACE_BYTES:
         _spare.append(workspace)
 

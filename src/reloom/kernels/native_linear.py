@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from reloom.kernels import launch, weight_changes
+from reloom.kernels import launch
 from reloom.kernels.operands import Linear, Operands, Precision, is_plain
 from reloom.kernels.private import address_of
 from reloom.kernels.program import Program
+from reloom.kernels.weight_changes import Audit
 from reloom.native.library import Library, Unsupported
 
 
@@ -39,17 +40,16 @@ class NativeLinear:
         alive: list[object] = [each.untyped_storage() for each in (weight, bias) if each is not None]
         if known is not None and known.copy is not None:
             alive.append(copy := known.copy())
-            known = (
-                known if copy is not None and weight_changes.are_unchanged((weight,), known.epoch) else None
-            )
+            known = known if copy is not None and known.audit.passes((weight,)) else None
         if known is None or known.facts != facts:
             if weight.dim() != 2:
                 raise Unsupported("the weight is not a matrix")
-            epoch, operands = weight_changes.epoch(), Operands(library, dtype, precision)
+            operands = Operands(library, dtype, precision)
             described = operands.linear(weight, bias, transposed)
             copied = weakref.ref(operands.copied[0][1]) if operands.copied else None
             program = _linear(described, shape[-1])
-            known = self._known = _Known(facts, epoch, copied, program, described.matrix.outputs)
+            audit = Audit([copy.record for _, copy in operands.copied])
+            known = self._known = _Known(facts, audit, copied, program, described.matrix.outputs)
         # A step of generation has the right form as it is, and each needless op would cost it a percent.
         is_rows = dtype is torch.float32 and len(shape) == 3 and shape[1] == 1
         rows = x if is_rows else x.reshape(-1, 1, shape[-1]).float()
@@ -60,7 +60,7 @@ class NativeLinear:
 
 class _Known(NamedTuple):
     facts: object
-    epoch: int
+    audit: Audit
     copy: Callable[[], object] | None  # a weak reference, so that a copy is freed with its weight
     program: Program
     outputs: int

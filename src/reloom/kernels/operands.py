@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
 from reloom.kernels.private import address_of
-from reloom.kernels.weight_changes import make_watchable, stamp_of
+from reloom.kernels.weight_changes import Record, make_watchable, record_of, stamp_of
 from reloom.native import abi
 from reloom.native.library import Library, Unsupported
 
@@ -62,6 +62,7 @@ class Norm(NamedTuple):
 @dataclass(eq=False)
 class _Copy:
     stamp: object
+    record: Record
     matrix: Matrix
     memory: list[Tensor]
 
@@ -72,7 +73,7 @@ _copies: weakref.WeakKeyDictionary[UntypedStorage, dict[object, _Copy]] = weakre
 
 def rounds_to(library: Library, precision: Precision | None) -> Precision | None:
     """Without its instructions, bfloat16 would be slower than float32 as well as coarser."""
-    return None if precision == "bf16" and library.name != "avx512_bf16" else precision
+    return None if precision == "bf16" and not library.has_fast_bfloat16 else precision
 
 
 class Operands:
@@ -86,7 +87,7 @@ class Operands:
         self.format = formats[rounds_to(library, precision)]
         self.adds_pairs = self.format == abi.INT8 and library.name in ADD_PAIRS
         self.alive: list[object] = []
-        self.copied: list[tuple[Tensor, object]] = []
+        self.copied: list[tuple[Tensor, _Copy]] = []
 
     def linear(self, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Linear:
         """`weight` is `[out, in]`, or `[in, out]` if `transposed`. A stack of them is joined along `out`."""
@@ -146,7 +147,8 @@ def copied_bytes(weight: Tensor) -> int:
 
 def _copy_of(weight: Tensor, format: int, transposed: bool, adds_pairs: bool) -> _Copy:
     make_watchable(weight)
-    stamp = stamp_of(weight)
+    record = record_of(weight)
+    stamp = stamp_of(weight, record)
     copies = _copies.setdefault(weight.untyped_storage(), {})
     key = stamp[1], format, transposed, adds_pairs
     copy = copies.get(key)
@@ -158,7 +160,8 @@ def _copy_of(weight: Tensor, format: int, transposed: bool, adds_pairs: bool) ->
             memory = [_empty(values.shape, torch.bfloat16 if format == abi.BFLOAT16 else torch.float32)]
             memory[0].copy_(values)
         matrix = Matrix(format, values.shape[:-1].numel(), values.shape[-1], *map(address_of, memory))
-        copy = copies[key] = _Copy(stamp, matrix, memory)
+        copy = copies[key] = _Copy(stamp, record, matrix, memory)
+    copy.record = record
     return copy
 
 

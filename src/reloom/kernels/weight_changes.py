@@ -1,49 +1,125 @@
-"""Tells whether a weight has changed since a copy of it was made, by a checksum of all its memory.
+"""Tells whether a weight has changed since a copy of it was made.
 
 torch's version counter misses edits through `.data` and NumPy. Its copy-on-write mark does not, because
-whoever asks for a writable pointer clears it. So a checksum is kept for as long as the mark stands.
+whoever asks for a writable pointer clears it. So a checksum of all the memory is kept while the mark stands.
+A pointer from before the mark writes unannounced, so each call also audits one stripe of the memory.
 """
 
 import ctypes
+import os
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 from zlib_ng import zlib_ng
 
+from reloom.errors import ReloomError
 from reloom.kernels import private
 
-_checksums: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+# A stripe is one line in every STRIPES, so any write of 64 KiB in one piece touches them all.
+STRIPES, _LINE = 1024, 64
+
+_records: "weakref.WeakKeyDictionary[UntypedStorage, Record]" = weakref.WeakKeyDictionary()
+# Something is known to write to these unannounced, so they are read whole on every call.
+_distrusted: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 _lock = threading.Lock()
-_epoch = 0
+if hasattr(os, "fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def stamp_of(weight: Tensor) -> tuple[object, ...]:
-    """A value that stays equal only as long as the values of this CPU tensor do."""
-    global _epoch
+class _Stripes:
+    """Sums of the stripes of some memory. Stripe `n` is the lines at `starts + n * steps`."""
+
+    def __init__(self, starts: NDArray[np.int64], steps: NDArray[np.int64], sums: Any = None) -> None:
+        self.starts, self.steps, self.turn = starts, steps, 0
+        # One array spans all the memory, so that a stripe of many weights is fetched in one call.
+        first, size = int(starts.min()), int(np.ptp(starts)) + STRIPES * _LINE
+        layout = {
+            "data": (first, True),
+            "shape": (size,),
+            "strides": (1,),
+            "typestr": f"|V{_LINE}",
+            "version": 3,
+        }
+        self._lines, self._offsets = np.asarray(SimpleNamespace(__array_interface__=layout)), starts - first
+        # Each word counts by its place, so that a swap shows too.
+        self._factors = ((starts[:, None] + np.arange(0, _LINE, 8)) * 2 + 1).astype(np.uint64).ravel()
+        if sums is None:
+            sums = np.resize(self._sum(np.arange(STRIPES if steps.any() else 1)[:, None]), STRIPES)
+        self.sums = sums
+
+    @classmethod
+    def of(cls, start: int, size: int) -> "_Stripes":
+        """Memory that is too small to have stripes is read whole each time."""
+        period, step = (STRIPES * _LINE, _LINE) if size >= STRIPES * _LINE else (_LINE, 0)
+        starts = start + np.append(np.arange(0, size - period, period), size - period)
+        return cls(starts, np.full_like(starts, step))
+
+    @classmethod
+    def joined(cls, parts: Sequence["_Stripes"]) -> "_Stripes":
+        starts, steps = np.concatenate([(each.starts, each.steps) for each in parts], axis=1)
+        return cls(starts, steps, np.sum([each.sums for each in parts], axis=0))
+
+    def matches(self, turn: int) -> bool:
+        return bool(self._sum(turn) == self.sums[turn])
+
+    def _sum(self, turn: Any) -> Any:
+        return self._lines[self._offsets + self.steps * turn].view(np.uint64) @ self._factors
+
+
+@dataclass(eq=False)
+class Record:
+    """A weight's memory at one time. It has stripes for as long as its mark vouches for it."""
+
+    checksum: int
+    stripes: _Stripes | None = None
+
+
+class Audit:
+    """Checks, in a few calls for any number of weights, that they are still as their records say."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records = records
+        parts = [stripes for each in records if (stripes := each.stripes)]
+        self.stripes = _Stripes.joined(parts) if parts else None
+
+    def passes(self, weights: Sequence[Tensor]) -> bool:
+        """False says nothing. The weights must be those of the records, in their memory."""
+        # In this order, so that no thread pairs an old record with a new mark.
+        if not (all(map(private.is_unwritten, weights)) and all([each.stripes for each in self.records])):  # noqa: C419
+            return False
+        return self.stripes is None or _audit(self.stripes, weights)
+
+
+def record_of(weight: Tensor) -> Record:
+    """Its checksum stays equal only as long as the memory of this CPU tensor does."""
     storage = weight.untyped_storage()
-    # In this order, and with the old checksum dropped first, so that no thread pairs it with a new mark.
-    checksum = _checksums.get(storage) if private.is_unwritten(weight) else None
-    if checksum is None:
-        with _lock:
-            _epoch += _checksums.pop(storage, None) is not None
-            checksum = _checksum(weight)
-            # torch forbids resizing once NumPy, or a file, shares the memory.
-            if storage.resizable() and private.watch_for_writes(weight):
-                _checksums[storage] = checksum
+    record = _records.get(storage) if private.is_unwritten(weight) else None
+    if record is not None and (stripes := record.stripes) and _audit(stripes, [weight]):
+        return record
+    with _lock:
+        _forget(storage)
+        start, size = _extent(weight)
+        record = Record(_checksum(weight))
+        # torch forbids resizing once NumPy, or a file, shares the memory.
+        is_private = storage.resizable() and storage not in _distrusted
+        if is_private and size >= _LINE and private.watch_for_writes(weight):
+            record.stripes = _Stripes.of(start, size)
+            _records[storage] = record
+    return record
+
+
+def stamp_of(weight: Tensor, record: Record | None = None) -> tuple[object, ...]:
+    """Gives a value that stays equal only as long as the values of this CPU tensor do."""
+    checksum = (record or record_of(weight)).checksum
     return checksum, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
-
-
-def epoch() -> int:
-    """Counts the cleared marks that `stamp_of` has come upon, in any weight."""
-    return _epoch
-
-
-def are_unchanged(weights: Iterable[Tensor], since: int) -> bool:
-    """A quick proof, for weights that were stamped during the epoch `since`. False says nothing."""
-    return all(map(private.is_unwritten, weights)) and since == _epoch
 
 
 def make_watchable(parameter: Tensor) -> None:
@@ -56,7 +132,35 @@ def make_watchable(parameter: Tensor) -> None:
                 parameter.data = parameter.detach().clone()
 
 
-def _checksum(weight: Tensor) -> int:
+def _audit(stripes: _Stripes, weights: Iterable[Tensor]) -> bool:
+    last = stripes.turn
+    stripes.turn = turn = (last + 1) % STRIPES
+    if stripes.matches(turn):
+        return True
+    with _lock:
+        for weight in weights:
+            record = _records.get(storage := weight.untyped_storage())
+            if record is not None and record.checksum != _checksum(weight):
+                _forget(storage)
+                _distrusted.add(storage)
+    if stripes.matches(last):  # So the write may be older than the last call.
+        raise ReloomError(
+            f"a weight was changed through a raw pointer or a DLPack view, and up to {STRIPES} earlier calls may"
+            " have used its old values. From now on it is checked whole on every call; write through torch instead"
+        )
+    return False
+
+
+def _forget(storage: UntypedStorage) -> None:
+    if (record := _records.pop(storage, None)) is not None:
+        record.stripes = None
+
+
+def _extent(weight: Tensor) -> tuple[int, int]:
     start = private.address_of(weight) - int(weight.storage_offset()) * weight.element_size()
-    memory = (ctypes.c_char * weight.untyped_storage().nbytes()).from_address(start)
-    return zlib_ng.crc32(memoryview(memory))
+    return start, weight.untyped_storage().nbytes()
+
+
+def _checksum(weight: Tensor) -> int:
+    start, size = _extent(weight)
+    return zlib_ng.crc32(memoryview((ctypes.c_char * size).from_address(start)))

@@ -13,8 +13,9 @@ class Unsupported(Exception):
 
 class Library(NamedTuple):
     name: str
+    has_fast_bfloat16: bool  # Its products are faster in bfloat16 than in float32.
     memory: Callable[[abi.Call], int]
-    run: Callable[[abi.Call], None]  # ctypes releases the GIL meanwhile.
+    run: Callable[[abi.Call], int]  # It returns 1 if there is more to do. ctypes releases the GIL meanwhile.
 
 
 def instruction_sets() -> list[str]:
@@ -42,9 +43,9 @@ def load(name: str | None = None) -> Library:
 
 
 def bind(name: str, kernels: ctypes.CDLL) -> Library:
-    for function, result in (kernels.reloom_memory, ctypes.c_int64), (kernels.reloom_run, None):
-        function.argtypes, function.restype = [ctypes.POINTER(abi.Call)], result
-    return Library(name, kernels.reloom_memory, kernels.reloom_run)
+    for function in kernels.reloom_memory, kernels.reloom_run:
+        function.argtypes, function.restype = [ctypes.POINTER(abi.Call)], ctypes.c_int64
+    return Library(name, bool(kernels.reloom_has_fast_bfloat16()), kernels.reloom_memory, kernels.reloom_run)
 
 
 def _open(name: str) -> ctypes.CDLL:

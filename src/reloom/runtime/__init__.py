@@ -34,12 +34,11 @@ class _Old:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if role := self.role:
+            options = {name: state.get(name) for name in ("config", "precision")}
+            # A stored True may have been the old default, whose zeros ordinary code reads.
+            options["skip_padding"] = False if state.get("skip_padding") is False else None
             self.__class__ = current = import_module("reloom.nn").FusedForward
-            current.__init__(self, state["module"], role, state_options(state))
-
-
-def state_options(state: dict[str, Any]) -> dict[str, Any]:
-    return {name: state.get(name) for name in ("config", "precision", "skip_padding")}
+            current.__init__(self, state["module"], role, options)
 
 
 def _find(name: str) -> object:

@@ -25,6 +25,6 @@ int main(int count, char **arguments) {
     call->thread_number = omp_get_thread_num, call->thread_count = omp_get_num_threads;
     int64_t bytes = (reloom_memory(call) + 63) / 64 * 64;
     call->memory = memset(aligned_alloc(64, bytes), 0xff, bytes);
-    reloom_run(call);
+    while (reloom_run(call)) {}
     return fwrite(image, 1, sizes[0], stdout) != sizes[0];
 }

@@ -95,14 +95,15 @@ static const int32_t *span_of(const Head *head, int64_t query) {
 }
 
 static void hide_keys(const Head *head, const Tile *t, int64_t strip) {
-    Ints first, end;
+    Ints first, end, averages;
     for (int lane = 0; lane < LANES; lane++) {
         const int32_t *span = span_of(head, t->query + strip * LANES + lane);
         first[lane] = span[0] - t->key, end[lane] = span[1] - t->key;
+        averages[lane] = -(span[0] == AVERAGES);
     }
     for (int32_t key = 0; key < t->keys; key++) {
         Floats *score = t->scores + key * t->strips + strip;
-        *score = pick((first <= key) & (key < end), *score, splat(-INFINITY));
+        *score = pick((first <= key) & (key < end), pick(averages, splat(0), *score), splat(-INFINITY));
     }
 }
 
@@ -128,7 +129,7 @@ static void attend(const Head *head, Tile t, float *mixed) {
         int64_t first = head->length, end = 0;
         for (int64_t query = t.query; query < t.query + t.strips * LANES; query++)
             first = least(first, span_of(head, query)[0]), end = most(end, span_of(head, query)[1]);
-        t.key = least(first, head->length - 1), t.keys = most(end - t.key, 1);
+        t.key = least(most(first, 0), head->length - 1), t.keys = most(end - t.key, 1);
     }
     multiply(FLOAT32, &(Multiplication){
         .rows = t.keys, .strips = t.strips, .depth = step->width,

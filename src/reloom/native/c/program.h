@@ -11,6 +11,7 @@ enum Kind { LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND };
 enum Format { FLOAT32, BFLOAT16, INT8 };
 enum Activation { IDENTITY, GELU, GELU_TANH, RELU, SILU, QUICK_GELU };
 enum { ABSENT = -1, INT8_BLOCK = 128 };  // this many features of a token, or of a weight's row, share one int8 scale
+enum { AVERAGES = -1 };  // As the first key of a span, this gives all the keys the same weight.
 
 typedef struct {
     int64_t kind;
@@ -46,6 +47,8 @@ typedef struct {
     int64_t longest, head_size;
     int64_t capacity;  // the most tokens to run at once; at least `longest`
     int64_t threads;
+    int64_t pause_after;               // A run returns after the step that takes it past this many multiplications.
+    int64_t next_sequence, next_step;  // The next run goes on from here.
     char *memory;  // `reloom_memory` bytes, aligned to 64
     // torch's own OpenMP runtime, so that there is one pool of threads.
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
@@ -54,4 +57,4 @@ typedef struct {
 } Call;
 
 int64_t reloom_memory(const Call *call);
-void reloom_run(const Call *call);
+int64_t reloom_run(Call *call);  // It returns 1 if it has to be called again.

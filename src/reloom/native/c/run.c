@@ -26,22 +26,34 @@ int64_t next_task(Worker *worker, int64_t count) {
 static int64_t workspace_vectors(const Call *call) { return pieces(call->capacity, LANES) * call->features; }
 static int64_t scratch_vectors(const Call *call) { return most(attention_scratch(call), product_scratch(call)); }
 
+static int64_t multiplications(const Worker *worker, const Step *step) {
+    int64_t outputs = step->kind == ATTEND ? 2 * step->heads * worker->call->longest : step->outputs;
+    return worker->strips * LANES * step->width * outputs;
+}
+
+// Every step ends in a barrier, so all threads have read where to start before one writes where they stopped.
 static void work(void *shared) {
-    const Call *call = shared;
+    Call *call = shared;
     Worker worker = {.call = call, .number = call->thread_number(), .threads = call->thread_count()};
     worker.queues = (Queue *)call->memory;
     worker.workspace = (Floats *)(worker.queues + call->threads);
     worker.scratch = worker.workspace + workspace_vectors(call) + worker.number * scratch_vectors(call);
-    for (int64_t first = 0, end = 0; first < call->sequences; first = end) {
+    int64_t first = call->next_sequence, step = call->next_step;
+    for (int64_t done = 0; first < call->sequences && done <= call->pause_after;) {
+        int64_t end = first;
         worker.first_token = start_of(call, first);
         while (end < call->sequences && start_of(call, end + 1) - worker.first_token <= call->capacity) end++;
         worker.first_sequence = first;
         worker.sequences = end - first;
         worker.tokens = start_of(call, end) - worker.first_token;
         worker.strips = pieces(worker.tokens, LANES);
-        for (int64_t i = 0; worker.tokens && i < call->step_count; i++)
-            STEPS[call->steps[i].kind](&worker, &call->steps[i]);
+        for (; step < call->step_count && done <= call->pause_after; step++) {
+            STEPS[call->steps[step].kind](&worker, &call->steps[step]);
+            done += multiplications(&worker, &call->steps[step]);
+        }
+        if (step == call->step_count) first = end, step = 0;
     }
+    if (worker.number == 0) call->next_sequence = first, call->next_step = step;
 }
 
 __attribute__((visibility("default"))) int64_t reloom_memory(const Call *call) {
@@ -49,7 +61,10 @@ __attribute__((visibility("default"))) int64_t reloom_memory(const Call *call) {
     return call->threads * sizeof(Queue) + vectors * sizeof(Floats);
 }
 
-__attribute__((visibility("default"))) void reloom_run(const Call *call) {
+__attribute__((visibility("default"))) int64_t reloom_run(Call *call) {
     memset(call->memory, 0, call->threads * sizeof(Queue));
-    call->parallel(work, (void *)call, call->threads, 0);
+    call->parallel(work, call, call->threads, 0);
+    return call->next_sequence < call->sequences;
 }
+
+__attribute__((visibility("default"))) int reloom_has_fast_bfloat16(void) { return has_fast_bfloat16(); }

@@ -62,12 +62,12 @@ INLINE void store_lanes(Floats *target, Floats x, int from, int to) {
 }
 
 #ifdef __AVX512BF16__
-enum { HAS_BFLOAT16_DOT = 1 };
+INLINE int has_fast_bfloat16(void) { return !__builtin_cpu_is("intel"); }
 INLINE Floats dot_bfloat16(Floats sum, Words x, Words w) {
     return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
 }
 #else
-enum { HAS_BFLOAT16_DOT = 0 };
+INLINE int has_fast_bfloat16(void) { return 0; }
 INLINE Floats dot_bfloat16(Floats sum, Words x, Words w) {
     sum += (Floats)(x << 16) * (Floats)(w << 16);
     return sum + (Floats)(x & 0xffff0000) * (Floats)(w & 0xffff0000);
