@@ -5,7 +5,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from reloom.fusion import decoder_attention
+from reloom.fusion import bert_shortcut, decoder_attention
 from reloom.fusion.layer_parts import Block
 from reloom.fusion.layers import LayerForward
 from reloom.fusion.native_path import NativeRun
@@ -45,6 +45,8 @@ def ran(monkeypatch):
     count(Block, "bind", "layers")
     count(NativeRun, "__call__", "layers", lambda run: len(run.layers))
     count(LayerForward, "run", "packings")
+    count(bert_shortcut._Whole, "__call__", "layers", lambda whole, *_: len(whole.model.encoder.layer))
+    count(bert_shortcut._Whole, "__call__", "packings")
     count(launch, "run", "native")
     count(decoder_attention, "_attend", "sdpa")
     count(fast_linear, "_onednn", "onednn")

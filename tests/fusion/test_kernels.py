@@ -155,7 +155,7 @@ def test_stacks_in_lower_precision(library, model_type):
     inputs = text(padded(9, 40, 23))
     real = inputs["attention_mask"].bool()
     wanted = run(stock, **inputs)[0][real].double()
-    rounds = {"int8": True, "bf16": library.name == "avx512_bf16"}
+    rounds = {"int8": True, "bf16": library.has_fast_bfloat16}
     for precision, bound in ("int8", 4e-2), ("bf16", 1.5e-2):
         found = run(reloom.fuse(fused, precision=precision), **inputs)[0]
         assert found.dtype is torch.float32 and error(found[real], wanted) < bound

@@ -11,7 +11,7 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 import reloom
-from reloom.fusion import layers
+from reloom.fusion import bert_shortcut, layers
 from reloom.fusion.model_types import TABLE
 from tests.fusion.tiny import LENGTH, MASK, VOCABULARY, WIDTH, config_of, pair, randomised, run, text, tiny
 
@@ -86,8 +86,9 @@ def skipped(monkeypatch):
     """Lists, for each chain of layers that ran, whether it skipped padding."""
     decisions, decide = [], layers.skips_padding
     monkeypatch.setattr(
-        layers, "skips_padding", lambda *given: decisions.append(decide(*given)) or decisions[-1]
+        layers, "skips_padding", lambda *a, **k: decisions.append(decide(*a, **k)) or decisions[-1]
     )
+    monkeypatch.setattr(bert_shortcut, "skips_padding", layers.skips_padding)
     return decisions
 
 

@@ -163,8 +163,9 @@ def _kernels(products: list[LayerForward | LinearForward]) -> Iterator[str | Non
         yield (
             f"native, {library.name}" + (f", {precision}" if precision else "") + (", pinned" if pin else "")
         )
+        yield library.note
         if precision != asked:
-            yield f"precision={asked!r} is ignored, because {library.name} has no such products"
+            yield f"precision={asked!r} is ignored, because {library.name} has no faster products in it"
     for product, obstacle in zip(products, obstacles, strict=True):
         if obstacle:
             ignored = f" and without precision={product.precision!r}" if product.precision else ""

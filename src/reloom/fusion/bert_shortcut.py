@@ -1,28 +1,35 @@
-"""Takes a plain call of a BERT-like model straight from its embeddings to its fused layers.
+"""Runs a plain call of a BERT-like model on the native kernels, from its ids to its pooled output.
 
-For one short query, transformers' decorators, mask builder and loop over the layers are a good part of the call.
+For one short query, transformers' decorators, embeddings, mask builder and pooler are a good part of the call.
 """
 
-import copy
-from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
-from reloom.fusion.hooks import attention_backend, has_hooks
-from reloom.fusion.layer_call import Call
+from reloom.fusion import lowering, native_masks
+from reloom.fusion.fast_operators import weight_and_bias
+from reloom.fusion.hooks import attention_backend, has_hooks, recorded
 from reloom.fusion.layers import LayerForward, StackForward
+from reloom.fusion.masks import Sight
 from reloom.fusion.override import Override, argument_names, is_stock, override_of
-from reloom.kernels.operands import is_plain
-from reloom.kernels.private import CHILDREN, is_being_transformed
+from reloom.fusion.padding import skips_padding
+from reloom.fusion.snapshot import Snapshot
+from reloom.kernels import launch
+from reloom.kernels.choice import library_for, loses_to_onednn, pinned, pinning
+from reloom.kernels.native_linear import linear_program
+from reloom.kernels.operands import Operands, is_plain
+from reloom.kernels.private import BUFFERS, has_global_hooks, is_being_transformed
+from reloom.native.library import Library, Unsupported
 
 _MODELS = {"BertModel", "CamembertModel", "RobertaModel", "XLMRobertaModel"}
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
-_OFF_UNLESS_ASKED = ("output_hidden_states", "output_attentions")
+_TABLES = {"ids": "word_embeddings", "types": "token_type_embeddings", "positions": "position_embeddings"}
 
-# By the code that would be left out: whether it does what `_around` does.
+# This says, for the code that would be left out and a dtype, whether `_Whole` does the same.
 _proven: dict[object, bool] = {}
 
 
@@ -32,6 +39,7 @@ class ShortcutForward(Override):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.names = argument_names(module)
+        self._whole: _Whole | None = None
 
     @staticmethod
     def suits(model: nn.Module) -> bool:
@@ -41,97 +49,166 @@ class ShortcutForward(Override):
         if is_being_transformed() or torch.is_grad_enabled():
             return self.stock(*args, **kwargs)
         given = dict(zip(self.names, args, strict=False), **kwargs)
-        is_plain_call = len(given) == len(args) + len(kwargs) and self._understands(given)
-        if not is_plain_call or not (chain := self._chain()) or not self._is_proven():
-            return self.stock(*args, **kwargs)
-        mask = _for_sdpa(given.get("attention_mask"))
+        if len(given) == len(args) + len(kwargs) and _is_plain_call(given):
+            with suppress(Unsupported):
+                whole, _memory = self._current()
+                return whole(given["input_ids"], given.get("token_type_ids"), given.get("attention_mask"))
+        return self.stock(*args, **kwargs)
 
-        def layers(hidden: Tensor) -> Any:
-            arguments = {"hidden_states": hidden, "attention_mask": mask}
-            return chain[-1].run([Call(layer, arguments) for layer in chain], is_whole_stack=True)
+    def prepare(self) -> None:
+        with suppress(Unsupported), torch.no_grad():
+            self._current()
 
-        return _around(layers, self.module, given)
-
-    def _understands(self, given: dict[str, Any]) -> bool:
-        config, ids, mask = self.module.config, given.get("input_ids"), given.get("attention_mask")
-        for name, value in given.items():
-            if not (value is None or name in _INPUTS or (name == "return_dict" and value is True)):
-                return False
-        if ids is None or not is_plain(ids) or ids.dim() != 2 or not ids.numel():
-            return False
-        return (
-            (mask is None or (is_plain(mask) and mask.shape == ids.shape))
-            and all(getattr(config, name) is False for name in (*_OFF_UNLESS_ASKED, "is_decoder"))
-            and config.return_dict is True
-            and "is_causal" not in vars(config)
-            and attention_backend(config) == "sdpa"
-        )
-
-    def _chain(self) -> list[LayerForward] | None:
-        """Every layer, if nothing would notice that the encoder and its layers are not called."""
-        encoder = vars(self.module)[CHILDREN]["encoder"]
-        stack = override_of(encoder)
-        if not isinstance(stack, StackForward) or encoder.training or has_hooks(encoder):
-            return None
-        first = override_of(next(iter(encoder.layer), encoder))
-        if not isinstance(first, LayerForward) or first.obstacle() or not first.watch.allows_fusing():
-            return None
-        chain = stack.chain_from(first)
-        return chain if len(chain) > 1 else None
-
-    def _is_proven(self) -> bool:
-        code = type(self.module).forward, type(vars(self.module)[CHILDREN]["encoder"]).forward
-        if code not in _proven:
-            _proven[code] = _is_wired_as_expected(self.module)
-        return _proven[code]
+    def _current(self) -> "tuple[_Whole, object]":
+        """Gives the model as it is now, and what keeps its memory alive."""
+        library, whole = library_for(pinned()), self._whole
+        if has_global_hooks() or recorded() or torch.is_autocast_enabled("cpu"):
+            raise Unsupported("something watches the modules")
+        if whole is not None and whole.library is library and (memory := whole.memory()):
+            return whole, memory
+        self._whole, chain = None, _chain(self.module)
+        operands = Operands(library, chain[0].block.up.dtype, chain[0].precision)
+        if chain[0].precision != "int8" and loses_to_onednn(library, operands.dtype):
+            raise Unsupported("oneDNN is faster")
+        whole = _Whole(self.module, chain, library, operands)
+        if (key := (*whole.code(), operands.dtype)) not in _proven:
+            _proven[key] = _is_faithful(self.module, chain, library)
+        if not _proven[key]:
+            raise Unsupported("this release of transformers does something more")
+        self._whole = whole
+        return whole, operands
 
 
-def _for_sdpa(padding: Tensor | None) -> Tensor | None:
-    if padding is None or padding.all():
-        return None
-    return padding.bool()[:, None, None].expand(-1, 1, padding.shape[1], -1)
-
-
-def _around(layers: Callable[[Tensor], Any], model: Any, given: dict[str, Any]) -> Any:
-    hidden: Any = layers(
-        model.embeddings(input_ids=given["input_ids"], token_type_ids=given.get("token_type_ids"))
-    )
-    pooler = model.pooler
-    return BaseModelOutputWithPoolingAndCrossAttentions(hidden, None if pooler is None else pooler(hidden))
-
-
-class _StandIn(nn.Module):
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.forward = function
-
-
-def _is_wired_as_expected(model: Any) -> bool:
-    """Runs this release's own `forward` around stand-ins for the parts, and compares it with `_around`."""
-
-    def embed(input_ids: Tensor, token_type_ids: Tensor, position_ids: Any = None, **_: Any) -> Tensor:
-        return (input_ids + 7.0 * token_type_ids + (position_ids is not None))[..., None]
-
-    def layer(hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-        return hidden.sin()
-
-    encoder = _with_parts(model.encoder, layer=nn.ModuleList([_StandIn(layer)]))
-    twin = _with_parts(model, embeddings=_StandIn(embed), encoder=encoder, pooler=_StandIn(torch.cos))
-    ids = torch.arange(3, device="cpu")[None]
-    given: dict[str, Any] = {"input_ids": ids, "token_type_ids": ids % 2}
-    try:
-        wanted, found = type(model).forward(twin, **given), _around(layer, twin, given)
-    except (AttributeError, RuntimeError, TypeError):  # it has a part that the stand-ins do not fit
+def _is_plain_call(given: dict[str, Any]) -> bool:
+    ids = given.get("input_ids")
+    if ids is None or not is_plain(ids) or ids.dim() != 2 or not ids.numel():
         return False
-    is_alike = type(wanted) is type(found) and wanted.keys() == found.keys()
-    return is_alike and all(map(torch.equal, wanted.values(), found.values()))
+    return all(
+        (value is None or (name == "return_dict" and value is True))
+        or (name in _INPUTS and is_plain(value) and value.shape == ids.shape)
+        for name, value in given.items()
+    )
 
 
-def _with_parts(module: nn.Module, **parts: nn.Module) -> nn.Module:
-    """A stock module of the same class and settings, without hooks, that holds these parts alone."""
-    twin = copy.copy(module)
-    nn.Module.__init__(twin)
-    vars(twin).pop("forward", None)
-    for name, part in parts.items():
-        setattr(twin, name, part)
-    return twin.eval()
+def _chain(model: Any) -> list[LayerForward]:
+    """Gives every layer, if nothing would notice that the model's modules are not called."""
+    config, stack = model.config, override_of(model.encoder)
+    if not (
+        all(
+            getattr(config, name) is False
+            for name in ("output_hidden_states", "output_attentions", "is_decoder")
+        )
+        and config.return_dict is True
+        and "is_causal" not in vars(config)
+        and attention_backend(config) == "sdpa"
+        and isinstance(stack, StackForward)
+        and all(is_stock(each) and not each.training for each in model.modules())
+        and not any(has_hooks(each) for each in model.modules() if each is not model)
+    ):
+        raise Unsupported("the model is not as it was loaded")
+    first = override_of(next(iter(model.encoder.layer), model.encoder))
+    if (
+        not isinstance(first, LayerForward)
+        or first.watch.obstacle()
+        or not (chain := stack.chain_from(first))
+    ):
+        raise Unsupported("a layer is not fused")
+    return chain
+
+
+class _Whole:
+    """One program for the embeddings and the layers, and one for the pooler."""
+
+    def __init__(self, model: Any, chain: list[LayerForward], library: Library, operands: Operands) -> None:
+        self.model, self.first, self.library, self.dtype = model, chain[0], library, operands.dtype
+        self.embeddings, exact = model.embeddings, operands.unrounded()
+        tables = {ids: _part(self.embeddings, name, nn.Embedding) for ids, name in _TABLES.items()}
+        if any(each.max_norm is not None or not each.weight.is_contiguous() for each in tables.values()):
+            raise Unsupported("an embedding is not a plain table")
+        start = lowering.Embeddings(
+            tuple((ids, exact.linear(each.weight, None).matrix) for ids, each in tables.items()),
+            lowering.describe_norm(_part(self.embeddings, "LayerNorm", nn.LayerNorm), exact),
+        )
+        _part(self.embeddings, "dropout", nn.Dropout)
+        self.width, self.pooler = start.tables[0][1].inputs, None
+        layers = tuple(lowering.describe(layer.block, operands) for layer in chain)
+        wirings = (lowering.Wiring("spans", None, (), None),) * len(layers)
+        self.program = lowering.program_for(self.width, layers, wirings, start)
+        if model.pooler is not None:
+            _part(model.pooler, "activation", nn.Tanh)
+            dense = exact.linear(*weight_and_bias(_part(model.pooler, "dense", nn.Linear)))
+            self.pooler, self.pooled_width = linear_program(dense, self.width, "tanh"), dense.matrix.outputs
+        # RoBERTa counts its real tokens, and BERT has a buffer of positions.
+        self.count_positions = getattr(self.embeddings, "create_position_ids_from_input_ids", None)
+        self.parts = model, model.encoder, self.embeddings, model.pooler or model
+        self.snapshot = Snapshot(model.modules(), operands)
+        self.settings = self.code(), dict(vars(model.config))
+
+    def code(self) -> list[object]:
+        return [type(part).forward for part in self.parts]
+
+    def memory(self) -> object | None:
+        has_pooler = self.model.pooler is not None
+        is_same = (self.code(), vars(self.model.config)) == self.settings and has_pooler == bool(self.pooler)
+        return self.snapshot.memory() if is_same else None
+
+    def __call__(self, ids: Tensor, types: Tensor | None, mask: Tensor | None) -> Any:
+        size, buffers = (ids.shape[0], ids.shape[1]), vars(self.embeddings)[BUFFERS]
+        if self.count_positions:
+            positions = self.count_positions(ids, self.embeddings.padding_idx)
+        else:
+            positions = buffers["position_ids"][:, : size[1]]
+        if positions.shape[1] != size[1]:
+            raise Unsupported("the input is longer than the model takes")
+        if types is None:
+            types = buffers["token_type_ids"].expand(len(positions), -1).gather(1, positions)
+        tensors: dict[Any, Tensor | None] = {"spans": None}
+        for name, each in zip(_TABLES, (ids, types, positions), strict=True):
+            if each.dtype is not torch.int64 or not each.is_cpu:
+                raise Unsupported("the ids are not int64")
+            tensors[name] = each if each.shape == size else each.expand(size)
+
+        batch = launch.Batch(*size, size[1])
+        if mask is not None and not mask.all():
+            sight = Sight(mask.bool()[:, None, None], causal=False, blind_gives_zeros=True)
+            skips = skips_padding(self.first, sight.mask, is_whole_stack=True)
+            batch, (tensors["spans"],) = native_masks.arrange(size, [sight], self.first.shape, skips)
+        hidden = tensors["result"] = batch.blank(self.width)
+        launch.run(self.library, self.program, batch, tensors)
+        self.first.detour = None
+        pooled: Any = None
+        if self.pooler is not None:
+            firsts = launch.Batch(size[0], 1, 1)
+            launch.run(
+                self.library,
+                self.pooler,
+                firsts,
+                {"x": hidden, "y": (pooled := firsts.blank(self.pooled_width))},
+            )
+            pooled = pooled.view(size[0], -1).to(self.dtype)
+        states: Any = hidden.to(self.dtype)
+        return BaseModelOutputWithPoolingAndCrossAttentions(states, pooled)
+
+
+def _part(module: nn.Module, name: str, kind: type[nn.Module]) -> Any:
+    if type(part := getattr(module, name, None)) is not kind:
+        raise Unsupported(f"{name} is not a {kind.__name__}")
+    return part
+
+
+def _is_faithful(model: Any, chain: list[LayerForward], library: Library) -> bool:
+    """Compares `_Whole` with this release's own `forward`, on ids with padding and token types and without."""
+    operands = Operands(library, chain[0].block.up.dtype, None)
+    whole, ids = _Whole(model, chain, library, operands), torch.tensor([[3, 0, 2, 1]], device="cpu")
+    limit = 1e-4 if operands.dtype is torch.float32 else 1e-1
+    for types, mask in (None, None), (ids % model.config.type_vocab_size, ids != 1):
+        found = whole(ids, types, mask)
+        with pinning("stock"):
+            wanted = type(model).forward(model, input_ids=ids, token_type_ids=types, attention_mask=mask)
+        chain[0].last_padding = None
+        if type(found) is not type(wanted) or found.keys() != wanted.keys():
+            return False
+        for ours, theirs in zip(found.values(), wanted.values(), strict=True):
+            if ours.shape != theirs.shape or (ours[:, :3] - theirs[:, :3]).norm() > limit * theirs.norm():
+                return False
+    return True

@@ -37,6 +37,8 @@ class FusedLayer(Override):
         self.watch = Watch(module)
         self.shape, self.config, self.skip_padding, self.precision = shape, config, skip_padding, precision
         self.names = argument_names(module)
+        # The native path keeps its descriptions of the chains that start here.
+        self.descriptions: dict[object, Any] = {}
 
 
 class Call(NamedTuple):

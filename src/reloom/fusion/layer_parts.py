@@ -50,6 +50,10 @@ class Block:
         self.head_size: int = _part(layer, f"{shape.attention}.{shape.head_size}")
         self.heads: int = self.attention_out.modules[0].in_features // self.head_size
 
+        self.is_sensitive = bool(shape.sensitive_share) and (
+            self.attention.layer_idx < round(shape.sensitive_share * self.attention.config.num_hidden_layers)
+        )
+
         known = [*projections, *ups, shape.attention_out, shape.down, shape.activation]
         known += [shape.attention_norm, shape.feed_forward_norm]
         known += [*head_norms, *shape.output_norms, *shape.optional]

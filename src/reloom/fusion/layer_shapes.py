@@ -33,6 +33,7 @@ class Shape:
     output_norms: tuple[str, ...] = ()  # of attention's and the feed-forward's results, before the sums
     output_gains: tuple[str, ...] = ()  # in the same places
     optional: tuple[str, ...] = ()  # parts that act only in training, or that only some configs have
+    sensitive_share: float = 0.0  # This share of the layers, from the first on, is not rounded to int8.
     is_decoder: bool = False  # fused only while its cache is absent or empty
     guessed: bool = False  # matched to a model type that is not listed
 
@@ -205,6 +206,8 @@ MODERNBERT = Shape(
     norm_first=True,
     positions="rope",
     optional=("attn.out_drop",),
+    # Around its twelfth layer a few tokens become attention sinks, and any earlier rounding can change which.
+    sensitive_share=12 / 22,
     is_modern=True,
 )
 JINA = Shape(

@@ -11,8 +11,9 @@ from torch import nn
 
 from reloom.fusion.fast_operators import rms_settings, weight_and_bias
 from reloom.fusion.layer_parts import Block
-from reloom.kernels.operands import Linear, Norm, Operands
+from reloom.kernels.operands import Linear, Matrix, Norm, Operands
 from reloom.kernels.program import Features, Program
+from reloom.native import abi
 from reloom.native.library import Unsupported
 
 
@@ -46,8 +47,15 @@ class Wiring(NamedTuple):
     cache: tuple[Hashable, Hashable] | None
 
 
+class Embeddings(NamedTuple):
+    tables: tuple[tuple[str, Matrix], ...]  # Each has the name of its ids, and their rows are summed.
+    norm: Norm | None
+
+
 def describe(block: Block, operands: Operands) -> Layer:
     shape = block.shape
+    if block.is_sensitive and operands.format == abi.INT8:
+        operands = operands.unrounded()
     if block.fused_activation is None:
         raise Unsupported(f"they lack the activation {type(block.activation).__name__}")
 
@@ -57,9 +65,9 @@ def describe(block: Block, operands: Operands) -> Layer:
             wide = linears[0].matrix.outputs // 2
             linears = linears[0].rows(0, wide), linears[0].rows(wide, wide)
         last = operands.linear(*weight_and_bias(output))
-        after = _norm(block.output_norms[number], operands) if shape.output_norms else None
+        after = describe_norm(block.output_norms[number], operands) if shape.output_norms else None
         gain = operands.vector(block.gains[number].lambda1, last.matrix.outputs) if shape.output_gains else 0
-        return Half(_norm(norm, operands), linears, last, after, gain)
+        return Half(describe_norm(norm, operands), linears, last, after, gain)
 
     ups = block.up.modules if block.ungated is None else block.up.modules + block.ungated.modules
     rotation: Any = "halves" if shape.positions == "rope" else None
@@ -72,12 +80,12 @@ def describe(block: Block, operands: Operands) -> Layer:
         block.fused_activation,
         block.head_size,
         block.scale,
-        tuple([_norm(each, operands) for each in block.head_norms]),
+        tuple([describe_norm(each, operands) for each in block.head_norms]),
         rotation,
     )
 
 
-def _norm(module: Any, operands: Operands) -> Norm | None:
+def describe_norm(module: Any, operands: Operands) -> Norm | None:
     if type(module) is nn.Identity:
         return None
     if type(module) is nn.LayerNorm:
@@ -89,10 +97,19 @@ def _norm(module: Any, operands: Operands) -> Norm | None:
 
 
 @functools.lru_cache(maxsize=256)
-def program_for(width: int, layers: tuple[Layer, ...], wirings: tuple[Wiring, ...]) -> Program:
-    """From the tensor "hidden" to the tensor "result"."""
+def program_for(
+    width: int, layers: tuple[Layer, ...], wirings: tuple[Wiring, ...], embeddings: Embeddings | None = None
+) -> Program:
+    """Goes from the tensor "hidden", or from the ids that `embeddings` names, to the tensor "result"."""
     program = Program()
-    hidden, spare = program.load("hidden", width), program.space("spare", width)
+    hidden, spare = program.space("hidden", width), program.space("spare", width)
+    if embeddings is None:
+        program.load("hidden", width)
+    else:
+        for number, (ids, table) in enumerate(embeddings.tables):
+            program.embed(table, ids, hidden, adds=number > 0)
+        if embeddings.norm:
+            program.norm(embeddings.norm, hidden, hidden)
     for layer, wiring in zip(layers, wirings, strict=True):
         for half in layer.attention, layer.feed_forward:
             x = program.norm(half.norm, hidden, spare) if layer.norm_first and half.norm else hidden
@@ -131,7 +148,13 @@ def _attention(program: Program, layer: Layer, wiring: Wiring, x: Features) -> F
         program.store(joined.part(query_width + key_width, key_width), wiring.cache[1])
     mixed = program.space("mixed", query_width)
     return program.attend(
-        joined, mixed, layer.head_size, layer.scale, wiring.spans, **dict(wiring.score_terms)
+        joined,
+        mixed,
+        layer.head_size,
+        layer.scale,
+        linears[0].matrix.format,
+        wiring.spans,
+        **dict(wiring.score_terms),
     )
 
 

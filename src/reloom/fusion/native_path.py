@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from reloom.fusion import deberta_positions, description_cache, lowering, native_masks
+from reloom.fusion import deberta_positions, lowering, native_masks
 from reloom.fusion.fast_operators import weight_and_bias
-from reloom.fusion.layer_call import Call
+from reloom.fusion.layer_call import Call, FusedLayer
 from reloom.fusion.masks import Sight
+from reloom.fusion.snapshot import Snapshot
 from reloom.kernels import launch, native_linear
 from reloom.kernels.operands import Operands, Precision, is_plain
 from reloom.native.library import Library, Unsupported
@@ -24,7 +25,7 @@ class NativeRun:
         self.library, self.precision, self.hidden = library, precision, first.hidden
         native_linear.check_input(self.hidden)
         self.operands = Operands(library, self.hidden.dtype, precision)
-        self.layers = layers = description_cache.described([call.layer for call in calls], self.operands)
+        self.layers = layers = _described([call.layer for call in calls], self.operands)
 
         self.size = self.hidden.shape[0], self.hidden.shape[1]
         self.tensors: dict[Hashable, Tensor | None] = {"hidden": self.hidden.float()}
@@ -103,6 +104,20 @@ class NativeRun:
         if any(len(table) != layer.attention.output.matrix.inputs for table in tables):
             raise Unsupported("the sizes of the weights do not fit together")
         return tables
+
+
+def _described(layers: list[FusedLayer], operands: Operands) -> tuple[lowering.Layer, ...]:
+    known, key = layers[0].descriptions, (operands.dtype, operands.format, operands.adds_pairs, *layers)
+    if key in known and (memory := known[key][0].memory()):
+        operands.alive.append(memory)
+        described: tuple[lowering.Layer, ...] = known[key][1]
+    else:
+        described = tuple([lowering.describe(layer.block, operands) for layer in layers])
+        known[key] = (
+            Snapshot((each for layer in layers for each in layer.module.modules()), operands),
+            described,
+        )
+    return described
 
 
 def _expanded(tensor: Any, *size: int) -> Tensor:

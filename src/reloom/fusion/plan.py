@@ -131,6 +131,6 @@ class Plan:
             # For a call that such a layer cannot take, its stock code runs with fast operators.
             self._seen.update([layer] if shape.is_modern else layer.modules())
             for child in layer.children():
-                self._visit(child, replace(scope, in_layer=True))
+                self._visit(child, replace(scope, in_layer=not forward.block.is_sensitive))
         if layers and StackForward.suits(stack, shape):
             self.overrides[name] = StackForward(stack, shape, scope.config)

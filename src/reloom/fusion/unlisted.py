@@ -64,7 +64,7 @@ def guess_shape(layers: Iterable[nn.Module], name: str, config: Any) -> Shape | 
         return None
     for form in _FORMS:
         # Nothing is known of the loop, so each layer runs when it is called.
-        shape = replace(form, layers=name, loop="adds_between_layers", guessed=True)
+        shape = replace(form, layers=name, loop="adds_between_layers", guessed=True, sensitive_share=0)
         with suppress(ReloomError):
             if all(_passes(layer, shape, config) for layer in layers):
                 return shape

@@ -13,6 +13,7 @@ import torch
 
 from reloom.errors import ReloomError
 from reloom.kernels import openmp
+from reloom.kernels.amx_check import amx_agrees
 from reloom.native import library
 from reloom.native.build import INSTRUCTION_SETS, MACHINE
 from reloom.native.library import Library, Unsupported
@@ -56,14 +57,19 @@ def library_for(pin: str | None) -> Library:
 
 @functools.cache
 def _load(name: str | None) -> Library | str:
+    if not all(openmp.FUNCTIONS):
+        return "this torch has no OpenMP threads to share with them"
     try:
         found = library.load(name)
         # ATEN_CPU_CAPABILITY limits these kernels as it does torch's.
         if not name and MACHINE == "x86_64" and torch.backends.cpu.get_cpu_capability() != "AVX512":
-            found = library.load("avx2")
-    except Unsupported as why:
-        return str(why)
-    return found if all(openmp.FUNCTIONS) else "this torch has no OpenMP threads to share with them"
+            return library.load("avx2")
+        if found.name == "amx" and not amx_agrees(found, plain := library.load("avx512_bf16")):
+            why = "AMX gave wrong results in a trial"
+            return why if name else plain._replace(note=why)
+    except Unsupported as error:
+        return str(error)
+    return found
 
 
 def native_pays(library: Library, dtype: torch.dtype, rows: int, weights: int, transposed: bool) -> bool:

@@ -15,7 +15,7 @@ from reloom.kernels import openmp
 from reloom.kernels.private import address_of
 from reloom.kernels.program import Program
 from reloom.native import abi
-from reloom.native.library import Library
+from reloom.native.library import Library, Unsupported
 
 # A larger batch runs in parts, which keeps the workspace in the cache.
 TOKENS_PER_THREAD = 256
@@ -43,7 +43,7 @@ class Batch(NamedTuple):
 
 
 def run(library: Library, program: Program, batch: Batch, tensors: Mapping[Hashable, Tensor | None]) -> None:
-    """The caller vouches for the tensors' shapes. All are float32, but spans of keys, which are int32."""
+    """The caller vouches for the tensors' shapes. All are float32, but int32 spans and int64 ids."""
     arguments = array("q", bytes(8 * abi.ARGUMENT_WORDS * len(program.tensors)))
     for name, number in program.tensors.items():
         if (tensor := tensors[name]) is not None:
@@ -52,19 +52,11 @@ def run(library: Library, program: Program, batch: Batch, tensors: Mapping[Hasha
     sequences, length, longest, places, starts = batch
     threads = torch.get_num_threads()
     part = min(TOKENS_PER_THREAD * threads, max(_WORKSPACE_BYTES // (256 * program.features), 1) * 64)
+    capacity = max(longest, min(part, sequences * longest))
     call = abi.Call(
         *(ctypes.addressof(program.steps), len(program.steps), program.features, arguments.buffer_info()[0]),
         *(sequences, length, *(0 if each is None else address_of(each) for each in (places, starts))),
-        *(
-            longest,
-            program.head_size,
-            max(longest, min(part, sequences * longest)),
-            threads,
-            _WORK_PER_THREAD * threads,
-            0,
-            0,
-            0,
-        ),
+        *(longest, program.head_size, capacity, threads, _WORK_PER_THREAD * threads, 0, 0, 0, 0),
         *openmp.FUNCTIONS,
     )
     memory, call.memory = workspace = _workspace(library.memory(call))
@@ -72,6 +64,8 @@ def run(library: Library, program: Program, batch: Batch, tensors: Mapping[Hasha
         pass
     if len(memory) <= 2 * _WORKSPACE_BYTES:
         _spare.append(workspace)
+    if call.has_bad_id:
+        raise Unsupported("an id is not in its table")
 
 
 def _workspace(size: int) -> tuple[NDArray[np.uint8], int]:

@@ -47,7 +47,7 @@ class NativeLinear:
             operands = Operands(library, dtype, precision)
             described = operands.linear(weight, bias, transposed)
             copied = weakref.ref(operands.copied[0][1]) if operands.copied else None
-            program = _linear(described, shape[-1])
+            program = linear_program(described, shape[-1])
             audit = Audit([copy.record for _, copy in operands.copied])
             known = self._known = _Known(facts, audit, copied, program, described.matrix.outputs)
         # A step of generation has the right form as it is, and each needless op would cost it a percent.
@@ -121,10 +121,13 @@ def _rows(count: int) -> launch.Batch:
 
 
 @functools.lru_cache(maxsize=2048)
-def _linear(described: Linear, width: int) -> Program:
+def linear_program(described: Linear, width: int, activation: str | None = None) -> Program:
+    """Goes from the tensor "x" to the tensor "y"."""
     program = Program()
     x = program.input_for(described, program.load("x", width))
-    program.store(program.product(described, x, program.space("y", described.matrix.outputs)), "y")
+    program.store(
+        program.product(described, x, program.space("y", described.matrix.outputs), activation), "y"
+    )
     return program.finished()
 
 

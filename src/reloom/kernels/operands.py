@@ -3,6 +3,7 @@
 A weight is read where torch keeps it. Only one that needs another precision or order is copied.
 """
 
+import copy
 import weakref
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -89,6 +90,12 @@ class Operands:
         self.alive: list[object] = []
         self.copied: list[tuple[Tensor, _Copy]] = []
 
+    def unrounded(self) -> "Operands":
+        """Describes more weights of the same call, in their own precision."""
+        twin = copy.copy(self)
+        twin.format, twin.adds_pairs = self.own_format, False
+        return twin
+
     def linear(self, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Linear:
         """`weight` is `[out, in]`, or `[in, out]` if `transposed`. A stack of them is joined along `out`."""
         self._check(weight)
@@ -99,8 +106,8 @@ class Operands:
             self.alive.append(weight.untyped_storage())
             matrix = Matrix(format, shape[0], shape[1], address_of(weight))
         else:
-            self.copied.append((weight, copy := _copy_of(weight, format, transposed, self.adds_pairs)))
-            matrix = copy.matrix
+            self.copied.append((weight, own := _copy_of(weight, format, transposed, self.adds_pairs)))
+            matrix = own.matrix
         return Linear(matrix, self.vector(bias, matrix.outputs), self.halved)
 
     def norm(

@@ -85,7 +85,7 @@ def openmp_client() -> str:
 
 def unreadable_module_state() -> list[str]:
     """What this torch lacks of the names that `fuse` cannot do without, which the functions below read."""
-    own = ("_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks")
+    own = ("_modules", "_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks")
     shared = (f"nn.modules.module._global_forward{when}_hooks" for when in ("", "_pre"))
     return [f"torch.nn.Module.{name}" for name in (*own, REPLICATE) if not hasattr(nn.Module(), name)] + [
         f"torch.{path}" for path in shared if _find(path) is None
@@ -94,7 +94,7 @@ def unreadable_module_state() -> list[str]:
 
 # Keys of a module's `__dict__`. Going around `Module.__getattr__` saves a short input a tenth of its time.
 CHILDREN, PARAMETERS, HOOKS, PRE_HOOKS = "_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks"
-REPLICATE = "_replicate_for_data_parallel"
+BUFFERS, REPLICATE = "_buffers", "_replicate_for_data_parallel"
 
 
 def has_global_hooks() -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from reloom.kernels.operands import Linear, Norm
+from reloom.kernels.operands import Linear, Matrix, Norm
 from reloom.native import abi
 from reloom.native.library import Unsupported
 
@@ -43,6 +43,20 @@ class Program:
         if tensor not in self.tensors:
             self._add(abi.LOAD, target=target.first, width=width, argument=self._number(tensor))
         return target
+
+    def embed(self, table: Matrix, ids: Hashable, target: Features, adds: bool) -> None:
+        """Looks up the int64 `ids`, of `[batch, length]`. The kernels check that each is in the table."""
+        _require(table.inputs == target.width and table.format != abi.INT8)
+        self._add(
+            abi.EMBED,
+            target=target.first,
+            plus=_first(target if adds else None),
+            width=table.inputs,
+            outputs=table.outputs,
+            halved=table.format == abi.BFLOAT16,
+            weight=table.address,
+            argument=self._number(ids),
+        )
 
     def store(self, source: Features, tensor: Hashable) -> None:
         self._add(abi.STORE, source=source.first, width=source.width, argument=self._number(tensor))
@@ -109,6 +123,7 @@ class Program:
         target: Features,
         head_size: int,
         scale: float,
+        format: int,
         spans: Hashable,
         **terms: Hashable,
     ) -> Features:
@@ -118,7 +133,7 @@ class Program:
         _require((heads + 2 * key_heads) * head_size == source.width)
         self.head_size = max(self.head_size, head_size)
         tensors = {field: self._number(name) for field, name in {"argument": spans, **terms}.items()}
-        sizes = {"width": head_size, "heads": heads, "key_heads": key_heads}
+        sizes = {"width": head_size, "heads": heads, "key_heads": key_heads, "format": format}
         self._add(abi.ATTEND, source=source.first, target=target.first, scale=scale, **sizes, **tensors)
         return target
 

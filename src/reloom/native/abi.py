@@ -3,9 +3,9 @@
 from ctypes import Structure, c_double, c_int64, c_void_p
 from typing import Any
 
-LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND = range(7)
+LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND, EMBED = range(8)
 FLOAT32, BFLOAT16, INT8 = range(3)
-ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu", "silu", "quick_gelu")
+ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu", "silu", "quick_gelu", "tanh")
 ABSENT, INT8_BLOCK = -1, 128
 AVERAGES = -1
 MOST_LANES = 16
@@ -32,6 +32,6 @@ class Call(Structure):
         (c_void_p, "arguments"),
         (c_int64, "sequences length"),
         (c_void_p, "places starts"),
-        (c_int64, "longest head_size capacity threads pause_after next_sequence next_step"),
+        (c_int64, "longest head_size capacity threads pause_after next_sequence next_step has_bad_id"),
         (c_void_p, "memory parallel barrier thread_number thread_count"),
     )

@@ -26,8 +26,13 @@ INSTRUCTION_SETS = {
         "avx512": _AVX512,
         "avx512_vnni": f"{_AVX512} -mavx512vnni",
         "avx512_bf16": f"{_AVX512} -mavx512vnni -mavx512bf16",
+        "amx": f"{_AVX512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8",
     },
-    "aarch64": {"neon": "", "neon_dot": "-march=armv8.2-a+dotprod"},
+    "aarch64": {
+        "neon": "",
+        "neon_dot": "-march=armv8.2-a+dotprod",
+        "neon_mmla": "-march=armv8.2-a+dotprod+i8mm+bf16",
+    },
 }
 FLAGS = "-std=gnu11 -O2 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fvisibility=hidden -fPIC"
 

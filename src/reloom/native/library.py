@@ -16,6 +16,7 @@ class Library(NamedTuple):
     has_fast_bfloat16: bool  # Its products are faster in bfloat16 than in float32.
     memory: Callable[[abi.Call], int]
     run: Callable[[abi.Call], int]  # It returns 1 if there is more to do. ctypes releases the GIL meanwhile.
+    note: str | None = None  # It says why better kernels were passed over.
 
 
 def instruction_sets() -> list[str]:

@@ -14,7 +14,7 @@ from tests.fusion.conftest import offline, ran  # noqa: F401
 from tests.fusion.test_kernels import *  # noqa: F403
 
 # The oldest has no dot products, so it also shows that the plain build uses none.
-CPUS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1"}
+CPUS = {"neon": "cortex-a72", "neon_dot": "neoverse-n1", "neon_mmla": "max"}
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +34,10 @@ def command_for(tmp_path_factory):
 def library(request, command_for, monkeypatch, ran):  # noqa: F811
     emulated = emulated_library(request.param, command_for(request.param), monkeypatch)
     monkeypatch.setattr(choice, "_load", lambda name: emulated)
-    monkeypatch.setattr(
-        "reloom.fusion.description_cache._Memory.holds", lambda *_: False
-    )  # so that every weight is noted
+    monkeypatch.setattr("reloom.fusion.snapshot.Snapshot.memory", lambda _: None)  # So every weight is noted.
     torch.manual_seed(0)
     return emulated
 
 
 def test_the_cpu_is_recognised(command_for):
-    assert [subprocess.check_output(command_for(name)) for name in CPUS] == [b"1", b"2"]
+    assert [subprocess.check_output(command_for(name)) for name in CPUS] == [b"1", b"2", b"3"]

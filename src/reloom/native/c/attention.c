@@ -2,10 +2,10 @@
 #include <float.h>
 #include <math.h>
 
+#include "amx.h"
 #include "functions.h"
-#include "multiply.h"
 
-enum { TILE_QUERIES = TILE_STRIPS * LANES, TASK_QUERIES = 256 };
+enum { TILE_QUERIES = TILE_STRIPS * LANES, TASK_QUERIES = 256, PAIRED = 32 };  // A row of an AMX tile holds PAIRED values.
 
 // One head of one sequence, copied so that each feature's tokens lie side by side, `pitch` from the next's.
 typedef struct {
@@ -13,6 +13,8 @@ typedef struct {
     const Step *step;
     int64_t sequence, number, start, length, pitch;
     const float *queries, *keys, *values;
+    // For AMX these hold pairs of bfloat16, as [features / 2, pitch], [keys, features / 2] and [features, pitch].
+    uint32_t *paired_queries, *paired_keys, *paired_values;
 } Head;
 
 // A few strips of a head's queries, and the keys that any of them sees.
@@ -24,8 +26,10 @@ typedef struct {
 // In vectors. It is odd, so that the features fall into different sets of the cache.
 static int64_t pitch_of(int64_t length) { return (pieces(length, LANES) + 3) | 1; }
 
+enum { COPIES = HAS_AMX ? 7 : 4 };  // The scratch holds this many arrays as large as a head, and then the scores.
+
 int64_t attention_scratch(const Call *call) {
-    return call->head_size ? 4 * call->head_size * pitch_of(call->longest) + call->longest * TILE_STRIPS : 0;
+    return call->head_size ? COPIES * call->head_size * pitch_of(call->longest) + (call->longest + PAIRED) * TILE_STRIPS : 0;
 }
 
 // Copies the strips that hold tokens [from, to) of the sequence, and returns where its token 0 lies.
@@ -123,20 +127,91 @@ static Floats softmax(Floats *scores, int64_t keys, int64_t step, float scale) {
     return pick(total == 0.0f, splat(0), 1.0f / total);
 }
 
+#ifdef __AMX_TILE__
+INLINE void transpose(Words *square) {
+    Words low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, zipped[LANES];
+    UNROLLED for (int round = 0; round < 4; round++) {
+        UNROLLED for (int i = 0; i < LANES / 2; i++)
+            UNROLLED for (int half = 0; half < 2; half++)
+                zipped[2 * i + half] = (Words)_mm512_permutex2var_epi32((Bits)square[i], (Bits)(low + 8 * half), (Bits)square[i + 8]);
+        memcpy(square, zipped, sizeof zipped);
+    }
+}
+
+INLINE Words paired_features(const float *x, int64_t pitch, int64_t pair) {
+    return pair_lanes(*(const Floats *)(x + 2 * pair * pitch), *(const Floats *)(x + (2 * pair + 1) * pitch));
+}
+
+// Rounds a head to bfloat16 in the forms that tiles take. Values past its end become zeros, as they may be NaN.
+static void pair_head(Head *head, Floats *memory, int64_t from, int64_t to) {
+    int64_t pairs = head->step->width / 2, pitch = head->pitch;
+    uint32_t *queries = head->paired_queries = (uint32_t *)memory;
+    uint32_t *keys = head->paired_keys = queries + pairs * pitch, *values = head->paired_values = keys + pairs * pitch;
+    for (int64_t pair = 0; pair < pairs; pair++)
+        for (int64_t query = from; query < to; query += LANES)
+            *(Words *)(queries + pair * pitch + query) = paired_features(head->queries + query, pitch, pair);
+    for (int64_t key = 0; key < head->length; key += LANES) {
+        for (int64_t pair = 0; pair < pairs; pair += LANES) {
+            Words square[LANES];
+            for (int i = 0; i < LANES; i++) square[i] = paired_features(head->keys + key, pitch, pair + i);
+            transpose(square);
+            for (int i = 0; i < LANES; i++) *(Words *)(keys + (key + i) * pairs + pair) = square[i];
+        }
+    }
+    for (int64_t key = 0; key < head->length; key += PAIRED) {
+        Ints past_end = (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + (int32_t)(key - head->length);
+        for (int64_t i = 0; i < 2 * pairs; i++) {
+            const Floats *x = (const Floats *)(head->values + i * pitch + key);
+            Floats first = pick(past_end < 0, x[0], splat(0)), second = pick(past_end < -LANES, x[1], splat(0));
+            *(Words *)(values + i * pitch + key / 2) = pair_neighbours(first, second);
+        }
+    }
+}
+#endif
+
+static void multiply_rounded_head(const Multiplication *m) { multiply_rounded(BFLOAT16, m); }
+
+static void score(const Head *head, const Tile *t) {
+    Multiplication m = {
+        .rows = t->keys, .strips = t->strips, .depth = head->step->width,
+        .scalars = head->keys + t->key, .scalar_row_step = 1, .scalar_depth_step = head->pitch,
+        .vectors = head->queries + t->query, .vector_strip_step = LANES, .vector_depth_step = head->pitch,
+        .sums = (float *)t->scores, .sum_row_step = t->strips * LANES, .sum_strip_step = LANES,
+    };
+    if (!(HAS_AMX && head->paired_keys)) return multiply(FLOAT32, &m);
+    m.rows = pieces(t->keys, LANES) * LANES, m.depth /= 2, m.vectors = head->paired_queries + t->query;
+    m.scalars = head->paired_keys + t->key * m.depth, m.scalar_row_step = m.depth, m.scalar_depth_step = 1;
+    multiply_rounded_head(&m);
+}
+
+static void mix(const Head *head, const Tile *t, float *mixed) {
+    Multiplication m = {
+        .rows = head->step->width, .strips = t->strips, .depth = t->keys,
+        .scalars = head->values + t->key, .scalar_row_step = head->pitch, .scalar_depth_step = 1,
+        .vectors = t->scores, .vector_strip_step = LANES, .vector_depth_step = t->strips * LANES,
+        .sums = mixed + t->query, .sum_row_step = head->pitch, .sum_strip_step = LANES,
+    };
+    if (!(HAS_AMX && head->paired_keys)) return multiply(FLOAT32, &m);
+    m.depth = pieces(t->keys, PAIRED) * PAIRED / 2, m.scalars = head->paired_values + t->key / 2;
+    memset(t->scores + t->keys * t->strips, 0, (2 * m.depth - t->keys) * t->strips * sizeof(Floats));
+    for (int64_t pair = 0; pair < m.depth; pair++) {
+        const Floats *two = t->scores + 2 * pair * t->strips;
+        for (int64_t s = 0; s < t->strips; s++) t->scores[pair * t->strips + s] = (Floats)pair_lanes(two[s], two[t->strips + s]);
+    }
+    multiply_rounded_head(&m);
+}
+
 static void attend(const Head *head, Tile t, float *mixed) {
     const Step *step = head->step;
     if (span_of(head, 0)) {
         int64_t first = head->length, end = 0;
         for (int64_t query = t.query; query < t.query + t.strips * LANES; query++)
             first = least(first, span_of(head, query)[0]), end = most(end, span_of(head, query)[1]);
-        t.key = least(most(first, 0), head->length - 1), t.keys = most(end - t.key, 1);
+        t.key = least(most(first, 0), head->length - 1);
+        if (head->paired_keys) t.key -= t.key % PAIRED;
+        t.keys = most(end - t.key, 1);
     }
-    multiply(FLOAT32, &(Multiplication){
-        .rows = t.keys, .strips = t.strips, .depth = step->width,
-        .scalars = head->keys + t.key, .scalar_row_step = 1, .scalar_depth_step = head->pitch,
-        .vectors = head->queries + t.query, .vector_strip_step = LANES, .vector_depth_step = head->pitch,
-        .sums = (float *)t.scores, .sum_row_step = t.strips * LANES, .sum_strip_step = LANES,
-    });
+    score(head, &t);
     Floats shares[TILE_STRIPS];
     for (int64_t strip = 0; strip < t.strips; strip++) {
         if (step->relative_keys != ABSENT) add_relative_terms(head, &t, strip);
@@ -144,12 +219,7 @@ static void attend(const Head *head, Tile t, float *mixed) {
         if (span_of(head, 0)) hide_keys(head, &t, strip);
         shares[strip] = softmax(t.scores + strip, t.keys, t.strips, step->scale);
     }
-    multiply(FLOAT32, &(Multiplication){
-        .rows = step->width, .strips = t.strips, .depth = t.keys,
-        .scalars = head->values + t.key, .scalar_row_step = head->pitch, .scalar_depth_step = 1,
-        .vectors = t.scores, .vector_strip_step = LANES, .vector_depth_step = t.strips * LANES,
-        .sums = mixed + t.query, .sum_row_step = head->pitch, .sum_strip_step = LANES,
-    });
+    mix(head, &t, mixed);
     for (int64_t i = 0; i < step->width; i++)
         for (int64_t strip = 0; strip < t.strips; strip++)
             ((Floats *)(mixed + i * head->pitch + t.query))[strip] *= shares[strip];
@@ -172,9 +242,13 @@ void step_attend(Worker *worker, const Step *step) {
         head.queries = gather(worker, &head, worker->scratch, step->source + head.number * width, from, to);
         head.keys = gather(worker, &head, worker->scratch + size, keys, 0, head.length);
         head.values = gather(worker, &head, worker->scratch + 2 * size, keys + step->key_heads * width, 0, head.length);
+#ifdef __AMX_TILE__
+        if (step->format != FLOAT32 && width % PAIRED == 0 && head.length >= PAIRED)
+            pair_head(&head, worker->scratch + 4 * size + 1, from, to);
+#endif
         float *mixed = (float *)(worker->scratch + 3 * size + 1);  // `scatter` reads a vector to either side
         for (int64_t query = from; query < to; query += TILE_QUERIES) {
-            Tile t = {query, pieces(least(TILE_QUERIES, to - query), LANES), 0, head.length, worker->scratch + 4 * size};
+            Tile t = {query, pieces(least(TILE_QUERIES, to - query), LANES), 0, head.length, worker->scratch + COPIES * size};
             attend(&head, t, mixed);
         }
         scatter(worker, &head, mixed, from, to);

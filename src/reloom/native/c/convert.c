@@ -2,12 +2,6 @@
 #include "functions.h"
 #include "worker.h"
 
-// To the nearest, ties to even, in the upper half of each word.
-INLINE Words to_bfloat16(Floats x) {
-    Words bits = (Words)x;
-    return (Words)pick(x == x, (Floats)(bits + 0x7fff + (bits >> 16 & 1)), splat(__builtin_nanf(""))) & 0xffff0000;
-}
-
 // x = scale * byte + offset, for each token. Past `count`, the weights are zeros.
 INLINE void to_int8(const Floats *x, int64_t count, Words *words, Floats *scale, Floats *offset) {
     Floats low = x[0], high = x[0], poison = {0};
@@ -45,7 +39,7 @@ void step_convert(Worker *worker, const Step *step) {
             to_int8(x, count, (Words *)target + first / 4, scale, scale + 1);
         } else {
             for (int64_t i = 0; i < count; i += 2)
-                target[(first + i) / 2] = (Floats)(to_bfloat16(x[i]) >> 16 | to_bfloat16(x[i + 1]));
+                target[(first + i) / 2] = (Floats)pair_lanes(x[i], x[i + 1]);
         }
     }
 }

@@ -35,6 +35,7 @@ INLINE Floats activate(int64_t activation, Floats x) {
     case RELU: return at_least(x, splat(0));
     case SILU: return times_sigmoid(x, x);
     case QUICK_GELU: return times_sigmoid(x, 1.702f * x);
+    case TANH: return times_sigmoid(splat(2), 2.0f * x) - 1.0f;
     default: return x;
     }
 }

@@ -27,6 +27,47 @@ enum { MOST_ROWS = 8, LINE_WORDS = 16, BLOCK_WORDS = INT8_BLOCK / 4 };
 #define UNROLLED _Pragma("GCC unroll 8")
 #define FOR_TILE(r, s) UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int s = 0; s < strips; s++)
 
+// Adds one block's sum to the total. In int8 the sum is of integers, and is scaled here.
+INLINE void add_sum(int format, const Multiplication *m, int64_t row, int64_t strip, int64_t block, Floats value) {
+    Floats *total = (Floats *)(m->sums + row * m->sum_row_step + strip * m->sum_strip_step);
+    if (format == INT8) {
+        const Floats *range = (const Floats *)(m->ranges + strip * m->vector_strip_step) + 2 * block;
+        int64_t own = row * m->blocks + block;
+        value = __builtin_convertvector((Ints)value, Floats) * range[0] + range[1] * m->block_sums[own];
+        value *= m->block_scales[own];
+    }
+    *total = m->accumulates || block ? *total + value : value;
+}
+
+#ifdef __ARM_FEATURE_MATMUL_INT8
+// Arm's matrix instructions multiply two rows by two tokens, over two words. Returns the first word that is left.
+INLINE int64_t add_squares(int format, int rows, int strips, const Multiplication *m, const uint32_t **scalars,
+                           Floats sum[][MOST_STRIPS], int64_t k, int64_t end) {
+    for (; k + 2 <= end; k += 2) {
+        uint32x4_t w[MOST_ROWS / 2];
+        UNROLLED for (int r = 0; r < rows; r += 2) w[r / 2] = vcombine_u32(vld1_u32(scalars[r] + k), vld1_u32(scalars[r + 1] + k));
+        if (m->lookahead && k % LINE_WORDS == 0) {
+            UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(scalars[r] + m->lookahead + k);
+        }
+        UNROLLED for (int s = 0; s < strips; s++) {
+            const uint32_t *x = (const uint32_t *)m->vectors + k * m->vector_depth_step + s * m->vector_strip_step;
+            uint32x4x2_t tokens = vzipq_u32(vld1q_u32(x), vld1q_u32(x + m->vector_depth_step));
+            UNROLLED for (int r = 0; r < rows; r++) {
+                uint32x4_t a = w[r / 2], b = tokens.val[r % 2];
+                sum[r][s] = format == INT8 ? (Floats)vmmlaq_s32((int32x4_t)sum[r][s], (int8x16_t)a, (int8x16_t)b)
+                                           : (Floats)vbfmmlaq_f32(sum[r][s], (bfloat16x8_t)a, (bfloat16x8_t)b);
+            }
+        }
+    }
+    FOR_TILE(r, s) {  // Two squares become two rows.
+        if (r % 2) continue;
+        float64x2_t first = (float64x2_t)sum[r][s], second = (float64x2_t)sum[r + 1][s];
+        sum[r][s] = (Floats)vzip1q_f64(first, second), sum[r + 1][s] = (Floats)vzip2q_f64(first, second);
+    }
+    return k;
+}
+#endif
+
 // `format`, `rows` and `strips` are constants, so that `sum` lives in registers.
 INLINE void tile(int format, int rows, int strips, const Multiplication *m, int64_t first_row) {
     int64_t real_rows = least(rows, m->rows - first_row);  // the others repeat the last, and are dropped
@@ -38,7 +79,11 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
     for (int64_t block = 0, k = 0; k < m->depth; block++) {
         Floats sum[MOST_ROWS][MOST_STRIPS];
         FOR_TILE(r, s) sum[r][s] = splat(0);
-        for (int64_t end = least(k + block_depth, m->depth); k < end;) {
+        int64_t end = least(k + block_depth, m->depth);
+#ifdef __ARM_FEATURE_MATMUL_INT8
+        if (format == BFLOAT16 || format == INT8) k = add_squares(format, rows, strips, m, scalars, sum, k, end);
+#endif
+        while (k < end) {
             if (m->lookahead) {
                 UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(scalars[r] + m->lookahead + k * fold);
             }
@@ -55,19 +100,9 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
                 }
             }
         }
-        float *sums = m->sums + first_row * m->sum_row_step;
-        __asm__("" : "+r"(sums));  // or the compiler works out every address ahead, and spills them
-        FOR_TILE(r, s) {
-            if (r >= real_rows) continue;
-            Floats *total = (Floats *)(sums + r * m->sum_row_step + s * m->sum_strip_step), value = sum[r][s];
-            if (format == INT8) {
-                const Floats *range = (const Floats *)(m->ranges + s * m->vector_strip_step) + 2 * block;
-                int64_t own = (first_row + r) * m->blocks + block;
-                value = __builtin_convertvector((Ints)value, Floats) * range[0] + range[1] * m->block_sums[own];
-                value *= m->block_scales[own];
-            }
-            *total = m->accumulates || block ? *total + value : value;
-        }
+        int64_t row = first_row;
+        __asm__("" : "+r"(row));  // Otherwise the compiler works out every address ahead, and spills them.
+        FOR_TILE(r, s) if (r < real_rows) add_sum(format, m, row + r, s, block, sum[r][s]);
     }
 }
 

@@ -1,10 +1,10 @@
 // A linear layer: target = activation(weight @ source + bias) * gain * times + plus.
+#include "amx.h"
 #include "functions.h"
-#include "multiply.h"
 
 // A task is TASK_ROWS outputs for GROUP_STRIPS of tokens. DEPTH words of those tokens stay in the second cache
 // while the weights stream past, BAND_ROWS at a time.
-enum { TASK_ROWS = 192, BAND_ROWS = 24, GROUP_STRIPS = 128 / LANES, DEPTH = 768 };
+enum { TASK_ROWS = 192, BAND_ROWS = 24, AMX_BAND_ROWS = 32, GROUP_STRIPS = 128 / LANES, DEPTH = 768 };
 
 // A strip by itself is bound by loads, so an odd one joins a tile that has room for it.
 INLINE int64_t tiles_of(int64_t strips) {
@@ -50,7 +50,8 @@ INLINE void band(int format, const Worker *worker, const Step *step, int64_t fir
             m.block_sums = step->block_sums + first * blocks + block;
             m.blocks = blocks;
         }
-        multiply(format, &m);
+        if (format == FLOAT32) multiply(format, &m);
+        else multiply_rounded(format, &m);
         for (int64_t done = strip + m.strips; strip < done; strip++)
             if (k + DEPTH >= words) finish(step, features(worker, strip, 0), first, end);
     }
@@ -107,15 +108,16 @@ void step_product(Worker *worker, const Step *step) {
     // CPUs with only AVX2 have a small second cache. One group is left whole, so that the weights are read once.
     int64_t group_strips = LANES == 8 && strips > GROUP_STRIPS ? GROUP_STRIPS / 2 : GROUP_STRIPS;
     int64_t groups = most(pieces(strips, group_strips), 1), words = pieces(step->width, 1 << step->format);
-    int64_t rows = groups * step->outputs >= 4 * TASK_ROWS * worker->threads ? TASK_ROWS : BAND_ROWS;
+    int64_t band_rows = HAS_AMX && step->format != FLOAT32 ? AMX_BAND_ROWS : BAND_ROWS;
+    int64_t rows = groups * step->outputs >= 4 * TASK_ROWS * worker->threads ? TASK_ROWS : band_rows;
     int64_t row_tasks = pieces(step->outputs, rows), tiles = pieces(strips, TILE_STRIPS);
     FOR_TASKS(task, worker, groups * row_tasks) {
         int64_t group = task / row_tasks, first = task % row_tasks * rows, end = least(first + rows, step->outputs);
         int64_t strip = tiles * group / groups * TILE_STRIPS;
         int64_t end_strip = least(tiles * (group + 1) / groups * TILE_STRIPS, strips);
         for (int64_t k = 0; k < words; k += DEPTH) {
-            for (int64_t row = first; row < end; row += BAND_ROWS) {
-                int64_t stop = least(row + BAND_ROWS, end);
+            for (int64_t row = first; row < end; row += band_rows) {
+                int64_t stop = least(row + band_rows, end);
                 if (step->format == FLOAT32) band(FLOAT32, worker, step, row, stop, strip, end_strip, k);
                 else if (step->format == BFLOAT16) band(BFLOAT16, worker, step, row, stop, strip, end_strip, k);
                 else band(INT8, worker, step, row, stop, strip, end_strip, k);

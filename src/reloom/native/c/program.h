@@ -6,10 +6,10 @@
 #pragma once
 #include <stdint.h>
 
-enum Kind { LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND };
+enum Kind { LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND, EMBED };
 // A 32-bit word of a product's operand holds 1, 2 or 4 consecutive features.
 enum Format { FLOAT32, BFLOAT16, INT8 };
-enum Activation { IDENTITY, GELU, GELU_TANH, RELU, SILU, QUICK_GELU };
+enum Activation { IDENTITY, GELU, GELU_TANH, RELU, SILU, QUICK_GELU, TANH };
 enum { ABSENT = -1, INT8_BLOCK = 128 };  // this many features of a token, or of a weight's row, share one int8 scale
 enum { AVERAGES = -1 };  // As the first key of a span, this gives all the keys the same weight.
 
@@ -17,16 +17,16 @@ typedef struct {
     int64_t kind;
     int64_t source, target;
     int64_t width;        // the features read; for NORM, ROTATE and ATTEND, those of one head
-    int64_t outputs;      // PRODUCT: the features written
+    int64_t outputs;      // PRODUCT: the features written. EMBED: the rows of the table
     int64_t heads, key_heads;
-    int64_t format;       // CONVERT, PRODUCT
+    int64_t format;       // CONVERT, PRODUCT. ATTEND: AMX may round to bfloat16 unless this is FLOAT32
     int64_t activation;   // PRODUCT
     int64_t times, plus;  // features that multiply, then are added to, the result. ROTATE: cosines, sines
     int64_t centred;      // NORM: subtracts the mean
     int64_t adjacent;     // ROTATE: pairs neighbours, rather than the two halves of a head
-    int64_t argument;     // LOAD, STORE: the tensor. ATTEND: each token's span of keys
+    int64_t argument;     // LOAD, STORE: the tensor. EMBED: the ids. ATTEND: each token's span of keys
     int64_t score_bias, relative_keys, relative_queries;  // ATTEND: arguments too
-    int64_t halved;       // `bias` and `gain` hold bfloat16
+    int64_t halved;       // `bias`, `gain` and the table of EMBED hold bfloat16
     double epsilon, gain_offset, scale;
     const void *weight, *bias, *gain;
     const float *block_scales, *block_sums;  // of int8 weights: each is [outputs, blocks]
@@ -49,6 +49,7 @@ typedef struct {
     int64_t threads;
     int64_t pause_after;               // A run returns after the step that takes it past this many multiplications.
     int64_t next_sequence, next_step;  // The next run goes on from here.
+    _Atomic int64_t has_bad_id;        // EMBED sets this if an id is not in its table.
     char *memory;  // `reloom_memory` bytes, aligned to 64
     // torch's own OpenMP runtime, so that there is one pool of threads.
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned);

@@ -1,9 +1,9 @@
 // The entry points: one parallel region runs every step on every part of the batch.
-#include "worker.h"
+#include "amx.h"
 
 static void (*const STEPS[])(Worker *, const Step *) = {
     [LOAD] = step_load,       [STORE] = step_store,     [NORM] = step_norm,     [ROTATE] = step_rotate,
-    [CONVERT] = step_convert, [PRODUCT] = step_product, [ATTEND] = step_attend,
+    [CONVERT] = step_convert, [PRODUCT] = step_product, [ATTEND] = step_attend, [EMBED] = step_embed,
 };
 
 // A thread takes its own share in order, which keeps its caches and prefetches useful. Then it helps the others.
@@ -27,7 +27,8 @@ static int64_t workspace_vectors(const Call *call) { return pieces(call->capacit
 static int64_t scratch_vectors(const Call *call) { return most(attention_scratch(call), product_scratch(call)); }
 
 static int64_t multiplications(const Worker *worker, const Step *step) {
-    int64_t outputs = step->kind == ATTEND ? 2 * step->heads * worker->call->longest : step->outputs;
+    int64_t outputs = step->kind == PRODUCT ? step->outputs : 0;
+    if (step->kind == ATTEND) outputs = 2 * step->heads * worker->call->longest;
     return worker->strips * LANES * step->width * outputs;
 }
 
@@ -39,6 +40,7 @@ static void work(void *shared) {
     worker.workspace = (Floats *)(worker.queues + call->threads);
     worker.scratch = worker.workspace + workspace_vectors(call) + worker.number * scratch_vectors(call);
     int64_t first = call->next_sequence, step = call->next_step;
+    start_tiles();
     for (int64_t done = 0; first < call->sequences && done <= call->pause_after;) {
         int64_t end = first;
         worker.first_token = start_of(call, first);
@@ -53,6 +55,7 @@ static void work(void *shared) {
         }
         if (step == call->step_count) first = end, step = 0;
     }
+    end_tiles();
     if (worker.number == 0) call->next_sequence = first, call->next_step = step;
 }
 

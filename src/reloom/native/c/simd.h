@@ -61,13 +61,37 @@ INLINE void store_lanes(Floats *target, Floats x, int from, int to) {
 #endif
 }
 
+// Intel's vector instruction for bfloat16 is slower than float32, so Intel gains only with AMX.
+INLINE int has_fast_bfloat16(void) {
+#if defined(__AMX_TILE__) || defined(__ARM_FEATURE_MATMUL_INT8)
+    return 1;
+#elif defined(__AVX512BF16__)
+    return !__builtin_cpu_is("intel");
+#else
+    return 0;
+#endif
+}
+
+// These round to the nearest bfloat16, ties to even. A word of `pair_lanes` holds one lane of each operand.
+#ifdef __AMX_TILE__
+INLINE Words pair_neighbours(Floats first, Floats second) { return (Words)_mm512_cvtne2ps_pbh(second, first); }
+INLINE Words pair_lanes(Floats low, Floats high) {
+    Words lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (Words)_mm512_permutexvar_epi16((Bits)(lanes | (lanes + 16) << 16), (Bits)pair_neighbours(low, high));
+}
+#else
+INLINE Words to_bfloat16(Floats x) {
+    Words bits = (Words)x;
+    return (Words)pick(x == x, (Floats)(bits + 0x7fff + (bits >> 16 & 1)), splat(__builtin_nanf(""))) & 0xffff0000;
+}
+INLINE Words pair_lanes(Floats low, Floats high) { return to_bfloat16(low) >> 16 | to_bfloat16(high); }
+#endif
+
 #ifdef __AVX512BF16__
-INLINE int has_fast_bfloat16(void) { return !__builtin_cpu_is("intel"); }
 INLINE Floats dot_bfloat16(Floats sum, Words x, Words w) {
     return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
 }
 #else
-INLINE int has_fast_bfloat16(void) { return 0; }
 INLINE Floats dot_bfloat16(Floats sum, Words x, Words w) {
     sum += (Floats)(x << 16) * (Floats)(w << 16);
     return sum + (Floats)(x & 0xffff0000) * (Floats)(w & 0xffff0000);
@@ -78,8 +102,12 @@ INLINE Floats dot_bfloat16(Floats sum, Words x, Words w) {
 #if defined(__AVX512VNNI__)
 enum { INT8_ZERO = 128 };
 INLINE Ints dot_int8(Ints sum, Words x, Words w) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));  // GCC 12 copies the intrinsic's sum twice
+#ifdef EMULATED
+    return (Ints)_mm512_dpbusd_epi32((Bits)sum, (Bits)x, (Bits)w);
+#else
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));  // GCC 12 copies the intrinsic's sum twice.
     return sum;
+#endif
 }
 #elif defined(X86)
 enum { INT8_ZERO = 128 };

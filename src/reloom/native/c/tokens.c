@@ -1,4 +1,4 @@
-// The steps that treat each token by itself: moving it in and out, norms, and rotary positions.
+// The steps that treat each token by itself: moving it in and out, embeddings, norms, and rotary positions.
 #include <math.h>
 
 #include "worker.h"
@@ -31,6 +31,30 @@ INLINE void move(Worker *worker, const Step *step, int loading) {
 
 void step_load(Worker *worker, const Step *step) { move(worker, step, 1); }
 void step_store(Worker *worker, const Step *step) { move(worker, step, 0); }
+
+// Looks each token's id up in a table. If `plus` is given it is the target, and the row is added to it.
+void step_embed(Worker *worker, const Step *shared) {
+    const Step step = *shared;
+    Call *call = worker->call;
+    const Argument ids = call->arguments[step.argument];
+    int64_t blocks = pieces(step.width, MOVED_FEATURES);
+    FOR_TASKS(task, worker, worker->strips * blocks) {
+        int64_t strip = task / blocks, first = task % blocks * MOVED_FEATURES, rows[LANES];
+        for (int lane = 0; lane < LANES; lane++) {
+            int64_t place = place_of(call, worker->first_token + least(strip * LANES + lane, worker->tokens - 1));
+            int64_t id = ((int64_t *)ids.data)[place / call->length * ids.strides[0] + place % call->length * ids.strides[1]];
+            if (id < 0 || id >= step.outputs) id = 0, atomic_store(&call->has_bad_id, 1);
+            rows[lane] = id * step.width;
+        }
+        Floats *y = features(worker, strip, step.target);
+        for (int64_t i = first; i < least(first + MOVED_FEATURES, step.width); i++) {
+            Floats value;
+#pragma GCC unroll 16
+            for (int lane = 0; lane < LANES; lane++) value[lane] = parameter(&step, step.weight, rows[lane] + i);
+            y[i] = step.plus == ABSENT ? value : y[i] + value;
+        }
+    }
+}
 
 // The mean of x - centre, or of its square. Several sums hide the latency of adding, and lose fewer bits.
 INLINE Floats moment(const Floats *x, int64_t width, Floats centre, int squared) {

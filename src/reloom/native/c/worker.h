@@ -11,7 +11,7 @@ typedef struct {
 } Queue;
 
 typedef struct {
-    const Call *call;
+    Call *call;
     int64_t number, threads, turn, emptied;
     Queue *queues;
     Floats *workspace, *scratch;  // shared, and this thread's own
@@ -47,6 +47,6 @@ int64_t next_task(Worker *worker, int64_t count);
 void step_load(Worker *, const Step *), step_store(Worker *, const Step *);
 void step_norm(Worker *, const Step *), step_rotate(Worker *, const Step *);
 void step_convert(Worker *, const Step *), step_product(Worker *, const Step *);
-void step_attend(Worker *, const Step *);
+void step_attend(Worker *, const Step *), step_embed(Worker *, const Step *);
 // In vectors, for each thread.
 int64_t attention_scratch(const Call *call), product_scratch(const Call *call);
