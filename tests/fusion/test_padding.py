@@ -257,6 +257,29 @@ def test_sentence_transformers_under_every_pooling(model_type, side, folder_of, 
     assert "encode" not in vars(reloom.unfuse(fused))
 
 
+def test_one_text_goes_around_the_stock_encode_and_gives_its_result(folder_of, monkeypatch):
+    from sentence_transformers import SentenceTransformer
+
+    stock = SentenceTransformer(folder_of("bert"), device="cpu", prompts={"query": "w70 "})
+    fused = reloom.fuse(copy.deepcopy(stock))
+
+    def check():
+        for inputs, options in (TEXTS[0], {}), (TEXTS[2:3], {"normalize_embeddings": True}):
+            assert_all_same(fused.encode(inputs, **options), stock.encode(inputs, **options))
+
+    check()
+    with monkeypatch.context() as patch:
+        patch.setattr(fused, "eval", None)
+        check()
+    fused[0].auto_model.embeddings.dropout.train()
+    check()
+    for name, value in ("truncate_dim", 5), ("default_prompt_name", "query"):
+        with monkeypatch.context() as patch:
+            for each in stock, fused:
+                patch.setattr(each, name, value)
+            check()
+
+
 def test_a_reranker_a_sparse_encoder_and_colbert(folder_of, skipped):
     from sentence_transformers import CrossEncoder, MultiVectorEncoder, SparseEncoder
 

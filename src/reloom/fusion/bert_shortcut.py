@@ -3,6 +3,8 @@
 For one short query, transformers' decorators, embeddings, mask builder and pooler are a good part of the call.
 """
 
+import ctypes
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -22,12 +24,15 @@ from reloom.kernels import launch
 from reloom.kernels.choice import library_for, loses_to_onednn, pinned, pinning
 from reloom.kernels.native_linear import linear_program
 from reloom.kernels.operands import Operands, is_plain
-from reloom.kernels.private import BUFFERS, has_global_hooks, is_being_transformed
+from reloom.kernels.private import BUFFERS, address_of, has_global_hooks, is_being_transformed
 from reloom.native.library import Library, Unsupported
 
 _MODELS = {"BertModel", "CamembertModel", "RobertaModel", "XLMRobertaModel"}
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _TABLES = {"ids": "word_embeddings", "types": "token_type_embeddings", "positions": "position_embeddings"}
+_ZEROS = torch.zeros((), dtype=torch.int64, device="cpu").expand(
+    2, 2
+)  # Its strides are 0, so it has any size.
 
 # This says, for the code that would be left out and a dtype, whether `_Whole` does the same.
 _proven: dict[object, bool] = {}
@@ -66,7 +71,9 @@ class ShortcutForward(Override):
             raise Unsupported("something watches the modules")
         if whole is not None and whole.library is library and (memory := whole.memory()):
             return whole, memory
-        self._whole, chain = None, _chain(self.module)
+        self._whole = None
+        Operands(library, self.module.dtype, None)  # This refuses a dtype before the slower checks.
+        chain = _chain(self.module)
         operands = Operands(library, chain[0].block.up.dtype, chain[0].precision)
         if chain[0].precision != "int8" and loses_to_onednn(library, operands.dtype):
             raise Unsupported("oneDNN is faster")
@@ -153,41 +160,51 @@ class _Whole:
         return self.snapshot.memory() if is_same else None
 
     def __call__(self, ids: Tensor, types: Tensor | None, mask: Tensor | None) -> Any:
-        size, buffers = (ids.shape[0], ids.shape[1]), vars(self.embeddings)[BUFFERS]
+        """Each of torch's ops would cost one query a percent, because the weights flush its code from the cache."""
+        count, length = ids.shape
+        buffers = vars(self.embeddings)[BUFFERS]
+        positions = buffers["position_ids"]
         if self.count_positions:
             positions = self.count_positions(ids, self.embeddings.padding_idx)
-        else:
-            positions = buffers["position_ids"][:, : size[1]]
-        if positions.shape[1] != size[1]:
+        elif count > 1:
+            positions = positions.expand(count, -1)
+        if types is None and _is_filled_with(buffers["token_type_ids"], 0):
+            types = _ZEROS
+        tensors: dict[Any, Any] = dict(zip(_TABLES, (ids, types, positions), strict=True))
+        if not all(
+            each is not None and is_plain(each) and each.dtype is torch.int64 for each in tensors.values()
+        ):
+            raise Unsupported("the ids are not int64")
+        if positions.dim() != 2 or positions.shape[0] != count or positions.shape[1] < length:
             raise Unsupported("the input is longer than the model takes")
-        if types is None:
-            types = buffers["token_type_ids"].expand(len(positions), -1).gather(1, positions)
-        tensors: dict[Any, Tensor | None] = {"spans": None}
-        for name, each in zip(_TABLES, (ids, types, positions), strict=True):
-            if each.dtype is not torch.int64 or not each.is_cpu:
-                raise Unsupported("the ids are not int64")
-            tensors[name] = each if each.shape == size else each.expand(size)
 
-        batch = launch.Batch(*size, size[1])
-        if mask is not None and not mask.all():
+        batch, tensors["spans"] = launch.Batch(count, length, length), None
+        if mask is not None and not _is_filled_with(mask, 1):
             sight = Sight(mask.bool()[:, None, None], causal=False, blind_gives_zeros=True)
             skips = skips_padding(self.first, sight.mask, is_whole_stack=True)
-            batch, (tensors["spans"],) = native_masks.arrange(size, [sight], self.first.shape, skips)
-        hidden = tensors["result"] = batch.blank(self.width)
-        launch.run(self.library, self.program, batch, tensors)
-        self.first.detour = None
-        pooled: Any = None
-        if self.pooler is not None:
-            firsts = launch.Batch(size[0], 1, 1)
-            launch.run(
-                self.library,
-                self.pooler,
-                firsts,
-                {"x": hidden, "y": (pooled := firsts.blank(self.pooled_width))},
+            batch, (tensors["spans"],) = native_masks.arrange(
+                (count, length), [sight], self.first.shape, skips
             )
-            pooled = pooled.view(size[0], -1).to(self.dtype)
-        states: Any = hidden.to(self.dtype)
-        return BaseModelOutputWithPoolingAndCrossAttentions(states, pooled)
+        outputs: list[Any] = [batch.blank(self.width)]
+        launch.run(self.library, self.program, batch, tensors | {"result": outputs[0]})
+        self.first.detour = None
+        if self.pooler is not None:
+            firsts = launch.Batch(count, 1, 1)
+            pooled = firsts.blank(self.pooled_width)
+            launch.run(self.library, self.pooler, firsts, {"x": outputs[0], "y": pooled})
+            outputs.append(pooled.squeeze_(1))
+        if self.dtype is not torch.float32:
+            outputs = [each.to(self.dtype) for each in outputs]
+        return BaseModelOutputWithPoolingAndCrossAttentions(*outputs)
+
+
+def _is_filled_with(tensor: Tensor, value: int) -> bool:
+    if not (is_plain(tensor) and tensor.dtype is torch.int64 and tensor.is_contiguous()):
+        return bool((tensor == value).all())
+    return (
+        ctypes.string_at(address_of(tensor), tensor.nbytes)
+        == value.to_bytes(8, sys.byteorder) * tensor.numel()
+    )
 
 
 def _part(module: nn.Module, name: str, kind: type[nn.Module]) -> Any:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from reloom.fusion.hooks import has_hooks
 from reloom.fusion.layer_call import FusedLayer
 from reloom.fusion.model_types import row_of
-from reloom.fusion.override import Override, argument_names, has_foreign_forward, is_stock, override_of
+from reloom.fusion.override import Override, has_foreign_forward, is_stock, override_of
 from reloom.kernels.private import is_being_transformed
 
 # These read the first position, or pool under the mask.
 _CLASSIFIERS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
 _PER_TOKEN = (nn.Dropout, nn.GELU, nn.Identity, nn.LayerNorm, nn.Linear, nn.ReLU, nn.SiLU, nn.Tanh)
-_AFTER_POOLING = ("Dense", "Dropout", "LayerNorm", "Normalize")
+_LIBRARIES = ("torch.", "transformers.", "sentence_transformers.")
 
 
 class PoolingCall(Override):
@@ -86,55 +86,11 @@ class ClassifierForward(PoolingCall):
         )
 
 
-class EncodeCall(PoolingCall):
-    """`SentenceTransformer.encode`. Its `forward` returns every token's embedding, and so computes them all."""
-
-    description = "lets its layers skip padding in `encode`"
-    method = "encode"
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.names = argument_names(module, self.method)
-
-    @staticmethod
-    def suits(module: nn.Module) -> bool:
-        return _name_in_library(module) == "SentenceTransformer" and not has_foreign_forward(module, "encode")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        asked = dict(zip(self.names, args, strict=False), **kwargs).get("output_value", "sentence_embedding")
-        return (self.hiding_padding if asked == "sentence_embedding" else self.stock)(*args, **kwargs)
-
-    def has_stock_parts(self) -> bool:
-        parts = list(self.module.children())
-        if [_name_in_library(each) for each in parts[:2]] != ["Transformer", "Pooling"]:
-            return False
-        model = parts[0].auto_model
-        row = row_of(model.config.model_type)
-        return (
-            is_stock(model)
-            and row is not None
-            and row.skips_padding
-            # With sound or images the mask does not line up with the states, and pooling ignores it.
-            and model.main_input_name == "input_ids"
-            and model.config.model_type != "vilt"
-            and all(
-                _name_in_library(each) in _AFTER_POOLING
-                and getattr(each, "module_input_name", "sentence_embedding") == "sentence_embedding"
-                for each in parts[2:]
-            )
-        )
-
-
-def _name_in_library(module: nn.Module) -> str | None:
-    kind = type(module)
-    return kind.__name__ if kind.__module__.startswith("sentence_transformers.") else None
-
-
 def _is_unwatched(module: nn.Module) -> bool:
     """Whether no hook or code of the user's sees what the parts give. Fused layers watch their own insides."""
     return not has_foreign_forward(module) and all(
         not has_hooks(child)
-        and (is_stock(child) or _name_in_library(child) or type(child).__module__.startswith("torch."))
+        and (type(child).__module__.startswith(_LIBRARIES))
         and (isinstance(override_of(child), FusedLayer) or _is_unwatched(child))
         for child in module.children()
     )

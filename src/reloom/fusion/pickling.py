@@ -15,7 +15,8 @@ from reloom.fusion.layer_shapes import Shape, for_config
 from reloom.fusion.layers import LayerForward, StackForward
 from reloom.fusion.model_types import row_of
 from reloom.fusion.override import Override, remove_override
-from reloom.fusion.padding import ClassifierForward, EncodeCall
+from reloom.fusion.padding import ClassifierForward
+from reloom.fusion.sentence_encode import EncodeCall
 from reloom.fusion.unlisted import guess_shape
 from reloom.kernels.private import is_being_transformed
 

@@ -15,7 +15,8 @@ from reloom.fusion.layer_shapes import Shape, for_config
 from reloom.fusion.layers import LayerForward, StackForward, layers_of
 from reloom.fusion.model_types import Row, row_of
 from reloom.fusion.override import Override, has_foreign_forward
-from reloom.fusion.padding import ClassifierForward, EncodeCall
+from reloom.fusion.padding import ClassifierForward
+from reloom.fusion.sentence_encode import EncodeCall
 from reloom.fusion.trial_run import check_against_stock
 from reloom.fusion.unlisted import guess_row
 from reloom.kernels.operands import Precision

@@ -29,7 +29,7 @@ class Snapshot:
         settings = [(state, name) for state in states for name in _SETTINGS if name in state]
         settings += [(state, name) for state in states for name in _ALWAYS]
         self.settings = tuple(zip(*settings, strict=True))
-        self.tables = [state[name] for state in states for name in (HOOKS, PRE_HOOKS, PARAMETERS)]
+        self.hooks = [state[name] for state in states for name in (HOOKS, PRE_HOOKS)]
         self.children = [state[CHILDREN] for state in states if state[CHILDREN]]
         self.old_children = list(map(dict.copy, self.children))
         slots = [(state[PARAMETERS], name) for state in states for name in state[PARAMETERS]]
@@ -57,7 +57,7 @@ class Snapshot:
         return list(map(dict.get, *self.slots))
 
     def _structure(self, values: list[Any]) -> list[object]:
-        return [*map(type, self.modules + values), *map(len, self.tables), *map(dict.get, *self.settings)]
+        return [*map(type, self.modules + values), *map(len, self.hooks), *map(dict.get, *self.settings)]
 
 
 def _facts(tensors: list[Tensor]) -> list[list[Any]]:
