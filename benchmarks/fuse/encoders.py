@@ -19,10 +19,10 @@ from transformers import AutoConfig
 from benchmarks import chart
 from benchmarks.fuse.workers import exports_of, python_of, started, take_turns
 
-OWN = ["sdpa", "reloom", "reloom_torch", "sorted_sdpa"]
+OWN = ["sdpa", "reloom", "reloom_default", "reloom_torch", "sorted_sdpa"]
 PEERS = ["onnxruntime", "openvino", "ctranslate2", "bettertransformer"]
 USUAL = {
-    "float32": ["reloom", "reloom_torch", "onnxruntime", "openvino", "ctranslate2"],
+    "float32": ["reloom", "reloom_default", "onnxruntime", "openvino", "ctranslate2"],
     "bf16": ["reloom", "openvino"],
     "int8": ["reloom", "onnxruntime", "openvino", "ctranslate2"],
 }
@@ -37,6 +37,7 @@ AVX2 = {
 WORKLOADS = {
     "uneven": lambda random: [[128, *random.integers(4, 121, 31)]],
     "8x128": lambda random: [[128] * 8],
+    "4x512": lambda random: [[512] * 4],
     "1x16": lambda random: [[16]] * 10,
     "1x8-64": lambda random: [[length] for length in random.permutation(range(8, 65, 5))],
 }
@@ -46,7 +47,8 @@ CHARTED_ENGINES = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "ctranslate2": "CTranslate2",
-    "reloom": "reloom.fuse",
+    "reloom_default": "reloom.fuse",
+    "reloom": "reloom.fuse, skipping padding",
 }
 
 

@@ -49,10 +49,17 @@ def sorted_sdpa(name, precision, threads, folder):
     return in_fours
 
 
-def reloom(name, precision, threads, folder):
+def reloom(name, precision, threads, folder, skip_padding=True):
+    """Skips padding, as `fuse` does by itself under a classifier or masked pooling."""
     from reloom import fuse
 
-    return calling(fuse(load(name), precision=None if precision == "float32" else precision))
+    return calling(
+        fuse(load(name), skip_padding=skip_padding, precision=None if precision == "float32" else precision)
+    )
+
+
+def reloom_default(name, precision, threads, folder):
+    return reloom(name, precision, threads, folder, skip_padding=None)
 
 
 def reloom_torch(name, precision, threads, folder):

@@ -22,7 +22,16 @@ MODELS = [
 
 @torch.inference_mode()
 def embed(model, inputs):
-    return F.normalize((model(**inputs)[0] * inputs.attention_mask[..., None]).sum(dim=1))
+    """Gives the embeddings under each pooling. The texts are padded on the right."""
+    states, mask = model(**inputs)[0], inputs.attention_mask[..., None]
+    pooled = {
+        "mean": (states * mask).sum(dim=1),
+        "first": states[:, 0],
+        "last": states[torch.arange(len(mask)), mask.sum(dim=(1, 2)) - 1],
+        "max": states.masked_fill(mask == 0, -torch.inf).amax(dim=1),
+        "weighted": (states * mask * mask.cumsum(dim=1)).sum(dim=1),
+    }
+    return {name: F.normalize(each) for name, each in pooled.items()}
 
 
 def main():
@@ -32,7 +41,7 @@ def main():
     options = parser.parse_args()
     count = options.texts
     print(
-        "Cosine of mean-pooled embeddings to float32's, and the share of each query's 10 best passages kept"
+        "The least cosine to float32 under each pooling, and the share of each query's 10 best passages kept"
     )
     for name in options.models:
         model, tokenizer = (
@@ -40,16 +49,17 @@ def main():
             AutoTokenizer.from_pretrained(name),
         )
         inputs = tokenizer(texts.queries(count) + texts.passages(count), padding=True, return_tensors="pt")
-        exact = embed(reloom.fuse(model), inputs)
+        exact = embed(reloom.fuse(model, skip_padding=True), inputs)
         for precision in "bf16", "int8":
-            if "is ignored" in reloom.fusion_report(reloom.fuse(model, precision=precision)).kernels:
+            reloom.fuse(model, precision=precision, skip_padding=True)
+            if "is ignored" in reloom.fusion_report(model).kernels:
                 continue
             rounded = embed(model, inputs)
-            cosines = (exact * rounded).sum(dim=1)
-            best, found = ((each[:count] @ each[count:].T).topk(10).indices for each in (exact, rounded))
+            least = "  ".join(f"{way} {(exact[way] * rounded[way]).sum(dim=1).min():.4f}" for way in exact)
+            means = exact["mean"], rounded["mean"]
+            best, found = ((each[:count] @ each[count:].T).topk(10).indices for each in means)
             kept = (best[:, :, None] == found[:, None]).any(dim=2).float().mean()
-            closeness = f"mean {cosines.mean():.5f}  least {cosines.min():.5f}"
-            print(f"{name:42}{precision}  {closeness}  kept {kept:.1%}", flush=True)
+            print(f"{name:42}{precision}  {least}  kept {kept:.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -149,6 +149,18 @@ def test_stacks(stack, library, ran, monkeypatch):
     assert_same(run(fused, **inputs)[0], wanted, inputs["attention_mask"])
 
 
+def test_modernberts_first_layers_are_not_rounded_to_int8():
+    stock, fused = pair("modernbert")
+    reloom.fuse(fused, precision="int8")
+    found, wanted = (run(each, **text(), output_hidden_states=True).hidden_states for each in (fused, stock))
+    assert [error(*states) > 1e-4 for states in zip(found, wanted, strict=True)] == [
+        False,
+        False,
+        False,
+        True,
+    ]
+
+
 @pytest.mark.parametrize("model_type", ["bert", "modernbert"])
 def test_stacks_in_lower_precision(library, model_type):
     stock, fused = pair(model_type)

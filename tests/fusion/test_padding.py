@@ -131,6 +131,12 @@ def test_a_classifiers_other_settings(model_type, settings, path, skipped, monke
     assert skipped == [True] * 3
 
 
+def test_an_empty_row_under_eager_attention_in_float16():
+    stock, fused = (each.half() for each in pair("splinter"))
+    inputs = text(random_masks(0)[1])
+    torch.testing.assert_close(run(fused, **inputs)[0], run(stock, **inputs)[0], atol=2e-2, rtol=0)
+
+
 class MeanOfAll(nn.Module):
     def forward(self, states):
         return states.mean(dim=1)

@@ -62,12 +62,13 @@ class Call(NamedTuple):
     @property
     def sight(self) -> Sight:
         mask, layer = self.mask, self.layer
-        is_sdpa = attention_backend(layer.config) == "sdpa" and "position_bias" not in self.given
+        is_eager = attention_backend(layer.config) != "sdpa"
         if mask is not None and layer.shape.positions == "disentangled":
             return Sight(mask.bool(), causal=False, blind_gives_zeros=False)
         if mask is not None and layer.shape.time_first:  # It fills the scores with their dtype's minimum.
             mask = torch.where(mask, 0, torch.finfo(self.hidden.dtype).min).to(self.hidden.dtype)
-        return Sight(mask, self.is_causal, is_sdpa and mask is not None and mask.dtype is torch.bool)
+        is_flags = mask is not None and mask.dtype is torch.bool and "position_bias" not in self.given
+        return Sight(mask, self.is_causal, is_flags and not is_eager, is_eager)
 
     @property
     def sight_key(self) -> object:

@@ -206,8 +206,8 @@ MODERNBERT = Shape(
     norm_first=True,
     positions="rope",
     optional=("attn.out_drop",),
-    # Around its twelfth layer a few tokens become attention sinks, and any earlier rounding can change which.
-    sensitive_share=12 / 22,
+    # Up to its sixteenth layer a few tokens become attention sinks, and any rounding can change which.
+    sensitive_share=16 / 22,
     is_modern=True,
 )
 JINA = Shape(

@@ -18,6 +18,7 @@ class Sight(NamedTuple):
     causal: bool  # This counts only if there is no mask.
     # SDPA with a boolean mask gives zeros to a query that sees nothing. Elsewhere it averages every position.
     blind_gives_zeros: bool
+    is_eager: bool = False
 
 
 def seen(mask: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ def needed_tokens(real: Tensor, sights: Sequence[Sight], is_decoder: bool) -> Te
     if is_decoder:
         needed[:, -1] = True
         needed[:, :-1] |= real[:, 1:]
-    for mask, _, blind_gives_zeros in sights:
+    for mask, _, blind_gives_zeros, _ in sights:
         if mask is not None and not blind_gives_zeros:
             is_blind = ~seen(mask).any(dim=3).all(dim=1)
             needed |= (needed & is_blind).any(dim=1, keepdim=True)

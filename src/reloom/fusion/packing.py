@@ -36,6 +36,10 @@ class Dense:
 
     def attention(self, sight: Sight, bias: Tensor | None) -> Attend:
         scores, causal = sight.mask, sight.causal and sight.mask is None
+        # Eager attention loses a blind query's scores in float16's minimum. SDPA adds in float32, and would not.
+        is_blind = None
+        if scores is not None and scores.dtype is torch.float16 and sight.is_eager:
+            is_blind = (scores == torch.finfo(scores.dtype).min).all(dim=3, keepdim=True)
         if bias is not None:
             if scores is None:
                 scores = bias.contiguous()
@@ -47,6 +51,7 @@ class Dense:
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             own = scores if scores is None or scores.dtype is torch.bool else scores.to(query.dtype)
             query, key, value = (self.unpack(each).transpose(1, 2) for each in (query, key, value))
+            query = query if is_blind is None else query.masked_fill(is_blind, 0)
             return self.pack(_sdpa(query, key, value, scale, own, causal).transpose(1, 2).flatten(2))
 
         return attend

@@ -60,7 +60,9 @@ def check_on_device(calls: Sequence[Call], skip_padding: bool) -> bool:
 
     def compare(trial: list[Call], wanted: Tensor) -> bool:
         found = run_torch(trial, skip_padding)
-        _require_close(found, wanted, found.ne(0).any(dim=2), _ROUGH_LIMIT)  # Skipped padding is zeros.
+        is_half = hidden.element_size() < 4 or precision[1]
+        limit = _ROUGH_LIMIT if is_half else 1e-2  # A GPU may round float32 products to TF32.
+        _require_close(found, wanted, found.ne(0).any(dim=2), limit)  # Skipped padding is zeros.
         return True
 
     return _passes(calls, kind, 0, compare)

@@ -120,4 +120,5 @@ def test_finding_a_difference(folder):
 def test_embedding(folder):
     printed = follow("docs/guides/embedding-service.md", folder).splitlines()
     assert float(printed[0]) < 1e-5
+    assert "1 answer from 12 requests" in printed
     assert min(map(float, re.findall(r"\d\.\d+", printed[-1]))) > 0.99

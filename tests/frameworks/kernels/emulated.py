@@ -12,10 +12,11 @@ from reloom.native.library import Library
 
 
 def emulated_library(name, command, monkeypatch):
-    storages = {}
+    storages, alive = {}, []
 
     def noting(tensor):
         storage = tensor.untyped_storage()
+        alive.append(storage)  # So no address is used twice, and a pointer into a tensor has one meaning.
         address = address_of(tensor)
         storages[address] = address - tensor.storage_offset() * tensor.element_size(), storage.nbytes()
         return address
@@ -37,7 +38,6 @@ def emulated_library(name, command, monkeypatch):
 
         def relocate(offset, region=None):
             if address := int.from_bytes(image[offset : offset + 8], "little"):
-                # Later notes win, as memory may have been freed and used again.
                 start, size = (
                     region
                     or storages.get(address)

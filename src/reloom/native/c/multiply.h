@@ -28,8 +28,9 @@ enum { MOST_ROWS = 8, LINE_WORDS = 16, BLOCK_WORDS = INT8_BLOCK / 4 };
 #define FOR_TILE(r, s) UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int s = 0; s < strips; s++)
 
 // Adds one block's sum to the total. In int8 the sum is of integers, and is scaled here.
-INLINE void add_sum(int format, const Multiplication *m, int64_t row, int64_t strip, int64_t block, Floats value) {
-    Floats *total = (Floats *)(m->sums + row * m->sum_row_step + strip * m->sum_strip_step);
+INLINE void add_sum(int format, const Multiplication *m, float *row_sums, int64_t row, int64_t strip, int64_t block,
+                    Floats value) {
+    Floats *total = (Floats *)(row_sums + strip * m->sum_strip_step);
     if (format == INT8) {
         const Floats *range = (const Floats *)(m->ranges + strip * m->vector_strip_step) + 2 * block;
         int64_t own = row * m->blocks + block;
@@ -100,9 +101,10 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
                 }
             }
         }
-        int64_t row = first_row;
-        __asm__("" : "+r"(row));  // Otherwise the compiler works out every address ahead, and spills them.
-        FOR_TILE(r, s) if (r < real_rows) add_sum(format, m, row + r, s, block, sum[r][s]);
+        float *sums = m->sums + first_row * m->sum_row_step;
+        __asm__("" : "+r"(sums));  // Otherwise the compiler works out every address ahead, and spills them.
+        FOR_TILE(r, s)
+            if (r < real_rows) add_sum(format, m, sums + r * m->sum_row_step, first_row + r, s, block, sum[r][s]);
     }
 }
 
