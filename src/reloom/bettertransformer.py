@@ -34,7 +34,7 @@ class BetterTransformerManager:
 
     @staticmethod
     def cannot_support(model_type: str) -> bool:
-        """Whether the type is known not to fit, as opposed to merely unknown."""
+        """Tells whether the type is known not to fit, as opposed to merely unknown."""
         return model_type in REFUSED
 
     @staticmethod
@@ -72,13 +72,13 @@ class BetterTransformer:
 
     @staticmethod
     def reverse(bt_model: Model) -> Model:
-        """`reloom.unfuse`. Saving does not need it."""
+        """Calls `reloom.unfuse`. Saving does not need it."""
         vars(bt_model).pop("use_bettertransformer", None)
         return unfuse(bt_model)
 
 
 def _has_zeros_at_padding(model: object) -> bool:
-    """Whether optimum removed this model's padding, and the model itself is not known to read it."""
+    """Tells whether optimum removed this model's padding, and the model itself is not known to read it."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     return all(
         (row := row_of(each.config.model_type)) is not None

@@ -256,6 +256,12 @@ def test_sentence_transformers_under_every_pooling(model_type, side, folder_of, 
         assert skipped == [skips]
     assert_all_same(*(run(each, each.preprocess(TEXTS)) for each in (fused, stock)))
 
+    seen = []
+    for each in stock, fused:
+        with each.register_forward_hook(lambda _, given, features: seen.append(features["token_embeddings"])):
+            each.encode(TEXTS)
+    assert_all_same(*seen)
+
     convolution = modules.CNN(WIDTH, WIDTH // 2, [3, 5])  # It mixes padding into the real tokens.
     for each in stock, fused:
         each.insert(1, convolution)

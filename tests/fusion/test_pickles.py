@@ -74,8 +74,9 @@ def test_results_and_functions():
 
 
 def test_loading_needs_no_import_of_reloom_first():
-    code = "import io, sys, torch; torch.load(io.BytesIO(sys.stdin.buffer.read()), weights_only=False)"
-    subprocess.run([sys.executable, "-c", code], input=stored("8bd9883"), check=True)
+    for module in "fusion.stack", "runtime.fusion.stack":
+        code = f"import pickle; pickle.loads(b'creloom.{module}\\nLayerForward\\n.')"
+        subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_copy_that_is_changed_before_its_first_call():

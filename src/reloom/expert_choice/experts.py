@@ -12,7 +12,7 @@ from torch import Tensor
 from reloom.expert_choice.arguments import ActType, Weights
 from reloom.expert_choice.gradient_memory import empty_gradient
 from reloom.kernels import native_linear
-from reloom.kernels.choice import library_for, loses_to_onednn, native_pays, pinned
+from reloom.kernels.choice import library_for, loses_to_onednn, native_pays, onednn_pays, pinned
 from reloom.kernels.fast_linear import ACTIVATIONS, FastLinear, onednn_takes, unpacked_linear
 from reloom.kernels.operands import release_copies
 from reloom.kernels.private import is_being_transformed, may_be_batched_gradient
@@ -28,7 +28,7 @@ MIN_EXPERT_ELEMENTS = 1 << 16
 def run_experts(
     taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType, packs: Packs | None
 ) -> Sequence[Tensor]:
-    """Each expert's outputs for `[experts, slots, hidden]`, times `[experts, slots, 1]`, in the input's dtype.
+    """Gives each expert's outputs for `[experts, slots, hidden]`, times `[experts, slots, 1]`, in the input's dtype.
 
     With `packs`, inference on a CPU keeps a reordered copy of the weights.
     """
@@ -50,7 +50,8 @@ def run_experts(
     if not all(onednn_takes(tensor.detach()) and tensor.is_contiguous() for tensor in present):
         return batched()
     if packs is not None and not learns:
-        return _prepacked(taken, shares, weights, act_type, packs)
+        pays = pin or onednn_pays(taken.shape[1], weights[0][0].numel())
+        return _prepacked(taken, shares, weights, act_type, packs) if pays else batched()
     return _differentiable(_TunedProduct.apply, taken, shares, weights, act_type)
 
 
@@ -105,7 +106,7 @@ def _batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _TunedProduct(torch.autograd.Function):
-    """`baddbmm` for large matrices on a CPU. It packs nothing, so it suits weights that change."""
+    """Computes `baddbmm` for large matrices on a CPU. It packs nothing, so it suits weights that change."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -31,7 +31,7 @@ def expert_choice_moe(
     residual: bool = True,
     return_routing: bool = False,
 ) -> Tensor | tuple[Tensor, Routing]:
-    """What `ExpertChoiceMoE` computes. The positional arguments are those of Paddle's `fused_ec_moe`."""
+    """Gives what `ExpertChoiceMoE` computes. The positional arguments are those of Paddle's `fused_ec_moe`."""
     weights = Weights(bmm_weight0, bmm_bias0, bmm_weight1, bmm_bias1)
     options = Options(act_type, capacity, capacity_factor, rank_by, residual)
     y, routing = mix(x, gate, mask, weights, options, None)
@@ -59,5 +59,5 @@ def mix(
 
 
 def _by_expert(slots: Tensor) -> Tensor:
-    """`[batch, experts, capacity]` as `[experts, batch * capacity]`."""
+    """Gives `[batch, experts, capacity]` as `[experts, batch * capacity]`."""
     return slots.transpose(0, 1).flatten(1)

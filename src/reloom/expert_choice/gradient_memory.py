@@ -16,7 +16,7 @@ _spares: weakref.WeakKeyDictionary[UntypedStorage, deque[NDArray[np.uint8]]] = w
 
 
 def empty_gradient(weight: Tensor) -> Tensor:
-    """`torch.empty_like`, in the memory of an earlier gradient of `weight` if no tensor uses that any more."""
+    """Gives `torch.empty_like`, in the memory of an earlier gradient of `weight` if no tensor uses that any more."""
     spare = _spares.setdefault(weight.untyped_storage(), deque(maxlen=1))
     try:
         memory = spare.pop()

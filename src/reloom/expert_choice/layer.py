@@ -136,7 +136,7 @@ class ExpertChoiceMoE(nn.Module):
     def from_dense(
         cls, up: nn.Linear, down: nn.Linear, num_experts: int, act_type: ActType = "gelu", **options: Any
     ) -> Self:
-        """A layer whose experts all start as copies of `down(act(up(x)))`. `options` are the constructor's."""
+        """Gives a layer whose experts all start as copies of `down(act(up(x)))`. `options` are the constructor's."""
         for name, linear in ("up", up), ("down", down):
             if not isinstance(linear, nn.Linear):
                 raise ReloomError(f"{name} must be a torch.nn.Linear, not {type(linear).__name__}.")
@@ -177,7 +177,7 @@ class ExpertChoiceMoE(nn.Module):
 
     @classmethod
     def _holding(cls, values: dict[str, Tensor], act_type: ActType, options: dict[str, Any]) -> Self:
-        """A layer that takes over `values` as its parameters, with zeros for absent biases."""
+        """Gives a layer that takes over `values` as its parameters, with zeros for absent biases."""
         first = values["bmm_weight0"]
         experts, hidden, inter = first.shape
         has_bias = "bmm_bias0" in values or "bmm_bias1" in values

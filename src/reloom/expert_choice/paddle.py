@@ -46,7 +46,7 @@ def read_layer(path: str | os.PathLike[str], prefix: str | None) -> dict[str, Te
 
 
 def write_layer(path: str | os.PathLike[str], prefix: str, weights: Weights) -> None:
-    """Written beside `path` and then renamed, so that a failure leaves an older file as it was."""
+    """The file is written beside `path` and then renamed, so that a failure leaves an older file as it was."""
     tensors = {
         _dotted(prefix) + name: from_torch(t) for name, t in weights._asdict().items() if t is not None
     }

@@ -22,7 +22,7 @@ _NO_CAPACITY = (
 
 
 class Routing(NamedTuple):
-    """Each expert's choices in each sequence, best first. Both tensors are `[batch, num_experts, capacity]`."""
+    """Holds each expert's choices in each sequence, best first. Both tensors are `[batch, num_experts, capacity]`."""
 
     tokens: Tensor
     """Positions in the sequence; -1 in the slots that a padded sequence leaves empty."""
@@ -31,7 +31,7 @@ class Routing(NamedTuple):
 
 
 def route(gate: Tensor, mask: Tensor | None, options: Options) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Positions, their weights and, given a mask, which slots are empty (`[batch, 1, capacity]`).
+    """Gives positions, their weights and, given a mask, which slots are empty (`[batch, 1, capacity]`).
 
     An expert's positions all differ, those in empty slots too.
     """
@@ -82,7 +82,7 @@ def _empty_slots(lengths: Tensor, capacity: int, experts: int, options: Options)
 
 
 def dispatch(tokens: Tensor, rows: Tensor) -> Tensor:
-    """`tokens[rows]`: from `[tokens, hidden]` and `[experts, slots]`, `[experts, slots, hidden]`."""
+    """Gives `tokens[rows]`: from `[tokens, hidden]` and `[experts, slots]`, `[experts, slots, hidden]`."""
     if tokens.requires_grad and torch.is_grad_enabled():
         taken: Tensor = _Dispatch.apply(tokens, rows)  # type: ignore[no-untyped-call]
         return taken

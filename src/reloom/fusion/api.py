@@ -42,7 +42,8 @@ def fuse(model: Model, *, skip_padding: bool | None = None, precision: Precision
     for override in plan.overrides.values():
         override.install()
     for override in plan.overrides.values():
-        override.prepare()
+        if not override.module.training:
+            override.prepare()
     vars(model)[_LEFT] = plan.left
     return model
 
@@ -60,7 +61,7 @@ def unfuse(model: Model) -> Model:
 
 @dataclass(frozen=True)
 class Verdict:
-    """True if fusing would succeed. Otherwise `reason` says why not."""
+    """Is true if fusing would succeed. Otherwise `reason` says why not."""
 
     reason: str | None
 
@@ -69,7 +70,7 @@ class Verdict:
 
 
 def can_fuse(model: str | nn.Module) -> Verdict:
-    """Whether a model type, such as "bert", or this very model can be fused."""
+    """Tells whether a model type, such as "bert", or this very model can be fused."""
     if isinstance(model, str):
         return Verdict(refusal(model))
     try:
@@ -81,7 +82,7 @@ def can_fuse(model: str | nn.Module) -> Verdict:
 
 @dataclass(frozen=True)
 class FusionReport:
-    """By module name: what each fused module became, and why each of the others runs its stock code.
+    """Says, by module name, what each fused module became, and why each of the others runs its stock code.
 
     `kernels` says which code the fused modules compute with, and `padding` whether they compute padded positions.
     """
@@ -106,7 +107,7 @@ class FusionReport:
 
 
 def fusion_report(model: nn.Module) -> FusionReport:
-    """What is fused in `model` now, and what is left."""
+    """Gives what is fused in `model` now, and what is left."""
     fused, left, products, callers = {}, {}, [], []
     for name, module in model.named_modules():
         for inner, why in vars(module).get(_LEFT, {}).items():

@@ -79,7 +79,10 @@ class ShortcutForward(Override):
             raise Unsupported("oneDNN is faster")
         whole = _Whole(self.module, chain, library, operands)
         if (key := (*whole.code(), operands.dtype)) not in _proven:
-            _proven[key] = _is_faithful(self.module, chain, library)
+            try:
+                _proven[key] = _is_faithful(self.module, chain, library)
+            except (AttributeError, RuntimeError, TypeError):  # Its parts have other names or arguments.
+                _proven[key] = False
         if not _proven[key]:
             raise Unsupported("this release of transformers does something more")
         self._whole = whole
@@ -124,7 +127,7 @@ def _chain(model: Any) -> list[LayerForward]:
 
 
 class _Whole:
-    """One program for the embeddings and the layers, and one for the pooler."""
+    """Holds one program for the embeddings and the layers, and one for the pooler."""
 
     def __init__(self, model: Any, chain: list[LayerForward], library: Library, operands: Operands) -> None:
         self.model, self.first, self.library, self.dtype = model, chain[0], library, operands.dtype

@@ -12,7 +12,7 @@ from reloom.native.library import Unsupported
 
 
 def buckets_by_distance(relative_pos: Any, length: int) -> Tensor:
-    """The bucket of each distance from key to query, from `1 - length` to `length - 1`."""
+    """Gives the bucket of each distance from key to query, from `1 - length` to `length - 1`."""
     if type(relative_pos) is not Tensor or relative_pos.shape != (1, length, length):
         raise Unsupported("the relative positions are not the encoder's own")
     square = relative_pos[0].long()
@@ -24,7 +24,7 @@ def buckets_by_distance(relative_pos: Any, length: int) -> Tensor:
 def tables(
     attention: Any, embeddings: Tensor, buckets: Tensor, project: Callable[[nn.Linear, Tensor], Tensor]
 ) -> list[Tensor]:
-    """What a query is multiplied with, then what a key is. Each is `[features, distances and a margin]`."""
+    """Gives what a query is multiplied with, then what a key is. Each is `[features, distances and a margin]`."""
     span, shared = attention.pos_ebd_size, attention.share_att_key
     if embeddings.dim() != 2 or len(embeddings) < 2 * span:
         raise Unsupported("the relative embeddings are not the encoder's own")

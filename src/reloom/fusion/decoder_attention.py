@@ -151,7 +151,7 @@ def _attend(
 
 
 def _windowed(visible: Tensor, mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
-    """`mask`, with everything outside the module's own table of visible positions shut as well."""
+    """Gives `mask`, with everything outside the module's own table of visible positions shut as well."""
     keys = key.shape[2]
     window = visible[:, :, keys - query.shape[2] : keys, :keys].bool()
     scores = torch.where(window, query.new_zeros(()), torch.finfo(query.dtype).min)

@@ -48,7 +48,7 @@ def _are_understood(calls: Sequence[Call]) -> bool:
 
 
 def native_obstacle(fused: FusedLayer | LinearForward) -> str | None:
-    """Why the native kernels cannot run this module whatever its input, or None."""
+    """Says why the native kernels cannot run this module whatever its input, or None."""
     linear = fused.module if isinstance(fused, LinearForward) else fused.block.up.modules[0]
     weight = weight_and_bias(linear)[0]
     try:

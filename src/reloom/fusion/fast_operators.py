@@ -32,7 +32,7 @@ _RMS_NORMS = {"T5LayerNorm", "LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Eu
 
 
 def activation_name(activation: object) -> Activation | None:
-    """What `FastLinear` calls this activation, if it can apply it."""
+    """Gives what `FastLinear` calls this activation, if it can apply it."""
     known = isinstance(activation, nn.Module) and is_stock(activation)
     return _ACTIVATIONS.get(type(activation).__name__) if known else None
 
@@ -42,7 +42,7 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 
 def resembles_rms_norm(module: nn.Module) -> bool:
-    """Enough for a layer, whose trial run checks the arithmetic."""
+    """Checks enough for a layer, whose trial run checks the arithmetic."""
     settings = vars(module)
     return is_rms_norm(module) or (
         type(module).__name__.endswith("RMSNorm")
@@ -52,7 +52,7 @@ def resembles_rms_norm(module: nn.Module) -> bool:
 
 
 def rms_settings(norm: Any) -> tuple[Tensor, float, float]:
-    """The gain, the epsilon, and what is added to the gain."""
+    """Gives the gain, the epsilon, and what is added to the gain."""
     settings = vars(norm)
     offset = 1.0 if "Gemma" in type(norm).__name__ else 0.0
     return settings[PARAMETERS]["weight"], settings.get("variance_epsilon", settings.get("eps")), offset

@@ -27,7 +27,7 @@ class Watch:
         self.inner = [(module, type(module), dict(vars(module)[CHILDREN])) for module in layer.modules()][1:]
 
     def obstacle(self) -> str | None:
-        """Why the layer has to run its stock code, whatever the input, or None."""
+        """Says why the layer has to run its stock code, whatever the input, or None."""
         if vars(self.layer)[CHILDREN] != self.children:
             return _CHANGED
         training = self.layer.training
@@ -63,7 +63,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def recorded() -> Mapping[str, Any]:
-    """The outputs, such as "attentions", that transformers' hooks are collecting during this call."""
+    """Gives the outputs, such as "attentions", that transformers' hooks are collecting during this call."""
     return _collector.get() or {}
 
 

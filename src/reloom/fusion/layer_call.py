@@ -42,7 +42,7 @@ class FusedLayer(Override):
 
 
 class Call(NamedTuple):
-    """A layer and its arguments by name. Only the first call of a chain has the real hidden states."""
+    """Holds a layer and its arguments by name. Only the first call of a chain has the real hidden states."""
 
     layer: FusedLayer
     given: dict[str, Any]
@@ -132,12 +132,12 @@ class Call(NamedTuple):
             self.given["position_bias"] = attention.compute_bias(length, length, device=hidden.device)
 
     def without_cache(self) -> "Call":
-        """For a trial, which must leave nothing behind."""
+        """Gives the call for a trial, which must leave nothing behind."""
         return Call(self.layer, {name: value for name, value in self.given.items() if name != "cache"})
 
     @property
     def is_causal(self) -> bool:
-        """Whether attention is causal when there is no mask."""
+        """Tells whether attention is causal when there is no mask."""
         causal = self.given.get("is_causal")
         if causal is None:
             causal = vars(self.layer.block.attention).get("is_causal")

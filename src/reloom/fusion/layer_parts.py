@@ -66,7 +66,7 @@ class Block:
 
     @property
     def scale(self) -> float:
-        """Of the attention scores."""
+        """Gives the scale of the attention scores."""
         settings, size = vars(self.attention), self.head_size
         if self.shape.positions == "disentangled":
             size *= 1 + sum(term in settings["pos_att_type"] for term in ("c2p", "p2c"))
@@ -127,7 +127,7 @@ class Block:
 
 
 class _Product:
-    """One or more of the layer's linears, applied to the same input as a single product."""
+    """Holds one or more of the layer's linears, applied to the same input as a single product."""
 
     def __init__(self, layer: nn.Module, *paths: str) -> None:
         self.modules: list[nn.Linear] = [_part(layer, path) for path in paths]

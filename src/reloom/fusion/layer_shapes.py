@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Shape:
-    """One structure of encoder layer. `layers` is a path from the stack; the others start at a layer."""
+    """Describes one structure of encoder layer. `layers` is a path from the stack; the others start at a layer."""
 
     layers: str
     attention: str
@@ -242,7 +242,7 @@ GEMMA3 = replace(
 
 
 def for_config(shape: Shape, config: object) -> Shape:
-    """The variant of `shape` that these settings build."""
+    """Gives the variant of `shape` that these settings build."""
     if shape is WAV2VEC2 and getattr(config, "do_stable_layer_norm", False):
         return replace(WAV2VEC2, norm_first=True)
     if shape is DINOV2 and getattr(config, "use_swiglu_ffn", False):

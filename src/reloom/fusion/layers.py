@@ -36,7 +36,7 @@ _UNDERSTOOD |= {"is_causal", "output_hidden_states", "output_attentions", "retur
 
 
 def layers_of(stack: Any, shape: Shape) -> list[nn.Module]:
-    """The layers in the order that the stack calls them."""
+    """Gives the layers in the order that the stack calls them."""
     members = list(attrgetter(shape.layers)(stack))
     if shape.loop == "configured_depth":
         return members[: stack.config.num_hidden_layers]
@@ -48,7 +48,7 @@ def layers_of(stack: Any, shape: Shape) -> list[nn.Module]:
 
 @dataclass
 class _Pass:
-    """One call of a stack."""
+    """Holds one call of a stack."""
 
     stack: "StackForward"
     started: bool = False
@@ -176,7 +176,7 @@ class LayerForward(FusedLayer):
         )
 
     def run(self, calls: list[Call], is_whole_stack: bool) -> Any:
-        """What this layer, the last of `calls`, returns."""
+        """Gives what this layer, the last of `calls`, returns."""
         hidden = run_layers(calls, skips_padding(calls[0].layer, calls[0].mask, is_whole_stack))
         return self._output(calls[0], hidden.transpose(0, 1) if self.shape.time_first else hidden)
 

@@ -18,7 +18,7 @@ from reloom.native.library import Unsupported
 
 
 class Half(NamedTuple):
-    """What surrounds attention, or the feed-forward's activation."""
+    """Holds what surrounds attention, or the feed-forward's activation."""
 
     norm: Norm | None  # before the half if `norm_first`, or else after its sum
     inputs: tuple[Linear, ...]
@@ -39,7 +39,7 @@ class Layer(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    """The names of the tensors that one layer reads and writes, besides the hidden states."""
+    """Holds the names of the tensors that one layer reads and writes, besides the hidden states."""
 
     spans: Hashable
     angles: tuple[Hashable, Hashable] | None

@@ -12,7 +12,7 @@ MASKED = -9000.0
 
 
 class Sight(NamedTuple):
-    """What one layer's queries see."""
+    """Holds what one layer's queries see."""
 
     mask: Tensor | None  # [batch or 1, heads or 1, length or 1, length]
     causal: bool  # This counts only if there is no mask.
@@ -30,7 +30,7 @@ def seen(mask: Tensor) -> Tensor:
 
 
 def is_hard(mask: Tensor) -> Tensor:
-    """Whether each key is either hidden or left as it is."""
+    """Tells whether each key is either hidden or left as it is."""
     if not mask.is_floating_point():
         return mask.new_ones((), dtype=torch.bool)
     return ((mask == 0) | (mask <= MASKED)).all()

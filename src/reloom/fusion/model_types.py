@@ -143,7 +143,7 @@ def row_of(model_type: str) -> Row | None:
 
 
 def refusal(model_type: str) -> str | None:
-    """Why `model_type` cannot be fused, or None if it can."""
+    """Says why `model_type` cannot be fused, or None if it can."""
     if model_type in _ROWS:
         return None
     if model_type in REFUSED:

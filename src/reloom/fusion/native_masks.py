@@ -45,7 +45,7 @@ def arrange(
 
 
 def _visible(mask: Tensor) -> Flags:
-    """`[batch or 1, length or 1, length]`, with one query if they all see the same."""
+    """Gives `[batch or 1, length or 1, length]`, with one query if they all see the same."""
     if not masks.is_hard(mask):
         raise Unsupported("the mask is soft")
     visible = masks.seen(mask).numpy()

@@ -75,18 +75,18 @@ def remove_override(module: nn.Module) -> None:
 
 
 def has_foreign_forward(module: nn.Module, method: str = "forward") -> bool:
-    """Whether someone else, such as accelerate's offloading, has replaced the method on this instance."""
+    """Tells whether someone else, such as accelerate's offloading, has replaced the method on this instance."""
     return method in vars(module) and not isinstance(vars(module)[method], Override)
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether the module runs torch's or transformers' own code, which is all that the table describes."""
+    """Tells whether the module runs torch's or transformers' own code, which is all that the table describes."""
     return type(module).__module__.startswith(("torch.nn.modules.", "transformers.")) and not (
         has_foreign_forward(module)
     )
 
 
 def argument_names(module: nn.Module, method: str = "forward") -> tuple[str, ...]:
-    """The arguments that the method takes by position, in order."""
+    """Gives the arguments that the method takes by position, in order."""
     parameters = list(inspect.signature(getattr(type(module), method)).parameters.values())[1:]
     return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)

@@ -19,7 +19,7 @@ _LIBRARIES = ("torch.", "transformers.", "sentence_transformers.")
 
 
 class PoolingCall(Override):
-    """A method whose result holds only what was pooled from real tokens, as long as its parts are the stock ones."""
+    """Wraps a method that returns only what was pooled from real tokens, if its parts are the stock ones."""
 
     def has_stock_parts(self) -> bool:
         raise NotImplementedError
@@ -87,7 +87,7 @@ class ClassifierForward(PoolingCall):
 
 
 def _is_unwatched(module: nn.Module) -> bool:
-    """Whether no hook or code of the user's sees what the parts give. Fused layers watch their own insides."""
+    """Tells whether no hook or code of the user's sees what the parts give. Fused layers watch their own insides."""
     return not has_foreign_forward(module) and all(
         not has_hooks(child)
         and (type(child).__module__.startswith(_LIBRARIES))

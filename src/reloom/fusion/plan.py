@@ -1,5 +1,6 @@
 """Walks a model and decides, without changing it, what each module becomes."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -19,12 +20,14 @@ from reloom.fusion.padding import ClassifierForward
 from reloom.fusion.sentence_encode import EncodeCall
 from reloom.fusion.trial_run import check_against_stock
 from reloom.fusion.unlisted import guess_row
+from reloom.kernels.choice import library_for, pinned
 from reloom.kernels.operands import Precision
+from reloom.native.library import Unsupported
 
 
 @dataclass(frozen=True)
 class _Scope:
-    """What the enclosing models say about a module."""
+    """Holds what the enclosing models say about a module."""
 
     row: Row
     config: Any
@@ -51,6 +54,8 @@ class Plan:
         if not any(isinstance(module, PreTrainedModel) for module in model.modules()):
             raise ReloomError(f"this {type(model).__name__} is not a transformers model and holds none")
         check_libraries()
+        with suppress(Unsupported):
+            library_for(pinned())  # A pin that cannot be kept is refused before anything changes.
         plan = cls(skip_padding, precision, _names={module: name for name, module in model.named_modules()})
         plan._visit(model, None)
         return plan

@@ -38,7 +38,7 @@ def run_torch(calls: Sequence[Call], skip_padding: bool, packs_weights: bool = T
 
 
 class _Part:
-    """Some sequences of a batch. What several layers are given is prepared once."""
+    """Holds some sequences of a batch. What several layers are given is prepared once."""
 
     def __init__(self, calls: Sequence[Call], sequences: slice | None, skip_padding: bool) -> None:
         self.sequences = sequences

@@ -46,14 +46,17 @@ def check_against_stock(forward: FusedLayer) -> bool:
 
 
 def check_on_real_input(call: Call) -> bool:
-    """Whether a layer of an unlisted type may run fused. A window, say, shows only on inputs long enough for it."""
+    """Tells whether a layer of an unlisted type may run fused.
+
+    A window, say, shows only on inputs long enough for it.
+    """
     return _passes(
         [call], call.mask is not None, call.hidden.shape[1], lambda trial, wanted: _compare(trial[0], wanted)
     )
 
 
 def check_on_device(calls: Sequence[Call], skip_padding: bool) -> bool:
-    """Whether a chain may run fused on this device. Each kind of call is compared with the stock layers once."""
+    """Tells whether a chain may run fused on this device. Each kind of call is compared with the stock layers once."""
     hidden = calls[0].hidden
     precision = hidden.dtype, torch.is_autocast_enabled(hidden.device.type)
     kind = hidden.device, precision, calls[0].mask is None, skip_padding, len(calls)
@@ -111,7 +114,7 @@ def _require_close(found: Tensor, wanted: Tensor, where: Any, limit: float) -> N
 
 
 def _made_up_arguments(forward: FusedLayer, weight: Tensor) -> dict[str, Any]:
-    """Three sequences of three positions, the last of them padding."""
+    """Gives three sequences of three positions, the last of them padding."""
     shape, block = forward.shape, forward.block
     generator = torch.Generator().manual_seed(0)
 

@@ -73,12 +73,16 @@ def _load(name: str | None) -> Library | str:
 
 
 def native_pays(library: Library, dtype: torch.dtype, rows: int, weights: int, transposed: bool) -> bool:
-    """Whether the kernels beat torch on one linear of this many weights. `benchmarks.fuse.rule` holds them to it."""
+    """Tells whether the kernels beat torch on one linear of this many weights.
+
+    `benchmarks.fuse.rule` holds them to it.
+    """
     if rows * weights < _LEAST_MULTIPLICATIONS or loses_to_onednn(library, dtype):
         return False
     if dtype is torch.bfloat16 and not library.has_fast_bfloat16:
         return transposed or rows >= 4  # torch is very slow on a transposed bfloat16 weight.
-    return rows >= 2
+    # One row waits for memory, so the kernels win only where MKL leaves it to one thread, as it does on AMD.
+    return rows >= 2 or (library.is_amd and dtype is torch.float32 and torch.get_num_threads() > 1)
 
 
 def onednn_pays(rows: int, weights: int) -> bool:

@@ -45,7 +45,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def kernel_rows(rows: int) -> int:
-    """`rows`, rounded up to one of the row counts that kernels are built for (98 up to `MAX_ROWS`).
+    """Gives `rows`, rounded up to one of the row counts that kernels are built for (98 up to `MAX_ROWS`).
 
     oneDNN compiles and keeps a kernel for every shape it meets. Callers that chain products can pad to this
     once; other inputs are padded on each call.
@@ -57,7 +57,7 @@ def kernel_rows(rows: int) -> int:
 
 
 class FastLinear:
-    """`activation(x @ weight.T + bias) + add`, with one packed copy of the weight kept between calls.
+    """Computes `activation(x @ weight.T + bias) + add`, with one packed copy of the weight kept between calls.
 
     Keep one instance for each weight and pass the weight on every call, as `[out, in]` with any strides:
     `stacked[expert].T` will do. Several weights, with as many biases, act as one whose outputs are joined.
@@ -136,7 +136,7 @@ class FastLinear:
 
     @property
     def packed_bytes(self) -> int:
-        """The size of the packed copy: 0 until oneDNN has been used."""
+        """Gives the size of the packed copy: 0 until oneDNN has been used."""
         packed = self._packed
         return 0 if packed is None else packed.weight.numel() * packed.weight.element_size()
 
@@ -179,7 +179,7 @@ def _joined_bias(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> 
 
 
 def onednn_takes(x: Tensor) -> bool:
-    """Whether oneDNN may compute with this input, here and now."""
+    """Tells whether oneDNN may compute with this input, here and now."""
     return (
         not is_being_transformed()
         and _is_plain(x, x.dtype)
@@ -190,7 +190,7 @@ def onednn_takes(x: Tensor) -> bool:
 
 
 def unpacked_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` by oneDNN, keeping no copy of the weight. For tensors that `onednn_takes`."""
+    """Computes `F.linear` by oneDNN, keeping no copy of the weight. For tensors that `onednn_takes`."""
     return _onednn(weight, bias, x, None, None)
 
 

@@ -27,7 +27,7 @@ _spare: deque[tuple[NDArray[np.uint8], int]] = deque(maxlen=1)
 
 
 class Batch(NamedTuple):
-    """Which tokens of `[sequences, length]` are computed. c/program.h explains the fields."""
+    """Says which tokens of `[sequences, length]` are computed. c/program.h explains the fields."""
 
     sequences: int
     length: int
@@ -69,7 +69,7 @@ def run(library: Library, program: Program, batch: Batch, tensors: Mapping[Hasha
 
 
 def _workspace(size: int) -> tuple[NDArray[np.uint8], int]:
-    """Memory that no other call is using, and an aligned address in it."""
+    """Gives memory that no other call is using, and an aligned address in it."""
     try:
         if len((spare := _spare.pop())[0]) >= size + 64:
             return spare

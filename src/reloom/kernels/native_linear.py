@@ -17,7 +17,9 @@ from reloom.native.library import Library, Unsupported
 
 
 class NativeLinear:
-    """`F.linear`, without gradients. It keeps its program for as long as the weight and the bias stay as they are.
+    """Computes `F.linear`, without gradients.
+
+    It keeps its program for as long as the weight and the bias stay as they are.
 
     Describing them costs a step of generation a tenth of its time.
     """
@@ -75,7 +77,7 @@ def _facts(tensor: Tensor | None) -> object:
 
 
 def linear(library: Library, *arguments: Any) -> Tensor:
-    """One call of a `NativeLinear`."""
+    """Makes one call of a `NativeLinear`."""
     return NativeLinear()(library, *arguments)
 
 
@@ -86,7 +88,7 @@ def mlps(
     down: tuple[Tensor, Tensor | None],
     activation: str,
 ) -> Tensor:
-    """Each expert's MLP on its part of `[experts, rows, width]`, in float32.
+    """Gives each expert's MLP on its part of `[experts, rows, width]`, in float32.
 
     `up` and `down` each hold weights, `[experts, in, out]`, and biases, `[experts, 1, out]`.
     """

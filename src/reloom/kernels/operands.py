@@ -173,7 +173,7 @@ def _copy_of(weight: Tensor, format: int, transposed: bool, adds_pairs: bool) ->
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """From NumPy, which asks for huge pages."""
+    """Allocates from NumPy, which asks for huge pages."""
     memory = np.empty((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
     return torch.from_numpy(memory).view(dtype)
 

@@ -34,7 +34,7 @@ address_of = _find("Tensor.const_data_ptr") or Tensor.data_ptr
 
 
 def is_being_transformed() -> bool:
-    """Whether a compiler, tracer or functional transform may be watching, and so must see ordinary ops."""
+    """Tells whether a compiler, tracer or functional transform may be watching, and so must see ordinary ops."""
     return (
         torch.compiler.is_compiling()
         or not _SEES_TRANSFORMS
@@ -67,24 +67,24 @@ def watch_for_writes(tensor: Tensor) -> bool:
 
 
 def is_unwritten(tensor: Tensor) -> bool:
-    """Whether no tensor has asked to write to this memory since `watch_for_writes`."""
+    """Tells whether no tensor has asked to write to this memory since `watch_for_writes`."""
     return _is_copy_on_write is not None and bool(_is_copy_on_write(tensor))
 
 
 def is_sole_view(tensor: Tensor) -> bool:
-    """Whether no other tensor, nor an array made from one, uses this tensor's memory."""
+    """Tells whether no other tensor, nor an array made from one, uses this tensor's memory."""
     handle = getattr(tensor.untyped_storage(), "_cdata", None)
     # The other user is the storage's Python object.
     return None not in (_storage_use_count, handle) and _storage_use_count(handle) == 2
 
 
 def openmp_client() -> str:
-    """A library that is linked to the OpenMP runtime which torch uses."""
+    """Gives a library that is linked to the OpenMP runtime which torch uses."""
     return str(torch._C.__file__)
 
 
 def unreadable_module_state() -> list[str]:
-    """What this torch lacks of the names that `fuse` cannot do without, which the functions below read."""
+    """Gives what this torch lacks of the names that `fuse` cannot do without, which the functions below read."""
     own = ("_modules", "_buffers", "_parameters", "_forward_hooks", "_forward_pre_hooks")
     shared = (f"nn.modules.module._global_forward{when}_hooks" for when in ("", "_pre"))
     return [f"torch.nn.Module.{name}" for name in (*own, REPLICATE) if not hasattr(nn.Module(), name)] + [

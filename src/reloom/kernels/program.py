@@ -11,7 +11,7 @@ _UNUSED = dict.fromkeys(("times", "plus", "score_bias", "relative_keys", "relati
 
 
 class Features(NamedTuple):
-    """A run of features in the workspace, for every token."""
+    """Names a run of features in the workspace, for every token."""
 
     first: int
     width: int
@@ -38,7 +38,7 @@ class Program:
         return self._spaces[name, width]
 
     def load(self, tensor: Hashable, width: int, into: str | None = None) -> Features:
-        """From `[batch, length, width]`, the first time that it is named."""
+        """Loads from `[batch, length, width]`, the first time that it is named."""
         target = self.space(into or tensor, width)
         if tensor not in self.tensors:
             self._add(abi.LOAD, target=target.first, width=width, argument=self._number(tensor))
@@ -62,7 +62,7 @@ class Program:
         self._add(abi.STORE, source=source.first, width=source.width, argument=self._number(tensor))
 
     def norm(self, norm: Norm, source: Features, target: Features, plus: Features | None = None) -> Features:
-        """Of each run of `norm.width` features. Either operand may be the target."""
+        """Takes the norm of each run of `norm.width` features. Either operand may be the target."""
         _require(source.width % norm.width == 0 and source.width == target.width == (plus or target).width)
         places = {"source": source.first, "target": target.first, "plus": _first(plus)}
         self._add(abi.NORM, heads=source.width // norm.width, **places, **norm._asdict())
@@ -75,7 +75,7 @@ class Program:
         self._add(abi.ROTATE, width=size, heads=heads.width // size, adjacent=adjacent, **places)
 
     def input_for(self, linear: Linear, source: Features) -> Features:
-        """`source` in the format of this linear's weight, until the next call of this."""
+        """Gives `source` in the format of this linear's weight, until the next call of this."""
         format, width = linear.matrix.format, source.width
         if format == abi.FLOAT32:
             return source
@@ -94,7 +94,10 @@ class Program:
         times: Features | None = None,
         plus: Features | None = None,
     ) -> Features:
-        """`activation(linear(source)) * gain * times + plus`. The source is from `input_for`; none is the target."""
+        """Computes `activation(linear(source)) * gain * times + plus`.
+
+        The source is from `input_for`, and no operand is the target.
+        """
         matrix = linear.matrix
         _require(source.width == matrix.inputs and target not in (source, times, plus))
         _require(all(each.width == matrix.outputs for each in (target, times, plus) if each))
@@ -127,7 +130,7 @@ class Program:
         spans: Hashable,
         **terms: Hashable,
     ) -> Features:
-        """From queries, keys and values side by side. `terms` names the tensors that add to the scores."""
+        """Attends from queries, keys and values side by side. `terms` names the tensors that add to the scores."""
         heads, key_heads = target.width // head_size, (source.width - target.width) // (2 * head_size)
         _require(scale > 0 and key_heads > 0 and heads % key_heads == 0 and heads * head_size == target.width)
         _require((heads + 2 * key_heads) * head_size == source.width)

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -76,7 +77,7 @@ class _Stripes:
 
 @dataclass(eq=False)
 class Record:
-    """A weight's memory at one time. It has stripes for as long as its mark vouches for it."""
+    """Describes a weight's memory at one time. It has stripes for as long as its mark vouches for it."""
 
     checksum: int
     stripes: _Stripes | None = None
@@ -93,7 +94,7 @@ class Audit:
     def passes(self, weights: Sequence[Tensor]) -> bool:
         """False says nothing. The weights must be those of the records, in their memory."""
         # In this order, so that no thread pairs an old record with a new mark.
-        if not (all(map(private.is_unwritten, weights)) and all([each.stripes for each in self.records])):  # noqa: C419
+        if not (all(map(private.is_unwritten, weights)) and all(map(attrgetter("stripes"), self.records))):
             return False
         return self.stripes is None or _audit(self.stripes, weights)
 

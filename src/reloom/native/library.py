@@ -14,6 +14,7 @@ class Unsupported(Exception):
 class Library(NamedTuple):
     name: str
     has_fast_bfloat16: bool  # Its products are faster in bfloat16 than in float32.
+    is_amd: bool
     memory: Callable[[abi.Call], int]
     run: Callable[[abi.Call], int]  # It returns 1 if there is more to do. ctypes releases the GIL meanwhile.
     note: str | None = None  # It says why better kernels were passed over.
@@ -46,7 +47,8 @@ def load(name: str | None = None) -> Library:
 def bind(name: str, kernels: ctypes.CDLL) -> Library:
     for function in kernels.reloom_memory, kernels.reloom_run:
         function.argtypes, function.restype = [ctypes.POINTER(abi.Call)], ctypes.c_int64
-    return Library(name, bool(kernels.reloom_has_fast_bfloat16()), kernels.reloom_memory, kernels.reloom_run)
+    traits = bool(kernels.reloom_has_fast_bfloat16()), bool(kernels.reloom_is_amd())
+    return Library(name, *traits, kernels.reloom_memory, kernels.reloom_run)
 
 
 def _open(name: str) -> ctypes.CDLL:

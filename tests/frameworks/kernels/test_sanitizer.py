@@ -35,6 +35,7 @@ def sanitized(tmp_path_factory):
         subprocess.getoutput(f"gcc -print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6")
     ]
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    environment["CC"] = "gcc -fsanitize=address"  # The emulated AMX is compiled by its tests.
 
     def run(code):
         command = [sys.executable, "-c", PRELUDE + code, folder]
@@ -44,7 +45,7 @@ def sanitized(tmp_path_factory):
 
 
 def test_no_kernel_reaches_outside_its_memory(sanitized):
-    tests = ["-qs", "tests/fusion/test_kernels.py", "tests/fusion/test_masks.py"]
+    tests = ["-qs", *(f"tests/fusion/test_{name}.py" for name in ("kernels", "masks", "shortcut", "amx"))]
     done = sanitized(f"import pytest; sys.exit(pytest.main({tests}))")
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-3000:] + done.stderr[:6000]
 

@@ -31,7 +31,9 @@ OPERATION __m512 _mm512_max_ps(__m512 a, __m512 b) { RETURN_EACH(__m512, 16, a[i
 OPERATION __m512 _mm512_min_ps(__m512 a, __m512 b) { RETURN_EACH(__m512, 16, a[i] < b[i] ? a[i] : b[i]); }
 OPERATION __m128 _mm_loadu_ps(const float *x) { RETURN_EACH(__m128, 4, x[i]); }
 OPERATION __m512 _mm512_broadcast_f32x4(__m128 x) { RETURN_EACH(__m512, 16, x[i % 4]); }
-OPERATION __m512bh _mm512_cvtne2ps_pbh(__m512 a, __m512 b) { RETURN_EACH(__m512bh, 32, narrowed(i < 16 ? b[i] : a[i - 16])); }
+OPERATION __m512bh _mm512_cvtne2ps_pbh(__m512 a, __m512 b) {
+    RETURN_EACH(__m512bh, 32, narrowed(i < 16 ? b[i] : a[i - 16]));
+}
 
 OPERATION void _mm512_mask_storeu_ps(void *target, uint16_t mask, __m512 x) {
     for (int i = 0; i < 16; i++)
@@ -59,7 +61,12 @@ OPERATION __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
 }
 
 // Each thread has its own tiles, which all the files of the library share.
-typedef union { float floats[16][16]; int32_t ints[16][16]; uint16_t halves[16][32]; uint8_t bytes[16][64]; } EmulatedTile;
+typedef union {
+    float floats[16][16];
+    int32_t ints[16][16];
+    uint16_t halves[16][32];
+    uint8_t bytes[16][64];
+} EmulatedTile;
 __attribute__((weak)) __thread struct { int is_configured; EmulatedTile tiles[8]; } emulated;
 // The tests count the products, and can spoil them.
 __attribute__((weak, visibility("default"))) int tile_products, tiles_are_faulty;

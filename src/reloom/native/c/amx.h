@@ -72,8 +72,8 @@ INLINE void int8_tiles(const Multiplication *m, int64_t row, int64_t strip, int 
             add_products(INT8, &own, row, strip, tall, wide, k, k + BLOCK_WORDS);
         }
         for (int64_t s = 0; block && s <= wide; s++)
-            for (int64_t r = row; r < row + (TILE << tall); r++)
-                add_sum(INT8, &own, own.sums + r * own.sum_row_step, r, strip + s, block - 1, (Floats)exact[s][r - row]);
+            for (int64_t r = 0, at = row; r < TILE << tall; r++, at++)
+                add_sum(INT8, &own, own.sums + at * own.sum_row_step, at, strip + s, block - 1, (Floats)exact[s][r]);
         if (k < depth) FOR_SUMS(_tile_stored, (int32_t *)exact, LANES, 2 * TILE * LANES);
     }
 }

@@ -5,7 +5,8 @@
 #include "amx.h"
 #include "functions.h"
 
-enum { TILE_QUERIES = TILE_STRIPS * LANES, TASK_QUERIES = 256, PAIRED = 32 };  // A row of an AMX tile holds PAIRED values.
+enum { TILE_QUERIES = TILE_STRIPS * LANES, TASK_QUERIES = 256 };
+enum { PAIRED = 32 };  // A row of an AMX tile holds this many values.
 
 // One head of one sequence, copied so that each feature's tokens lie side by side, `pitch` from the next's.
 typedef struct {
@@ -29,7 +30,8 @@ static int64_t pitch_of(int64_t length) { return (pieces(length, LANES) + 3) | 1
 enum { COPIES = HAS_AMX ? 7 : 4 };  // The scratch holds this many arrays as large as a head, and then the scores.
 
 int64_t attention_scratch(const Call *call) {
-    return call->head_size ? COPIES * call->head_size * pitch_of(call->longest) + (call->longest + PAIRED) * TILE_STRIPS : 0;
+    if (!call->head_size) return 0;
+    return COPIES * call->head_size * pitch_of(call->longest) + (call->longest + PAIRED) * TILE_STRIPS;
 }
 
 // Copies the strips that hold tokens [from, to) of the sequence, and returns where its token 0 lies.
@@ -133,7 +135,8 @@ INLINE void transpose(Words *square) {
     UNROLLED for (int round = 0; round < 4; round++) {
         UNROLLED for (int i = 0; i < LANES / 2; i++)
             UNROLLED for (int half = 0; half < 2; half++)
-                zipped[2 * i + half] = (Words)_mm512_permutex2var_epi32((Bits)square[i], (Bits)(low + 8 * half), (Bits)square[i + 8]);
+                zipped[2 * i + half] = (Words)_mm512_permutex2var_epi32(
+                    (Bits)square[i], (Bits)(low + 8 * half), (Bits)square[i + 8]);
         memcpy(square, zipped, sizeof zipped);
     }
 }
@@ -196,7 +199,8 @@ static void mix(const Head *head, const Tile *t, float *mixed) {
     memset(t->scores + t->keys * t->strips, 0, (2 * m.depth - t->keys) * t->strips * sizeof(Floats));
     for (int64_t pair = 0; pair < m.depth; pair++) {
         const Floats *two = t->scores + 2 * pair * t->strips;
-        for (int64_t s = 0; s < t->strips; s++) t->scores[pair * t->strips + s] = (Floats)pair_lanes(two[s], two[t->strips + s]);
+        for (int64_t s = 0; s < t->strips; s++)
+            t->scores[pair * t->strips + s] = (Floats)pair_lanes(two[s], two[t->strips + s]);
     }
     multiply_rounded_head(&m);
 }
@@ -248,8 +252,8 @@ void step_attend(Worker *worker, const Step *step) {
 #endif
         float *mixed = (float *)(worker->scratch + 3 * size + 1);  // `scatter` reads a vector to either side
         for (int64_t query = from; query < to; query += TILE_QUERIES) {
-            Tile t = {query, pieces(least(TILE_QUERIES, to - query), LANES), 0, head.length, worker->scratch + COPIES * size};
-            attend(&head, t, mixed);
+            int64_t strips = pieces(least(TILE_QUERIES, to - query), LANES);
+            attend(&head, (Tile){query, strips, 0, head.length, worker->scratch + COPIES * size}, mixed);
         }
         scatter(worker, &head, mixed, from, to);
     }

@@ -46,7 +46,8 @@ INLINE int64_t add_squares(int format, int rows, int strips, const Multiplicatio
                            Floats sum[][MOST_STRIPS], int64_t k, int64_t end) {
     for (; k + 2 <= end; k += 2) {
         uint32x4_t w[MOST_ROWS / 2];
-        UNROLLED for (int r = 0; r < rows; r += 2) w[r / 2] = vcombine_u32(vld1_u32(scalars[r] + k), vld1_u32(scalars[r + 1] + k));
+        UNROLLED for (int r = 0; r < rows; r += 2)
+            w[r / 2] = vcombine_u32(vld1_u32(scalars[r] + k), vld1_u32(scalars[r + 1] + k));
         if (m->lookahead && k % LINE_WORDS == 0) {
             UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(scalars[r] + m->lookahead + k);
         }

@@ -71,3 +71,11 @@ __attribute__((visibility("default"))) int64_t reloom_run(Call *call) {
 }
 
 __attribute__((visibility("default"))) int reloom_has_fast_bfloat16(void) { return has_fast_bfloat16(); }
+
+__attribute__((visibility("default"))) int reloom_is_amd(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd") != 0;
+#else
+    return 0;
+#endif
+}

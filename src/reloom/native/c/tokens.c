@@ -42,7 +42,8 @@ void step_embed(Worker *worker, const Step *shared) {
         int64_t strip = task / blocks, first = task % blocks * MOVED_FEATURES, rows[LANES];
         for (int lane = 0; lane < LANES; lane++) {
             int64_t place = place_of(call, worker->first_token + least(strip * LANES + lane, worker->tokens - 1));
-            int64_t id = ((int64_t *)ids.data)[place / call->length * ids.strides[0] + place % call->length * ids.strides[1]];
+            int64_t offset = place / call->length * ids.strides[0] + place % call->length * ids.strides[1];
+            int64_t id = ((const int64_t *)ids.data)[offset];
             if (id < 0 || id >= step.outputs) id = 0, atomic_store(&call->has_bad_id, 1);
             rows[lane] = id * step.width;
         }
