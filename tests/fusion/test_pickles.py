@@ -74,7 +74,7 @@ def test_results_and_functions():
 
 
 def test_loading_needs_no_import_of_reloom_first():
-    for module in "fusion.stack", "runtime.fusion.stack":
+    for module in "fusion.stack", "runtime.fusion.stack", "runtime.expert_choice.layer":
         code = f"import pickle; pickle.loads(b'creloom.{module}\\nLayerForward\\n.')"
         subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -88,9 +88,8 @@ class ClassifierForward(PoolingCall):
 
 def _is_unwatched(module: nn.Module) -> bool:
     """Tells whether no hook or code of the user's sees what the parts give. Fused layers watch their own insides."""
-    return not has_foreign_forward(module) and all(
-        not has_hooks(child)
-        and (type(child).__module__.startswith(_LIBRARIES))
-        and (isinstance(override_of(child), FusedLayer) or _is_unwatched(child))
-        for child in module.children()
+    return (
+        type(module).__module__.startswith(_LIBRARIES)
+        and not (has_hooks(module) or has_foreign_forward(module))
+        and (isinstance(override_of(module), FusedLayer) or all(map(_is_unwatched, module.children())))
     )

@@ -13,6 +13,7 @@ _MOE = ("functional", "layer", "routing")
 _GONE = [
     *(f"{package}.{name}" for package in ("fusion", "runtime.fusion") for name in _FUSION),
     *(f"runtime.expert_choice.{name}" for name in _MOE),
+    *("runtime.fusion", "runtime.expert_choice"),
     *("runtime.fusion.api", "runtime.fast_linear", "kernels.native.linears"),
 ]
 _MOVED = {
