@@ -95,7 +95,8 @@ def measure(model, options):
             random = np.random.default_rng(0)
             calls = WORKLOADS[workload](random)
             np.savez(path := scratch / "batches.npz", *(batch(random, lengths) for lengths in calls))
-            rounds = [take_turns(workers, str(path)) for _ in range(options.rounds)]
+            count = options.rounds * (3 if len(calls) > 1 else 1)  # Short calls are cheap, and noisier.
+            rounds = [take_turns(workers, str(path)) for _ in range(count)]
             seconds = {engine: np.min([each[engine] for each in rounds], axis=0).mean() for engine in engines}
             times[workload] = seconds
             peak = max(peak, peak_flops(scratch, options.threads, options.avx2))
