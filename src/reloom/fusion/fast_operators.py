@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from reloom.fusion.override import Override, is_stock
 from reloom.kernels import fast_linear, native_linear
-from reloom.kernels.choice import library_for, native_pays, onednn_pays, pinned
+from reloom.kernels.choice import LEAST_MULTIPLICATIONS, library_for, native_pays, onednn_pays, pinned
 from reloom.kernels.fast_linear import Activation, FastLinear
 from reloom.kernels.operands import Operands, Precision, is_plain, rounds_to
 from reloom.kernels.private import PARAMETERS, is_being_transformed
@@ -109,6 +109,8 @@ class LinearForward(_Operator):
             return self.ordinary(x)
         transposed, pin, size = self.kind is Conv1D, pinned(), shape[0] * shape[1]
         rows = x.numel() // max(shape[not transposed], 1)
+        if rows * size < LEAST_MULTIPLICATIONS and not (pin or self.precision):
+            return self.ordinary(x)
         is_forced = pin and rows * size >= fast_linear.MIN_MULTIPLICATIONS
         try:
             library = library_for(pin)

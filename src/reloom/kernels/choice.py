@@ -21,7 +21,7 @@ from reloom.native.library import Library, Unsupported
 VARIABLE = "RELOOM_KERNELS"
 _PINS = ("native", "torch", "stock", *(name for sets in INSTRUCTION_SETS.values() for name in sets))
 # A smaller linear cannot earn back the cost of the call.
-_LEAST_MULTIPLICATIONS, _LEAST_ONEDNN_WEIGHTS = 600_000, 800_000
+LEAST_MULTIPLICATIONS, _LEAST_ONEDNN_WEIGHTS = 750_000, 800_000
 
 _pin: ContextVar[str | None] = ContextVar("reloom_pin", default=None)
 
@@ -77,10 +77,14 @@ def native_pays(library: Library, dtype: torch.dtype, rows: int, weights: int, t
 
     `benchmarks.fuse.rule` holds them to it.
     """
-    if rows * weights < _LEAST_MULTIPLICATIONS or loses_to_onednn(library, dtype):
+    if rows * weights < LEAST_MULTIPLICATIONS or loses_to_onednn(library, dtype):
         return False
     if dtype is torch.bfloat16 and not library.has_fast_bfloat16:
         return transposed or rows >= 4  # torch is very slow on a transposed bfloat16 weight.
+    # Many rows must be turned into lanes and back, which a small float32 weight repays only where MKL is slow.
+    is_mkl_slow = library.is_amd and library.name != "avx2"
+    if dtype is torch.float32 and rows >= 128 and weights < 2_000_000 and not is_mkl_slow:
+        return False
     # One row waits for memory, so the kernels win only where MKL leaves it to one thread, as it does on AMD.
     return rows >= 2 or (library.is_amd and dtype is torch.float32 and torch.get_num_threads() > 1)
 
