@@ -5,13 +5,12 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from reloom.fusion import sdpa
-from reloom.fusion.block import Block
-from reloom.fusion.native_run import NativeRun
-from reloom.fusion.stack import LayerForward
-from reloom.kernels import fast_linear
+from reloom.fusion import bert_shortcut, decoder_attention
+from reloom.fusion.layer_parts import Block
+from reloom.fusion.layers import LayerForward
+from reloom.fusion.native_path import NativeRun
+from reloom.kernels import fast_linear, launch
 from reloom.kernels.choice import VARIABLE
-from reloom.kernels.native import launch
 from tests.fusion.tiny import HAS_KERNELS
 
 
@@ -26,7 +25,8 @@ def offline(request, monkeypatch):
 def ran(monkeypatch):
     """Counts what ran: fused `layers`, `packings` of a batch, `sdpa` in decoders, `native` calls, `onednn` products.
 
-    The path is pinned, so that no test depends on a timing. Setting RELOOM_KERNELS tests another.
+    The path is pinned, because the rule would leave such small linears to torch.
+    Setting RELOOM_KERNELS tests another.
     """
     monkeypatch.setenv(VARIABLE, os.environ.get(VARIABLE) or ("native" if HAS_KERNELS else "torch"))
     counts = Counter()
@@ -45,7 +45,9 @@ def ran(monkeypatch):
     count(Block, "bind", "layers")
     count(NativeRun, "__call__", "layers", lambda run: len(run.layers))
     count(LayerForward, "run", "packings")
+    count(bert_shortcut._Whole, "__call__", "layers", lambda whole, *_: len(whole.model.encoder.layer))
+    count(bert_shortcut._Whole, "__call__", "packings")
     count(launch, "run", "native")
-    count(sdpa, "_attend", "sdpa")
+    count(decoder_attention, "_attend", "sdpa")
     count(fast_linear, "_onednn", "onednn")
     return counts

@@ -1,14 +1,15 @@
 """No edit of a weight goes unseen, on any path, and no path keeps more than one copy."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
 import transformers
 
 import reloom
-from reloom.kernels import private, stamps
-from reloom.kernels.native.operands import copied_bytes
+from reloom.kernels import private, weight_changes
+from reloom.kernels.operands import copied_bytes
 from tests.fusion.tiny import HAS_KERNELS, needs_kernels, pair, run, text, tiny
 
 PATHS = [("torch", None), *([("native", None), ("native", "int8")] if HAS_KERNELS else [])]
@@ -36,6 +37,19 @@ def through_an_old_alias(weight):
     alias[7, 5] += 3
 
 
+def through_an_old_pointer(weight):
+    weight.data = weight.data.clone()  # A pointer into a mapped file would not outlive the first copy.
+    value = ctypes.c_float.from_address(weight.data_ptr() + 4 * 341)
+    yield
+    value.value += 3
+
+
+def through_an_old_dlpack_view(weight):
+    view = torch.from_dlpack(weight.detach())
+    yield
+    view[7, 5] += 3
+
+
 def by_swapping_rows(weight):
     array = weight.detach().numpy()
     yield
@@ -52,6 +66,8 @@ EDITS = [
     through_a_new_array,
     through_data,
     through_an_old_alias,
+    through_an_old_pointer,
+    through_an_old_dlpack_view,
     by_swapping_rows,
     by_transposing,
 ]
@@ -86,31 +102,54 @@ def test_unchanged_weights_are_neither_read_nor_converted_again(saved, monkeypat
     model = reloom.fuse(transformers.AutoModel.from_pretrained(saved[0]), precision="int8")
     with torch.inference_mode():
         model(**text())
-    checksum = stamps._checksum
-    monkeypatch.setattr(stamps, "_checksum", None)
-    monkeypatch.setattr("reloom.kernels.native.operands._quantised", None)
+    checksum = weight_changes._checksum
+    monkeypatch.setattr(weight_changes, "_checksum", None)
+    monkeypatch.setattr("reloom.kernels.operands._quantised", None)
     run(model, **text())
-    monkeypatch.setattr(stamps, "_checksum", checksum)
+    monkeypatch.setattr(weight_changes, "_checksum", checksum)
     model.get_parameter(saved[1]).data_ptr()  # may write, but does not
     run(model, **text())
     model(**text())[0].sum().backward()  # moving them out of the file left them trainable
     assert model.get_parameter(saved[1]).grad is not None
 
 
+@pytest.mark.parametrize("count", [1, 16384])
+def test_a_large_weight_that_is_written_unannounced(count):
+    """A write of 64 KiB is seen at once. A smaller one ends in an error, and after that is seen at once too."""
+    weights = [torch.randn(300, 257) for _ in range(3)]
+    values = (ctypes.c_float * weights[1].numel()).from_address(weights[1].data_ptr())
+    audit = weight_changes.Audit([weight_changes.record_of(each) for each in weights])
+    assert all(audit.passes(weights) for _ in range(weight_changes.STRIPES))
+    values[-count:] = [2.0] * count
+    if count > 1:
+        assert not audit.passes(weights)
+    else:
+        with pytest.raises(reloom.ReloomError, match="raw pointer"):
+            [audit.passes(weights) for _ in range(weight_changes.STRIPES)]
+    before = weight_changes.stamp_of(weights[1])
+    values[5000] += 1
+    assert weight_changes.stamp_of(weights[1]) != before
+
+
 def test_two_users_of_a_weight_both_see_an_edit():
     weight = torch.ones(4, 4)
-    first = stamps.stamp_of(weight)
+    first = weight_changes.stamp_of(weight)
     weight.data[1, 1] = 2
-    assert stamps.stamp_of(weight[:2]) != first != stamps.stamp_of(weight) == stamps.stamp_of(weight)
+    assert (
+        weight_changes.stamp_of(weight[:2])
+        != first
+        != weight_changes.stamp_of(weight)
+        == weight_changes.stamp_of(weight)
+    )
 
 
 def test_a_torch_without_copy_on_write_falls_back_to_checksums(monkeypatch):
     monkeypatch.setattr(private, "_is_copy_on_write", None)
     weight = torch.ones(4, 4)
-    first = stamps.stamp_of(weight)
-    assert stamps.stamp_of(weight) == first
+    first = weight_changes.stamp_of(weight)
+    assert weight_changes.stamp_of(weight) == first
     weight.data[1, 1] = 2
-    assert stamps.stamp_of(weight) != first
+    assert weight_changes.stamp_of(weight) != first
 
 
 @needs_kernels

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from reloom.expert_choice.arguments import ActType, Weights
 from reloom.expert_choice.gradient_memory import empty_gradient
-from reloom.kernels.choice import fastest, pinned
+from reloom.kernels import native_linear
+from reloom.kernels.choice import library_for, loses_to_onednn, native_pays, onednn_pays, pinned
 from reloom.kernels.fast_linear import ACTIVATIONS, FastLinear, onednn_takes, unpacked_linear
-from reloom.kernels.native import linears
-from reloom.kernels.native.library import Library, Unsupported, library_for
-from reloom.kernels.native.operands import release_copies
+from reloom.kernels.operands import release_copies
 from reloom.kernels.private import is_being_transformed, may_be_batched_gradient
-from reloom.kernels.stamps import make_watchable
+from reloom.kernels.weight_changes import make_watchable
+from reloom.native.library import Library, Unsupported
 
 Packs: TypeAlias = Sequence[tuple[FastLinear, FastLinear]]  # one pair for each expert
 
@@ -28,7 +28,7 @@ MIN_EXPERT_ELEMENTS = 1 << 16
 def run_experts(
     taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType, packs: Packs | None
 ) -> Sequence[Tensor]:
-    """Each expert's outputs for `[experts, slots, hidden]`, times `[experts, slots, 1]`, in the input's dtype.
+    """Gives each expert's outputs for `[experts, slots, hidden]`, times `[experts, slots, 1]`, in the input's dtype.
 
     With `packs`, inference on a CPU keeps a reordered copy of the weights.
     """
@@ -40,19 +40,18 @@ def run_experts(
         return batched()
     learns = torch.is_grad_enabled() and any(each.requires_grad for each in present)
 
-    def choose(name: str, own: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        work = name, weights[0].shape, taken.dtype
-        if pin or fastest(work, taken.shape[1], lambda: {name: own, "stock": batched}) == name:
-            return own()
-        return batched()
-
     if packs is not None and not learns:
         with suppress(Unsupported):
-            return choose("native", partial(_native, library_for(pin), taken, shares, weights, act_type))
+            library, size = library_for(pin), weights[0].numel()
+            if pin or native_pays(library, taken.dtype, taken.shape[1], size, transposed=True):
+                return _native(library, taken, shares, weights, act_type)
+            if not loses_to_onednn(library, taken.dtype):
+                return batched()
     if not all(onednn_takes(tensor.detach()) and tensor.is_contiguous() for tensor in present):
         return batched()
     if packs is not None and not learns:
-        return choose("torch", partial(_prepacked, taken, shares, weights, act_type, packs))
+        pays = pin or onednn_pays(taken.shape[1], weights[0][0].numel())
+        return _prepacked(taken, shares, weights, act_type, packs) if pays else batched()
     return _differentiable(_TunedProduct.apply, taken, shares, weights, act_type)
 
 
@@ -74,7 +73,7 @@ def _differentiable(
 def _native(
     library: Library, taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType
 ) -> Sequence[Tensor]:
-    outputs = linears.mlps(library, taken, weights[:2], weights[2:], act_type)
+    outputs = native_linear.mlps(library, taken, weights[:2], weights[2:], act_type)
     return outputs.mul_(shares).to(taken.dtype).unbind()
 
 
@@ -107,7 +106,7 @@ def _batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _TunedProduct(torch.autograd.Function):
-    """`baddbmm` for large matrices on a CPU. It packs nothing, so it suits weights that change."""
+    """Computes `baddbmm` for large matrices on a CPU. It packs nothing, so it suits weights that change."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,28 +1,33 @@
-"""Which code computes: whichever is measured to be fastest here, unless RELOOM_KERNELS pins one."""
+"""Which code computes: a rule of the CPU and the shape decides, unless RELOOM_KERNELS pins one.
 
-import math
+Nothing is timed, so every process on a machine rounds alike.
+"""
+
+import functools
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from time import perf_counter
 
 import torch
 
 from reloom.errors import ReloomError
-from reloom.kernels.native.build import INSTRUCTION_SETS
+from reloom.kernels import openmp
+from reloom.kernels.amx_check import amx_agrees
+from reloom.native import library
+from reloom.native.build import INSTRUCTION_SETS, MACHINE
+from reloom.native.library import Library, Unsupported
 
 VARIABLE = "RELOOM_KERNELS"
 _PINS = ("native", "torch", "stock", *(name for sets in INSTRUCTION_SETS.values() for name in sets))
-# Another way must win every round by this much, so that noise seldom decides.
-_ROUNDS, _MARGIN = 4, 0.97
+# A smaller linear cannot earn back the cost of the call.
+LEAST_MULTIPLICATIONS, _LEAST_ONEDNN_WEIGHTS = 750_000, 800_000
 
 _pin: ContextVar[str | None] = ContextVar("reloom_pin", default=None)
-_chosen: dict[Hashable, str] = {}
 
 
 def pinned() -> str | None:
-    """ "native" or one of its instruction sets, "torch" or "stock"; None to measure."""
+    """Gives "native" or one of its instruction sets, "torch" or "stock"; or None, to follow the rule."""
     pin = _pin.get() or os.environ.get(VARIABLE, "").strip().lower()
     if pin and pin not in _PINS:
         raise ReloomError(f"{VARIABLE} is {pin!r}, but must be one of {', '.join(_PINS)}, or unset.")
@@ -38,25 +43,56 @@ def pinning(pin: str) -> Iterator[None]:
         _pin.reset(token)
 
 
-def fastest(work: Hashable, tokens: int, trials: Callable[[], Mapping[str, Callable[[], object]]]) -> str:
-    """The name of the fastest trial, or of the first in a tie.
+def library_for(pin: str | None) -> Library:
+    """`pin` is what `pinned` gave."""
+    if pin in ("torch", "stock"):
+        raise Unsupported(f"{VARIABLE} is {pin!r}")
+    found = _load(None if pin == "native" else pin)
+    if isinstance(found, Library):
+        return found
+    if pin is not None:
+        raise ReloomError(f"{VARIABLE} asks for the {pin} kernels, but {found}.")
+    raise Unsupported(found)
 
-    It is measured once in a process for each kind of `work`, number of threads and fourfold range of `tokens`.
+
+@functools.cache
+def _load(name: str | None) -> Library | str:
+    if not all(openmp.FUNCTIONS):
+        return "this torch has no OpenMP threads to share with them"
+    try:
+        found = library.load(name)
+        # ATEN_CPU_CAPABILITY limits these kernels as it does torch's.
+        if not name and MACHINE == "x86_64" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+            return library.load("avx2")
+        if found.name == "amx" and not amx_agrees(found, plain := library.load("avx512_bf16")):
+            why = "AMX gave wrong results in a trial"
+            return why if name else plain._replace(note=why)
+    except Unsupported as error:
+        return str(error)
+    return found
+
+
+def native_pays(library: Library, dtype: torch.dtype, rows: int, weights: int, transposed: bool) -> bool:
+    """Tells whether the kernels beat torch on one linear of this many weights.
+
+    `benchmarks.fuse.rule` holds them to it.
     """
-    key = work, min(tokens, 1024).bit_length() + 1 >> 1, torch.get_num_threads()
-    return _chosen.get(key) or _chosen.setdefault(key, _measure(trials()))
+    if rows * weights < LEAST_MULTIPLICATIONS or loses_to_onednn(library, dtype):
+        return False
+    if dtype is torch.bfloat16 and not library.has_fast_bfloat16:
+        return transposed or rows >= 4  # torch is very slow on a transposed bfloat16 weight.
+    # Many rows must be turned into lanes and back, which a small float32 weight repays only where MKL is slow.
+    is_mkl_slow = library.is_amd and library.name != "avx2"
+    if dtype is torch.float32 and rows >= 128 and weights < 2_000_000 and not is_mkl_slow:
+        return False
+    # One row waits for memory, so the kernels win only where MKL leaves it to one thread, as it does on AMD.
+    return rows >= 2 or (library.is_amd and dtype is torch.float32 and torch.get_num_threads() > 1)
 
 
-def _measure(trials: Mapping[str, Callable[[], object]]) -> str:
-    usual, *rivals = trials
-    seconds = dict.fromkeys(trials, math.inf)
-    for _ in range(_ROUNDS):
-        if not rivals or torch.are_deterministic_algorithms_enabled():
-            return usual
-        for name in (usual, *rivals):
-            for _ in range(2):  # the first may have to remake a copy of the weights, or warm a cache
-                start = perf_counter()
-                trials[name]()
-                seconds[name] = min(seconds[name], perf_counter() - start)
-        rivals = [name for name in rivals if seconds[name] < _MARGIN * seconds[usual]]
-    return min(rivals, key=seconds.__getitem__, default=usual)
+def onednn_pays(rows: int, weights: int) -> bool:
+    return rows >= 4 and weights >= _LEAST_ONEDNN_WEIGHTS
+
+
+def loses_to_onednn(library: Library, dtype: torch.dtype) -> bool:
+    """On an Intel CPU, AVX-512 multiplies bfloat16 more slowly than float32, and oneDNN may still have AMX."""
+    return dtype is torch.bfloat16 and library.name == "avx512_bf16" and not library.has_fast_bfloat16

@@ -5,16 +5,18 @@ import subprocess
 
 import numpy as np
 
-from reloom.kernels.native import abi, launch, operands
-from reloom.kernels.native.library import Library
+from reloom.kernels import launch, operands
 from reloom.kernels.private import address_of
+from reloom.native import abi
+from reloom.native.library import Library
 
 
 def emulated_library(name, command, monkeypatch):
-    storages = {}
+    storages, alive = {}, []
 
     def noting(tensor):
         storage = tensor.untyped_storage()
+        alive.append(storage)  # So no address is used twice, and a pointer into a tensor has one meaning.
         address = address_of(tensor)
         storages[address] = address - tensor.storage_offset() * tensor.element_size(), storage.nbytes()
         return address
@@ -36,7 +38,6 @@ def emulated_library(name, command, monkeypatch):
 
         def relocate(offset, region=None):
             if address := int.from_bytes(image[offset : offset + 8], "little"):
-                # Later notes win, as memory may have been freed and used again.
                 start, size = (
                     region
                     or storages.get(address)
@@ -66,4 +67,4 @@ def emulated_library(name, command, monkeypatch):
         for start, size in {regions[step.argument] for step in steps if step.kind == abi.STORE}:
             ctypes.memmove(start, answer[offsets[start, size] :][:size], size)
 
-    return Library(name, lambda call: 0, run, (0, 0, 0, 0))
+    return Library(name, name == "neon_mmla", False, lambda call: 0, run)

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from reloom.kernels.native import build
-from reloom.kernels.native.library import instruction_sets
+from reloom.native import build
+from reloom.native.library import instruction_sets
 
 ROOT = Path(__file__).resolve().parents[3]
 # Each call gets a workspace of exactly its size, so that a step past the end is seen.
 PRELUDE = """
 import collections, pathlib, sys
-from reloom.kernels.native import build, launch
+from reloom.native import build
+from reloom.kernels import launch
 build.LIBRARIES = pathlib.Path(sys.argv[1])
 launch._spare = collections.deque(maxlen=0)
 """
@@ -34,6 +35,7 @@ def sanitized(tmp_path_factory):
         subprocess.getoutput(f"gcc -print-file-name={name}") for name in ("libasan.so", "libstdc++.so.6")
     ]
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    environment["CC"] = "gcc -fsanitize=address"  # The emulated AMX is compiled by its tests.
 
     def run(code):
         command = [sys.executable, "-c", PRELUDE + code, folder]
@@ -43,7 +45,7 @@ def sanitized(tmp_path_factory):
 
 
 def test_no_kernel_reaches_outside_its_memory(sanitized):
-    tests = ["-qs", "tests/fusion/test_kernels.py", "tests/fusion/test_masks.py"]
+    tests = ["-qs", *(f"tests/fusion/test_{name}.py" for name in ("kernels", "masks", "shortcut", "amx"))]
     done = sanitized(f"import pytest; sys.exit(pytest.main({tests}))")
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-3000:] + done.stderr[:6000]
 
@@ -52,9 +54,11 @@ def test_the_sanitizer_would_notice(sanitized):
     done = sanitized(
         """
 import torch
-from reloom.kernels.native import library, linears, operands
+from reloom.native import library
+from reloom.kernels import native_linear
+from reloom.kernels import operands
 operands.Operands.vector = lambda self, values, size: values.data_ptr()
-linears.linear(library.library_for(None), torch.ones(3, 8), torch.ones(40, 8), torch.ones(39))
+native_linear.linear(library.load(), torch.ones(3, 8), torch.ones(40, 8), torch.ones(39))
 """
     )
     assert "heap-buffer-overflow" in done.stderr
