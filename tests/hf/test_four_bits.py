@@ -180,3 +180,18 @@ def test_a_qlora_merges_into_the_base_that_it_trained_against(tmp_path):
         config["base_model_name_or_path"] = str(tmp_path / "base")
     reloom.convert(tmp_path / "adapter", tmp_path / "out", check=True)
     torch.testing.assert_close(first_output(loaded(tmp_path / "out")), wanted, atol=5e-5, rtol=0)
+
+
+def test_modelopt_may_state_its_scheme_in_a_file_of_its_own(hf_folder, tmp_path):
+    with editing_tensors(source := hf_folder("qwen3")) as tensors:
+        tensors |= {UP: (codes := tensors[UP].to(torch.float8_e4m3fn)), f"{UP}_scale": torch.tensor(0.5)}
+    (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert torch.equal(dict(reloom.stream(source, dtype="fp32"))[UP], codes.float() / 2)
+
+
+def test_a_quantised_merge_sets_the_update_beside_the_error(tmp_path):
+    (model := build("qwen2", **SIZES).bfloat16()).save_pretrained(tmp_path / "base")
+    adapted(tmp_path, model, size=1e-3)
+    report = reloom.convert(tmp_path / "adapter", tmp_path / "out", base=tmp_path / "base", quantize="int4")
+    update, error = (float(re.search(r"([0-9.]+)%", line)[1]) for line in report.changes[-2:])
+    assert 0 < update < 1 < error and "--dtype" not in str(report.warnings)

@@ -14,7 +14,7 @@ from reloom.model.source import Source
 from reloom.publish.jobs import Job
 from reloom.storage.location import Location
 
-_DECIDE_NO_FILE = {"__pycache__", "cli", "live", "fusion", "expert_choice", "kernels"}
+_DECIDE_NO_FILE = {"__pycache__", "cli", "live", "fusion", "expert_choice", "kernels", "native"}
 _SAMPLED_FILES, _SAMPLE_BYTES = 4, 4096
 
 
@@ -59,7 +59,7 @@ def _code() -> bytes:
     code = hashlib.sha256()
     for folder, inner, names in os.walk(Path(__file__).parents[1]):
         inner[:] = sorted(set(inner) - _DECIDE_NO_FILE)
-        for name in sorted(name for name in names if name.endswith(".py")):
+        for name in sorted(name for name in names if name.endswith((".py", ".zip"))):
             with open(os.path.join(folder, name), "rb", buffering=0) as file:
                 code.update(file.read())
     return code.digest()

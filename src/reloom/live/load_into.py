@@ -32,6 +32,7 @@ def load_into(
     base: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
+    pick: str | None = None,
     accept: Iterable[str] = (),
 ) -> Filling:
     """Copies a checkpoint's weights into a DeepSpeed BERT or a transformers model, or a module that holds one.
@@ -42,7 +43,7 @@ def load_into(
     It also fills a model that FSDP2 has sharded, a Megatron-Core model, or the list of the latter's virtual stages.
     Every rank must then make the call.
     """
-    opening = Opening(from_=from_, config=config, base=base, set=set, drop=drop)
+    opening = Opening(from_=from_, config=config, base=base, set=set, drop=drop, pick=pick)
     if is_megatron(module):
         return fill(MegatronPart(module), lambda: opening.model(path), accepted_names(accept))
     if not isinstance(module, nn.Module):

@@ -48,6 +48,7 @@ def stream(
     base: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
+    pick: str | None = None,
     accept: Iterable[str] = (),
     dtype: object = None,
     quantize: str | None = None,
@@ -62,7 +63,7 @@ def stream(
     All of them get the tensors, or only `rank` does. About `bucket_size` bytes are sent at a time, and the plan is
     kept for the next call.
     """
-    opening = Opening(from_=from_, config=config, base=base, set=set, drop=drop)
+    opening = Opening(from_=from_, config=config, base=base, set=set, drop=drop, pick=pick)
     if isinstance(source, str | os.PathLike):
         target = target_for("hf", dtype, accept, quantize=quantize, like=like)
         return _from_files(settled(prepared(opening.model(source), target), target.accept))

@@ -86,7 +86,7 @@ class _Snapshot:
             self.listed = self.folder.matching(["*", "*/*"])
 
     def filled(self, weights: bool) -> Location:
-        self._fetch([*_CONFIGS, *KNOWN, *(LEGAL if self.listed else _USUAL_LEGAL)])
+        self._fetch([*_CONFIGS, "hf_quant_config.json", *KNOWN, *(LEGAL if self.listed else _USUAL_LEGAL)])
         modules = module_folders(self.folder.afresh())
         inner = (*(f"{module}/" for module in modules), MORE_TEMPLATES)
         usual = [f"{module}/{name}" for module in modules for name in IN_A_MODULE]

@@ -15,7 +15,7 @@ FORMATS: tuple[Format, ...] = tuple(
 RECIPES = {name: recipe for each in FORMATS for name, recipe in each.recipes.items()}
 SCHEME = "quantization_config"
 # Others, such as BitNet's, may round floats as they load, so their config is part of the model.
-_ONLY_STORAGE = ("bitsandbytes", "gptq", "awq", "mxfp4")
+_ONLY_STORAGE = ("bitsandbytes", "gptq", "awq", "mxfp4", "modelopt")
 
 
 def format_of(scheme: object) -> Format:

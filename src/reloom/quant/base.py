@@ -23,7 +23,6 @@ class Form(ABC):
     """How one weight is stored."""
 
     axes: ClassVar[Sequence[int]] = (2,)
-    config: ClassVar[Mapping[str, Any]] = {}  # A config needs these keys too.
 
     @property
     @abstractmethod
@@ -50,6 +49,7 @@ class Form(ABC):
 class Recipe(NamedTuple):
     forms: Mapping[str, Form]  # by the name of each weight that is quantised
     scheme: Scheme
+    beside: Mapping[str, Any] = {}  # The config needs these keys too.
 
 
 class Quantised(NamedTuple):

@@ -95,7 +95,6 @@ class BlockFp8(Form):
 class Fp4Matrix(Form):
     ending: str
     label = "FP4"
-    config = {"expert_dtype": "fp4"}  # noqa: RUF012
 
     def encode(self, name: str, tensor: Tensor) -> Encoded:
         rows, columns = tensor.shape
@@ -236,7 +235,7 @@ FORMAT = Format(
     summary="block FP8",
     recognises=lambda scheme: scheme.get("quant_method") == "fp8" and bool(scheme.get("weight_block_size")),
     decode=_decode,
-    config_keys=tuple(Fp4Matrix.config),
+    config_keys=["expert_dtype"],  # DeepSeek-V4 says by this whether its experts are FP4.
     form_of=_form_of,
     recipes={"fp8": _recipe},
 )

@@ -290,8 +290,13 @@ def judge_rounding(model: Model, target: Target) -> Model:
     is_due = model.source.is_adapter and target.may_read
     found = [merged for tensor in model.weights.values() for merged in _merged_in(tensor)] if is_due else []
     squares = [merged.update_and_error() for merged in found[:: len(found) // _SAMPLES + 1]]
-    update, error = sum(pair[0] for pair in squares), sum(pair[1] for pair in squares)
-    if error > _MUCH**2 * update:
+    update, error, length = (sum(each[index] for each in squares) for index in range(3))
+    if length and (target.options.quantize or target.options.like):  # No --dtype would undo that error.
+        share = math.sqrt(update / length)
+        model.remarks.change(
+            f"the adapter moves a sample of its weights by {share:.2%}, beside the error that follows"
+        )
+    elif error > _MUCH**2 * update:
         share = f"{math.sqrt(error / update) if update else 1:.0%} of the update"
         if target.dtype:
             model.remarks.change(

@@ -105,7 +105,7 @@ def _recipe_like(folder: Location, method: str | None, tensors: Tensors) -> Reci
         raise ReloomError(
             f"--like {folder} is no Hugging Face folder: it has no config.json.", code="not_found"
         )
-    if not isinstance(scheme := read_json(folder / "config.json").get(SCHEME), dict):
+    if not isinstance(scheme := (config := read_json(folder / "config.json")).get(SCHEME), dict):
         raise ReloomError(f"--like {folder} is not quantised.")
     if method not in (None, theirs := scheme.get("quant_method")):
         raise ReloomError(f"--quantize is {method}, but --like names a model in {theirs}.", code="usage")
@@ -128,7 +128,7 @@ def _recipe_like(folder: Location, method: str | None, tensors: Tensors) -> Reci
     # The head may be tied there, and a prediction layer may lack its copies of the embedding and the head.
     if undecided := [name for name in matrices if name not in decoded and not _MAY_BE_SHARED.fullmatch(name)]:
         raise ReloomError(f"--like {folder} is another kind of model: it has no {some(undecided)}.")
-    return Recipe(forms, scheme)
+    return Recipe(forms, scheme, {key: config[key] for key in format_of(scheme).config_keys if key in config})
 
 
 def _record_error(recipe: Recipe, plain: Tensors, encoded: Mapping[str, Encoded], remarks: Remarks) -> None:

@@ -86,14 +86,18 @@ class Merged(Rounded):
                         np.add(sums, stored, out=sums, dtype=FLOAT32, casting="unsafe")
                     yield (row, start), sums
 
-    def update_and_error(self) -> tuple[float, float]:
-        """Gives the squared lengths of the update and of what rounding changes, in the first rows of this window."""
+    def update_and_error(self) -> tuple[float, float, float]:
+        """Gives the squared lengths of the update, of rounding's error and of the sums, in the first rows of this window."""
         sample = replace(self, shape=(min(self.shape[0], _SAMPLED_ROWS), self.shape[1]), magnitudes=None)
         exact = _floats(sample).astype(float)
         with np.errstate(all="ignore"):
             update = exact - _floats(self.base.window(self.starts, sample.shape))
             error = exact - exact.astype(self.dtype).astype(float)
-            return float(np.square(update).sum()), float(np.square(error).sum())
+            return (
+                float(np.square(update).sum()),
+                float(np.square(error).sum()),
+                float(np.square(exact).sum()),
+            )
 
 
 @dataclass(frozen=True, slots=True)

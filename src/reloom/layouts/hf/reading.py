@@ -19,6 +19,7 @@ from reloom.layouts.shards import INDEX, lack_refusal, read_shards, unlisted_ref
 from reloom.layouts.weight_files import read_weights_file
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
+from reloom.model.tokens import mapping
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
 
@@ -76,6 +77,12 @@ def _read_model(weights: Location, lacking: dict[str, Location], request: Reques
     recorded = read_json(config_file) if config_file.is_file() else {}
     if recorded:  # complete in itself: a key that its owner removed must not come back from reloom.json
         request = replace(request, saved={})
+    if (
+        own := weights.parent / "hf_quant_config.json"
+    ).is_file():  # ModelOpt may state its scheme only there.
+        recorded.setdefault(
+            "quantization_config", {"quant_method": "modelopt", **mapping(read_json(own).get("quantization"))}
+        )
     config = request.resolve(recorded, ledger.remarks)
     if not (lacking := {name: file for name, file in lacking.items() if ledger.admits(name)}):
         return read_hf_names(ledger, config, request.by_name)

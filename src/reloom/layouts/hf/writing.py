@@ -34,10 +34,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     if found:
         remarks.note(" ".join(found))
     if model.quantised:
-        forms, scheme = model.quantised.recipe
-        config |= {SCHEME: scheme} | {
-            key: value for form in forms.values() for key, value in form.config.items()
-        }
+        config |= {SCHEME: model.quantised.recipe.scheme, **model.quantised.recipe.beside}
     parts = partial(safetensors_parts, metadata={"format": "pt"})
     files = shard_files("model.safetensors", tensors, options.max_shard_size, parts)
     if model.training:
