@@ -32,12 +32,12 @@ from reloom.quant import dequantise
 RANDOM_HEAD = Difference(
     "random-head",
     "The model's class has a head, or a pooler before it, that the source lacks and that would be filled at random.",
-    "Name the class without that head with --set architectures=NAME, or accept this if the head is yet to be trained.",
+    "Name the class without that head with `--set architectures=NAME`, or accept this if it is yet to be trained.",
 )
 LOST_HEAD = Difference(
     "lost-head",
     "The source has heads that no one class of transformers holds together, so one would be left out.",
-    "Name the tensors of the head that may go with --drop.",
+    "Name the tensors of the head that may go with `--drop`.",
 )
 
 _CLASSIFIERS = {"sequence_head", "token_head", "span_head"}

@@ -24,7 +24,7 @@ UNKNOWN_MODEL = Difference(
 UNUSED_TENSORS = Difference(
     "unused-tensors",
     "The checkpoint has tensors that transformers would not load for this config, so it would compute without them.",
-    "Correct the config with --config or --set, or name the tensors with --drop.",
+    "Correct the config with `--config` or `--set`, or name the tensors with `--drop`.",
 )
 
 _DEEPEST_WRAPPER = 4

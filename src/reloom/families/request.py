@@ -19,7 +19,7 @@ from reloom.storage.location import Location
 GUESSED_SETTING = Difference(
     "guessed-setting",
     "The checkpoint does not record a setting that changes the arithmetic, so reloom could only guess it.",
-    "Give the setting with --set KEY=VALUE, or the model's config with --config.",
+    "Give the setting with `--set KEY=VALUE`, or the model's config with `--config`.",
 )
 
 # Keys that any family's config may have.

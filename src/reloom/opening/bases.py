@@ -24,12 +24,12 @@ from reloom.tensor.lazy import Tensor
 OTHER_BASE = Difference(
     "other-base",
     "The base is not the model that the adapter was trained on, as when the adapter is already merged into it.",
-    "Name the model that it was trained on with --base, or merge a run's adapter into the base that is saved with it.",
+    "Name the model that it was trained on with `--base`, or merge a run's adapter into the base that is saved with it.",
 )
 IDLE_ADAPTER = Difference(
     "idle-adapter",
     "The adapter's lora_alpha is 0, so it changes nothing. Some exporters write that for a trained adapter.",
-    "Give the run's value with --set lora_alpha=N.",
+    "Give the run's value with `--set lora_alpha=N`.",
 )
 
 _IN_HUB_CACHE = re.compile(r".*[/\\]models--([^/\\]+?)--([^/\\]+)[/\\]snapshots[/\\](\w+)[/\\]?")

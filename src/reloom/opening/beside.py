@@ -12,7 +12,7 @@ from reloom.tensor.dtypes import FLOATS
 UNREAD_WEIGHTS = Difference(
     "unread-weights",
     "A file beside the source holds further weights, such as a reward head, that the output would lack.",
-    "Name the file with --drop if the model is whole without it.",
+    "Name the file with `--drop` if the model is whole without it.",
 )
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")

@@ -30,7 +30,7 @@ from reloom.tensor.low_rank import Merged, Sum
 ROUNDED_AWAY = Difference(
     "rounded-away",
     "The adapter's update is so small that rounding the sums to the base's dtype would erase much of it.",
-    "Give --dtype fp32 to keep it, or name the base's dtype with --dtype to choose the rounding.",
+    "Give `--dtype fp32` to keep it, or name the base's dtype with `--dtype` to choose the rounding.",
 )
 
 _TASK_CLASSES = {

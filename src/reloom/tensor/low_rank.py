@@ -87,7 +87,7 @@ class Merged(Rounded):
                     yield (row, start), sums
 
     def update_and_error(self) -> tuple[float, float, float]:
-        """Gives the squared lengths of the update, of rounding's error and of the sums, in the first rows of this window."""
+        """Gives the squared lengths of the update, of the error and of the sums, in the first rows of this window."""
         sample = replace(self, shape=(min(self.shape[0], _SAMPLED_ROWS), self.shape[1]), magnitudes=None)
         exact = _floats(sample).astype(float)
         with np.errstate(all="ignore"):
