@@ -24,7 +24,7 @@ from reloom.tensor.lazy import Tensor
 OTHER_BASE = Difference(
     "other-base",
     "The base is not the model that the adapter was trained on, as when the adapter is already merged into it.",
-    "Name the model that it was trained on with `--base`, or merge a run's adapter into the base that is saved with it.",
+    "Name the model that it was trained on with `--base`, or merge a run's adapter into the run's own base.",
 )
 IDLE_ADAPTER = Difference(
     "idle-adapter",
