@@ -168,7 +168,7 @@ def test_checksums_take_no_second_read(large, tmp_path, monkeypatch):
 def test_a_damaged_tensor_can_be_dropped(large, tmp_path):
     file = large / "pytorch_model.bin"
     flip(file, read_torch_file(Location.of(file)).content["plain"].offset)
-    assert reloom.convert(large, tmp_path / "out", drop=["plain"]).tensors == 2
+    assert reloom.convert(large, tmp_path / "out", drop=["plain"], accept=["unknown-model"]).tensors == 2
 
 
 def test_blocks_of_unequal_sizes_are_compared_to_the_last_value(altering, monkeypatch):

@@ -326,4 +326,4 @@ def test_converting_needs_no_call_that_windows_lacks(source, tmp_path, monkeypat
         monkeypatch.delattr(os, name)
     reloom.convert(source, tmp_path / "out", check=True)
     own = [module for name, module in sys.modules.items() if name.startswith("reloom.")]
-    assert not [module for module in own if fcntl in vars(module).values()]
+    assert not [module for module in own if any(value is fcntl for value in vars(module).values())]

@@ -42,7 +42,9 @@ def test_the_state_goes_to_megatron_and_returns_to_its_numbers(recipe, hf_folder
     trainer.lr_scheduler.step()
     trainer.state.global_step = 1
     trainer._save_checkpoint(model, None)
-    reloom.convert(tmp_path / "checkpoint-1", tmp_path / "run", "megatron", optimizer=True)
+    reloom.convert(
+        tmp_path / "checkpoint-1", tmp_path / "run", "megatron", optimizer=True, global_batch_size=8
+    )
     reloom.convert(tmp_path / "run", tmp_path / "back", optimizer=True)
     got, wanted = (torch.load(tmp_path / name / "optimizer.pt")["state"] for name in ("back", "checkpoint-1"))
     torch.testing.assert_close(got, wanted, atol=0, rtol=0)

@@ -88,7 +88,8 @@ def _checkpoint_files(folder: Location) -> list[str]:
         names = [name for name in report["files"] if (folder / name).is_file()]
         if layout:  # Stale shards go too.
             saves = [save for save in layout.saves(folder) if save.files]
-            if any(not set(folder.matching(save.files)) & report["files"].keys() for save in saves):
+            held = (folder.matching(save.files) for save in saves)
+            if any(files and report["files"].keys().isdisjoint(files) for files in held):
                 raise _is_a_run(folder, saves)
             places = {"", *map(posixpath.dirname, names)}
             globs = [*layout.files, *(glob for save in layout.saves(folder) for glob in save.files)]

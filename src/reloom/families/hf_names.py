@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
-from reloom.errors import Misfit, ReloomError, StorageError, Unmapped, ValuesInMotion, some
+from reloom.errors import Misfit, ReloomError, StorageError, Unmapped, some
 from reloom.families.live_names import unfuse_experts, unwrapped
 from reloom.families.name_checks import (
     has_reference_names,
@@ -77,9 +77,7 @@ def read_hf_names(ledger: Ledger, config: Config, by_name: bool = False) -> Mode
         model = _read_by_table(ledger, family, config)
         if ledger.tensors and (fit := _fit(untouched, config, strict=False)) and fit.placement.is_certain:
             ledger.require_empty()
-    except (StorageError, ValuesInMotion):
-        raise
-    except ReloomError as refusal:
+    except (Unmapped, Misfit) as refusal:
         # A table leaves out some of the variants that transformers builds.
         fit = _fit(untouched, config, strict=False)
         if not fit or not _is_variant(fit, refusal):

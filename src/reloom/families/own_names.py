@@ -79,7 +79,7 @@ def best_fit(
 ) -> Fit | None:
     """Gives one that is whole if there is any, and None if the model is not one of transformers'."""
     classes, declared = classes_of(config.get("model_type")), _declared(config)
-    blueprint_of = cache(lambda name: blueprint(classes[name], config))
+    blueprint_of = cache(lambda name: blueprint(classes[name], config, len(tensors)))
 
     def fits(name: str) -> Iterator[Fit]:
         for names in _unwrappings(tensors):

@@ -144,7 +144,9 @@ def take_tensors(
             unplaced += (
                 "\nIf the LM head was tied to the embedding, say so with --set tie_word_embeddings=true."
             )
-        raise Misfit(
+        # No variant of a family has so few of its tensors, and trying each would take long.
+        is_hopeless = len(missing) > 8 * (len(tensors) + len(ledger.tensors))
+        raise (ReloomError if is_hopeless else Misfit)(
             f"The checkpoint lacks {len(missing)} of the tensors that its settings call for: "
             f"{some(missing)}.{unplaced}"
         )

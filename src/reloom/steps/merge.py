@@ -292,9 +292,9 @@ def judge_rounding(model: Model, target: Target) -> Model:
     squares = [merged.update_and_error() for merged in found[:: len(found) // _SAMPLES + 1]]
     update, error, length = (sum(each[index] for each in squares) for index in range(3))
     if length and (target.options.quantize or target.options.like):  # No --dtype would undo that error.
-        share = math.sqrt(update / length)
+        moved = math.sqrt(update / length)
         model.remarks.change(
-            f"the adapter moves a sample of its weights by {share:.2%}, beside the error that follows"
+            f"the adapter moves a sample of its weights by {moved:.2%}, beside the error that follows"
         )
     elif error > _MUCH**2 * update:
         share = f"{math.sqrt(error / update) if update else 1:.0%} of the update"

@@ -10,6 +10,7 @@ from reloom.families.catalogue.entries import entry, index
 from reloom.families.catalogue.formulas import UNKNOWN, Budget, Settings, evaluate
 from reloom.families.catalogue.renaming import Renaming
 from reloom.model.config import Config
+from reloom.model.ledger import MAX_TENSORS
 
 Sides = (
     tuple[int | None, ...] | None
@@ -38,9 +39,9 @@ class Blueprint:
         return any(".".join(parts[:depth]) in self.unknown for depth in range(len(parts) + 1))
 
 
-def blueprint(key: str, config: Config) -> Blueprint:
+def blueprint(key: str, config: Config, tensors: int = MAX_TENSORS) -> Blueprint:
     builder = _Builder(Blueprint(key.partition(".")[2]))
-    builder.add_class(key, _Place("", Settings(config["model_type"], config, Budget()), {}, False))
+    builder.add_class(key, _Place("", Settings(config["model_type"], config, Budget(tensors)), {}, False))
     return builder.finished()
 
 

@@ -9,7 +9,7 @@ from reloom.errors import ReloomError
 from reloom.families.catalogue.entries import entry, index
 
 _LONGEST = 1 << 18  # of a list that a setting may call for
-_MOST_STEPS = 3_000_000
+_MOST_STEPS, _LEAST_STEPS, _STEPS_FOR_A_TENSOR = 3_000_000, 150_000, 1000
 _UNDECIDED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 
@@ -27,10 +27,10 @@ _ABSENT: Any = object()
 
 
 class Budget:
-    """Bounds the work that one config can cause."""
+    """Bounds the work that one config can cause, by the number of tensors that the checkpoint has."""
 
-    def __init__(self) -> None:
-        self.left = _MOST_STEPS
+    def __init__(self, tensors: int) -> None:
+        self.left = min(_MOST_STEPS, _LEAST_STEPS + _STEPS_FOR_A_TENSOR * tensors)
 
     def spend(self, steps: int) -> None:
         self.left -= steps
@@ -39,7 +39,7 @@ class Budget:
 
 
 def _too_large() -> ReloomError:
-    return ReloomError("The settings call for far more layers or experts than any model has.")
+    return ReloomError("The settings call for far more layers or experts than the checkpoint has.")
 
 
 class Settings:
