@@ -40,7 +40,12 @@ def test_text_encoders(name, ran):
     stock, fused = both(AutoModel, name)
     inputs = AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt")
     ran.clear()
-    assert_same(run(fused, **inputs)[0], run(stock, **inputs)[0], inputs.attention_mask)
+    found, wanted, exact = (
+        run(model, **inputs)[0] for model in (fused, stock, copy.deepcopy(stock).double())
+    )
+    assert_same(found, wanted, inputs.attention_mask)
+    # At padded positions the stock ModernBERT is itself 4e-4 from float64.
+    assert (found - exact).abs().max() < max(1e-4, 1.5 * (wanted - exact).abs().max())
     assert (ran["layers"], ran["packings"]) == (stock.config.num_hidden_layers, 1)
 
 
@@ -93,7 +98,7 @@ def test_wav2vec2(ran):
     mask = (time < torch.tensor([[1.0], [0.6]])).long()
     ran.clear()
     found, wanted = (run(model, sound * mask, attention_mask=mask)[0] for model in (fused, stock))
-    assert_same(found, wanted, stock._get_feature_vector_attention_mask(found.shape[1], mask))
+    assert_same(found, wanted)
     assert ran["layers"] == 12
 
 
