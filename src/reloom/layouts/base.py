@@ -14,6 +14,7 @@ from reloom.model.lora import Lora
 from reloom.model.model import Model
 from reloom.model.remarks import Remarks
 from reloom.storage.location import Location
+from reloom.tensor.dtypes import DType
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import OutputFile
 
@@ -68,4 +69,5 @@ class Layout:
     # The norms that `write` is to be given zero-centred.
     centred: Callable[[Model, Options], frozenset[str]] = lambda model, options: frozenset()
     fit: Callable[[Model, Remarks], Model] = lambda model, remarks: model  # It drops what has no place.
+    dtype: DType | None = None  # Its framework restores no other, so this stands for `--dtype` by default.
     borrows_tower: bool = False  # A run may lack its vision tower, which `--base` then gives.

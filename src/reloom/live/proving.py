@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from reloom.conversion.convert import Conversion
+from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.plugins import GROUP, family_named
 from reloom.layouts.optimizers.order import in_order
@@ -42,7 +43,10 @@ def prove(
     with tempfile.TemporaryDirectory() as scratch:
         stored, ranks, back, twin = (Path(scratch, name) for name in ("stored", "ranks", "back", "twin"))
         model.save_pretrained(stored)
-        opened = Opening().model(stored)
+        try:
+            opened = Opening().model(stored)
+        except ReloomError as refusal:
+            raise AssertionError(f"The model does not fit its table: {refusal}") from None
         _require(opened.structure, f"The model does not fit its table: {opened.obstacle}")
         flags = Conversion.of("megatron-legacy", tp=tp).run(stored, ranks).load_flags
         Conversion.of("hf").run(ranks, back)

@@ -7,6 +7,7 @@ from reloom.layouts.options import MAX_SHARD_SIZE
 from reloom.layouts.tf_bert.folders import FILES, recognise, saves
 from reloom.layouts.tf_bert.reading import read
 from reloom.layouts.tf_bert.writing import write
+from reloom.tensor.dtypes import FLOAT32
 
 TF_BERT = Layout(
     name="tf-bert",
@@ -17,6 +18,7 @@ TF_BERT = Layout(
     write=write,
     read_config=read_given_config,
     options=[MAX_SHARD_SIZE],
+    dtype=FLOAT32,
     marks=FILES,
     files=FILES,
     saves=saves,

@@ -1,7 +1,5 @@
 """Writes a folder like those that Google released, for `--init_checkpoint`."""
 
-from dataclasses import replace
-
 from reloom.containers.tf_bundle import bundle_files
 from reloom.families.models.bert import BERT
 from reloom.families.placing import pack
@@ -13,7 +11,6 @@ from reloom.layouts.tf_bert.folders import TRACKER
 from reloom.layouts.tf_bert.names import SCHEMA
 from reloom.model.model import Model
 from reloom.model.remarks import Remarks
-from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.output import OutputFile
 
@@ -32,9 +29,10 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             "The model has the exact GELU. bert_config.json cannot say so, and Google's code since February 2019 "
             "computes the tanh form, which is within bfloat16's rounding of it."
         )
-    if others := sorted({tensor.dtype.name for tensor in model.weights.values() if tensor.dtype != FLOAT32}):
-        remarks.change(f"{' and '.join(others)} cast to float32, the only dtype that Google's code restores")
-        model = replace(model, weights={role: cast(t, FLOAT32, role) for role, t in model.weights.items()})
+    if (dtype := model.dtype) and dtype != FLOAT32:
+        remarks.note(
+            f"Google's code restores only float32, so load it with code that builds {dtype.name} variables."
+        )
     packed = pack(model, SCHEMA, _LAYOUT)
     tensors = {name: tensor for name, (tensor, _) in packed.items()}
     shards = into_shards(tensors, options.max_shard_size) if options.max_shard_size else [tensors]
