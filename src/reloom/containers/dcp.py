@@ -145,7 +145,7 @@ def read_dcp(folder: Location, skip: Callable[[str], bool]) -> Dcp:
 
 
 def _refuse_early(where: Location, size: int) -> None:
-    """What its two ends show of a file that would take minutes to read."""
+    """Its two ends may already condemn a file that would take minutes to read."""
     head = where.head(_SAMPLE_BYTES)
     if where.read(size - 1, 1) != pickle.STOP:
         raise ReloomError(f"{where} is cut short.", code="damaged")

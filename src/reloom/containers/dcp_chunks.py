@@ -30,7 +30,7 @@ _forms: dict[tuple[int, Shape], _Form] = {}  # by the zip's length and the chunk
 
 
 def open_chunk(file: Location, start: int, length: int, shape: Shape) -> tuple[object, list[Checksum]]:
-    """What the zip holds and, if that is a tensor, the checksum of its storage."""
+    """Gives what the zip holds and, if that is a tensor, the checksum of its storage."""
     if (form := _forms.get((length, shape))) and (known := _in_form(form, file, start)):
         return known
     saved = read_torch_zip(file, start, length)

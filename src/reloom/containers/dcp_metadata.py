@@ -41,7 +41,7 @@ class Places(list[Place]):
 
 
 def unpickle_records(data: bytes, where: object, max_opcodes: int) -> Any:
-    """As `unpickle`, but equal records are one object. It fails where a part of one is used again."""
+    """It works as `unpickle` does, but equal records are one object. It fails where a part of one is used again."""
     return _RecordMachine(data, where).run(max_opcodes)
 
 

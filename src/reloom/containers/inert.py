@@ -32,7 +32,6 @@ class Object:
 
     @property
     def fields(self) -> dict[Any, Any]:
-        """The instance's attributes."""
         return self.state if isinstance(self.state, dict) else {}
 
     def __repr__(self) -> str:

@@ -111,7 +111,7 @@ class Latin1Text:
 
     @cached_property
     def _characters_before(self) -> Array:
-        """For each page, and for the end. With it, any range is decoded without all that precedes it."""
+        """Counts them for each page, and for the end. With it, any range is decoded without all that precedes it."""
         counts = [np.zeros(1, np.uint16)]
         for start in range(0, self.length, BLOCK_BYTES):
             block = np.empty(min(BLOCK_BYTES, self.length - start), BYTE)
@@ -134,7 +134,7 @@ class Latin1Text:
                 self._decode(offset + done, np.frombuffer(buffer[done : done + _STEP], BYTE))
 
     def _decode(self, start: int, out: Array) -> None:
-        """With NumPy: Python's decoder holds the GIL, and mispredicts a branch at every other byte of weights."""
+        """It uses NumPy: Python's decoder holds the GIL, and mispredicts a branch at every other byte of weights."""
         before = self._characters_before
         first, last = int(before.searchsorted(start, "right")) - 1, int(before.searchsorted(start + len(out)))
         # A page may begin with the second byte of a character, and end with the first.
@@ -153,7 +153,7 @@ class Latin1Text:
 
 
 def array_record(tensor: Tensor, dtype: DType) -> Object:
-    """What NumPy pickles for the bytes of `tensor` as an array of `dtype`, which must be one of its own."""
+    """Gives what NumPy pickles for the bytes of `tensor` as an array of `dtype`, which must be one of its own."""
     order = "<" if dtype.itemsize > 1 else "|"
     described = Object(
         Global("numpy", "dtype"), (_CODES[dtype], False, True), (3, order, None, None, None, -1, -1, 0)

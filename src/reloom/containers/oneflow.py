@@ -131,7 +131,7 @@ def _read_tensor(folder: Location) -> Tensor:
 
 
 def oneflow_files(folder: str, tensors: Mapping[str, Tensor]) -> list[OutputFile]:
-    """The pickled folder, which every OneFlow since 0.8 reads."""
+    """Gives the pickled folder, which every OneFlow since 0.8 reads."""
     files, records = [], {}
     for number, (name, tensor) in enumerate(tensors.items()):
         if tensor.dtype not in _WRITABLE:

@@ -23,7 +23,7 @@ _SPLIT_TABLE = "UnpackBigParamInfor@@"
 
 
 def read_pdparams(file: Location, pass_over: Callable[[str], None] = lambda name: None) -> dict[str, Tensor]:
-    """The tensors by dotted name. `pass_over` is told of each number or text that is stored beside them."""
+    """Gives the tensors by dotted name. `pass_over` is told of each number or text that is stored beside them."""
     if file.head(1) != b"\x80":
         raise ReloomError(
             f"{file} is not a file that paddle.save wrote, or is cut short: it has no pickle.", code="damaged"
@@ -51,7 +51,7 @@ def read_pdparams(file: Location, pass_over: Callable[[str], None] = lambda name
 
 
 def _unwrapped(value: Any) -> Any:
-    """The array in the call that stands for a tensor outside a plain state dict."""
+    """Gives the array in the call that stands for a tensor outside a plain state dict."""
     match value:
         case Object(maker=Global("builtins" | "__builtin__", "tuple"), args=((str(), array),)):
             return array
@@ -61,7 +61,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _joined(file: Location, name: object, split: Any, tensors: dict[str, Tensor]) -> Tensor:
-    """A tensor too large for protocols 2 and 3, from its flat pieces, which are taken from `tensors`."""
+    """Gives a tensor too large for protocols 2 and 3, from its flat pieces, which are taken from `tensors`."""
     match split:
         case {"OriginShape": shape, "slices": [_, *_] as names} if name not in tensors:
             shape = checked_shape(shape, f"{file}: {name}")
@@ -85,7 +85,7 @@ def _joined(file: Location, name: object, split: Any, tensors: dict[str, Tensor]
 
 
 def pdparams_parts(tensors: Mapping[str, Tensor]) -> list[Part]:
-    """A file for `paddle.load`, in protocol 4."""
+    """Gives a file for `paddle.load`, in protocol 4."""
     return pickle_parts({name: array_record(t, _label(name, t.dtype)) for name, t in tensors.items()})
 
 

@@ -35,7 +35,7 @@ class _Hole:
 
 
 def pickle_bytes(value: Any) -> bytes:
-    """Protocol 2, in the opcodes that torch's weights-only reader accepts."""
+    """Writes protocol 2, in the opcodes that torch's weights-only reader accepts."""
     pickler = _Pickler(2)
     pickler.save(value)
     pickler.out += pickle.STOP
@@ -44,7 +44,7 @@ def pickle_bytes(value: Any) -> bytes:
 
 
 def pickle_parts(value: Any) -> list[Part]:
-    """Protocol 4, in which `bytes` and each `Payload` are stored inline."""
+    """Writes protocol 4, in which `bytes` and each `Payload` are stored inline."""
     pickler = _Pickler(4)
     pickler.save(value)
     return [*pickler.parts, bytes(pickler.out + pickle.STOP)]

@@ -58,7 +58,7 @@ def _made_plain(root: yaml.Node, file: Location) -> yaml.Node:
 
 
 def _children(node: yaml.Node, file: Location) -> list[yaml.Node]:
-    """Of a node that is kept. Any other is emptied, so that no merge key can reach into it."""
+    """Gives those of a node that is kept. Any other is emptied, so that no merge key can reach into it."""
     node.tag = _READ_AS.get(node.tag, node.tag)
     if node.tag not in _PLAIN:
         node.__class__, node.tag, node.value = yaml.ScalarNode, _CORE + "null", f"at {node.start_mark.index}"

@@ -47,7 +47,7 @@ def json_bytes(value: object) -> bytes:
 
 
 def read_yaml(file: Location) -> dict[str, Any]:
-    """A YAML mapping of JSON's types. Nodes with any other tag, such as `!!python/object`, become None."""
+    """Gives a YAML mapping of JSON's types. Nodes with any other tag, such as `!!python/object`, become None."""
     from reloom.containers.plain_yaml import load  # PyYAML is slow to import
 
     parsed = load(file)

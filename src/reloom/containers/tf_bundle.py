@@ -132,7 +132,7 @@ def _piece_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
 
 
 def _ordered(number: int) -> bytes:
-    """A signed number in the fewest bytes that sort as it does. Its length is flipped into the top bits."""
+    """Gives a signed number in the fewest bytes that sort as it does. Its length is flipped into the top bits."""
     length = max(number, ~number).bit_length() // 7 + 1
     marked = number % (1 << 8 * length) ^ ((1 << length) - 1) << 7 * length
     return marked.to_bytes(length, "big")
@@ -150,7 +150,7 @@ def _require_apart_and_inside(file: Location, ranges: list[tuple[int, int, str]]
 
 
 def bundle_files(prefix: str, shards: Sequence[Mapping[str, Tensor]]) -> list[OutputFile]:
-    """A data file for each of `shards`, then the index."""
+    """Gives a data file for each of `shards`, then the index."""
     files, payloads = [], []
     entries: dict[bytes, dict[str, Any]] = {}
     for number, shard in enumerate(shards):

@@ -32,7 +32,6 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
 
 @cache
 def message(name: str) -> Any:
-    """The class of one of the messages above."""
     from google.protobuf.message_factory import GetMessageClass
 
     return GetMessageClass(_descriptors().FindMessageTypeByName(name))

@@ -19,7 +19,7 @@ _MASK = 0xA282EAD8
 
 
 def masked(crc: int) -> int:
-    """A CRC-32C as TensorFlow stores it."""
+    """Gives a CRC-32C as TensorFlow stores it."""
     return ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF
 
 
@@ -115,12 +115,11 @@ class _Cursor:
         raise ReloomError(f"{self.file} is damaged: a number has no end.", code="damaged")
 
     def handle(self) -> tuple[int, int]:
-        """A block's offset and size."""
         return self.number(), self.number()
 
 
 def table_bytes(table: Mapping[bytes, bytes]) -> bytes:
-    """A table of one data block. Its size depends only on the lengths of the keys and values."""
+    """Gives a table of one data block. Its size depends only on the lengths of the keys and values."""
     out = bytearray()
 
     def add_block(entries: Iterable[tuple[bytes, bytes]]) -> bytes:

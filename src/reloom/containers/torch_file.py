@@ -48,7 +48,7 @@ class TorchFile:
     members: list[Member]
 
     def checksums(self, of: Iterable[Tensor] | None = None) -> list[Checksum]:
-        """Of every member, or only of the storages that hold these tensors of `content`."""
+        """Gives those of every member, or only of the storages that hold these tensors of `content`."""
         members = self.members
         if of is not None:
             views = (tensor.matrix if isinstance(tensor, Transposed) else tensor for tensor in of)
@@ -180,7 +180,7 @@ def flatten(
     resolve: Callable[[Any, str], Any] = lambda value, name: value,
     bytes_elsewhere: Callable[[], int] = lambda: 0,
 ) -> dict[str, Tensor]:
-    """The tensors of a state dict by dotted name. Anything else in it, unless `skip` says so, is refused.
+    """Gives the tensors of a state dict by dotted name. Anything else in it, unless `skip` says so, is refused.
 
     `resolve` is given each value and its name, and may put a tensor or None in its place.
     `bytes_elsewhere` then tells how much it found in other files.
@@ -229,7 +229,7 @@ def require_backed(tensors: Iterable[Tensor], file: Location, bytes_elsewhere: i
 
 
 def torch_file_parts(content: Any) -> list[Part]:
-    """A file for `torch.load`. Tensors may stand in dicts and lists; one that stands twice is stored once."""
+    """Gives a file for `torch.load`. Tensors may stand in dicts and lists; one that stands twice is stored once."""
     storages: dict[int, tuple[str, Tensor]] = {}
 
     def describe(value: Any) -> Any:
@@ -249,8 +249,8 @@ def torch_file_parts(content: Any) -> list[Part]:
 
 
 def tensor_file_parts(tensor: Tensor, shape: Shape) -> tuple[list[Part], int]:
-    """`torch_file_parts` of one tensor in `shape`, and their length, without pickling anew for each of a hundred
-    thousand like it."""
+    """Gives `torch_file_parts` of one tensor in `shape`, and their length, without pickling anew for each of a
+    hundred thousand like it."""
     (parts, length), payload = _parts_around(shape, tensor.dtype), Payload(tensor, "crc32")
     payloads = (payload,)
     own: list[Part] = [
@@ -272,7 +272,7 @@ def _parts_around(shape: Shape, dtype: DType) -> tuple[list[Part], int]:
 
 @lru_cache(maxsize=1024)
 def _recorder(shape: Shape, dtype: DType) -> Callable[[str], list[Object]]:
-    """The same function for all tensors of a kind, so that they share a template."""
+    """Gives the same function for all tensors of a kind, so that they share a template."""
     return lambda key: [_tensor_record(key, Zeros(shape, dtype))]
 
 

@@ -29,7 +29,7 @@ def unpickle(
     recognise: Callable[[Object], Any] = lambda call: call,
     max_opcodes: int = MAX_OPCODES,
 ) -> Any:
-    """The next pickle in `stream`. `recognise` may put a value of its own in the place of each call."""
+    """Gives the next pickle in `stream`. `recognise` may put a value of its own in the place of each call."""
     try:
         return Machine(stream, where, recognise).run(max_opcodes)
     except (IndexError, KeyError, TypeError, ValueError, AttributeError):

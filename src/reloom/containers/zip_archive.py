@@ -58,7 +58,7 @@ class _Bounded(io.BufferedReader):
 
 
 def read_members(file: Location, start: int, length: int) -> dict[str, Member]:
-    """The members of the archive that fills `length` bytes from `start`."""
+    """Gives the members of the archive that fills `length` bytes from `start`."""
     try:
         entries = zipfile.ZipFile(_Bounded(file, start, length)).infolist()
     except (

@@ -210,7 +210,7 @@ def _drop_idle_bias(ledger: Ledger, schema: Schema, structure: Structure) -> Non
 
 
 def _bare(family: Family) -> Family:
-    """With the names of a model that has no head, which lack the prefix."""
+    """Gives it the names of a model that has no head, which lack the prefix."""
 
     def unprefixed(rules: Sequence[Rule]) -> tuple[Rule, ...]:
         return Schema(*rules).renamed(lambda name: name.removeprefix(family.prefix)).rules
@@ -229,7 +229,7 @@ def _copies(family: Family, structure: Structure) -> dict[str, str]:
 
 
 def fit_to_class(model: Model, remarks: Remarks) -> Model:
-    """Without the parts that the nearest transformers class has no place for."""
+    """Drops the parts that the nearest transformers class has no place for."""
     structure, family = model.structure, model.family
     if structure is None:
         return model
@@ -272,12 +272,12 @@ def fit_to_memory(model: Model, remarks: Remarks) -> Model:
 
 
 def hf_centred(model: Model) -> frozenset[str]:
-    """The norms that transformers stores less one."""
     return model.family.centred_roles(model.structure) if model.family and model.structure else frozenset()
 
 
 def hf_named(model: Model, live: bool = False) -> Packed:
-    """The tensors of a model that `fit_to_class` returned, as transformers stores them, or holds them in memory."""
+    """Gives the tensors of a model that `fit_to_class` returned, as transformers stores them, or holds them in
+    memory."""
     structure, family = model.structure, model.family
     if structure is None or family is None:
         return {name: (tensor, (name,)) for name, tensor in model.tensors.items()}

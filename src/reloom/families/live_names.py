@@ -26,7 +26,7 @@ FUSED_EXPERTS = [
 
 
 def unwrapped(name: str, outermost: bool = False) -> str:
-    """Without what wrappers put into a name and, with `outermost`, what data parallelism puts before it."""
+    """Removes what wrappers put into a name and, with `outermost`, what data parallelism puts before it."""
     if "_orig_mod." not in name and "module." not in name:
         return name
     return (_ALL_WRAPPERS if outermost else _INNER_WRAPPERS).sub("", name)

@@ -47,7 +47,7 @@ def _mended(key: str, value: Any) -> Any:
 
 
 def require_loadable(overrides: Config, before: Config, config: Config) -> None:
-    """Of the keys that no table checks. `before` is `config` without the overrides."""
+    """Checks the keys that no table does. `before` is `config` without the overrides."""
     size = config.get("vocab_size")
     for key, value in overrides.items():
         if key.endswith("_token_id") and value is not None:

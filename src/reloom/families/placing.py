@@ -23,14 +23,13 @@ Packed = dict[str, tuple[Tensor, tuple[str, ...]]]  # native name to its tensor 
 
 
 def stored_name(ledger: Ledger, schema: Schema, role: str) -> str | None:
-    """The name under which the ledger holds `role`, if it does."""
     return next((name for name in schema.spellings(role) if name in ledger), None)
 
 
 def read_model(
     ledger: Ledger, schema: Schema, family: Family, config: Config, *, padded_vocabulary: bool = False
 ) -> Model:
-    """The model that `config` describes, with its heads and tying decided from the tensors."""
+    """Gives the model that `config` describes, with its heads and tying decided from the tensors."""
     structure = with_stored_parts(
         family.structure(config), ledger, schema, "scale_decoder_outputs" in family.keys
     )
@@ -43,7 +42,7 @@ def read_model(
 def with_stored_parts(
     structure: Structure, ledger: Ledger, schema: Schema, may_scale: bool = False
 ) -> Structure:
-    """`structure` with the heads that the ledger holds. A stored copy of a tied matrix is dropped."""
+    """Gives `structure` with the heads that the ledger holds. A stored copy of a tied matrix is dropped."""
 
     def find(role: str) -> str | None:
         return stored_name(ledger, schema, role)
@@ -161,6 +160,6 @@ def _without_padding(ledger: Ledger, name: str, tensor: Tensor, vocab_size: int)
 
 
 def pack(model: Model, schema: Schema, layout: str, centred: Collection[str] = ()) -> Packed:
-    """The model's tensors under `schema`'s names, with exactly the `centred` norms stored less one."""
+    """Gives the model's tensors under `schema`'s names, with exactly the `centred` norms stored less one."""
     bindings, weights = schema.bind(model.described(layout), layout), recentred(model, centred).weights
     return {binding.name: (binding.pack(weights), tuple(binding.roles)) for binding in bindings}

@@ -29,7 +29,7 @@ def family_named(model_type: object) -> Family | None:
 
 
 def code_of_plugin(model_type: object) -> bytes:
-    """Empty unless a plug-in has the table for this type."""
+    """It is empty unless a plug-in has the table for this type."""
     is_plugged_in = family_named(model_type) and model_type not in FAMILIES
     return plugins()[str(model_type)].code if is_plugged_in else b""
 

@@ -53,14 +53,14 @@ class Request:
         object.__setattr__(self, "overrides", mended(self.overrides))
 
     def stated(self, key: str) -> Any:
-        """The value of `key` from any of these sources, or None."""
         layers = (self.saved, self.given, self.overrides)
         return _merged(*({**_inner(layer, TEXT_CONFIG), **layer} for layer in layers)).get(key)
 
     def resolve(
         self, recorded: Config, remarks: Remarks, guesses: Mapping[str, Guess] = {}
     ) -> dict[str, Any]:
-        """One config from, in rising order: guesses, reloom.json, what the checkpoint records, --config, --set."""
+        """Gives one config from, in rising order: guesses, reloom.json, what the checkpoint records, --config,
+        --set."""
         layers = [self.saved, recorded, self.given, self.overrides]
         model_type = next((layer["model_type"] for layer in reversed(layers) if "model_type" in layer), None)
         family = family_named(model_type)
@@ -104,7 +104,7 @@ class Request:
 def _with_loadable_classes(
     config: dict[str, Any], family: Family | None, former_type: object
 ) -> dict[str, Any]:
-    """Without the prefix that FSDP2 gives a class, in its family's spelling, and following a change of family."""
+    """Removes the prefix that FSDP2 gives a class, spells it as its family does, and follows a change of family."""
     own = {name.lower(): name for name in family.classes} if family else {}
     if family and (former := family_named(former_type)) and former is not family:
         same_parts = (
@@ -140,7 +140,7 @@ def _disagreements(keys: set[str], recorded: Config, given: Config, overrides: C
 
 
 def _with_usual_keys(config: dict[str, Any], settings: Sequence[Setting]) -> dict[str, Any]:
-    """With a key's second spelling changed to its first, so that either overrides the other."""
+    """Changes a key's second spelling to its first, so that either overrides the other."""
     for setting in settings:
         if isinstance(setting, Key) and setting.keys[0] not in config and setting.keys[-1] in config:
             config[setting.keys[0]] = config.pop(setting.keys[-1])

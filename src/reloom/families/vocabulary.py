@@ -19,7 +19,7 @@ def special_ids(config: Config) -> Iterator[tuple[str, int]]:
 
 
 def held_to_tokens(size: int, words: Tensor, config: Config, request: Request, remarks: Remarks) -> int:
-    """`size`, or as many more of the stored rows as the tokenizer and the special tokens use."""
+    """Gives `size`, or as many more of the stored rows as the tokenizer and the special tokens use."""
     rows = words.shape[0]
     if size >= rows:
         return size

@@ -63,7 +63,7 @@ def take_picked(ledger: Ledger) -> None:
 
 
 def value_head_as_classifier(ledger: Ledger, family: Family) -> None:
-    """Where one fits: it has no bias, and cannot stand beside an LM head."""
+    """A value head fits only if it has no bias, and cannot stand beside an LM head."""
     found = [name for name in ledger.tensors if _VALUE_HEAD.fullmatch(name)]
     has_output = any(name in ledger for name in family.schema.spellings(OUTPUT))
     if family.schema.spellings("sequence_head.weight") != ["score.weight"] or has_output or len(found) != 1:

@@ -43,19 +43,18 @@ _WRITTEN_KEYS = (
 
 
 def recorded_config(*folders: Location) -> dict[str, Any]:
-    """The first config in these folders, if there is any."""
     files = (folder / name for name in CONFIGS for folder in folders)
     return next((read_json(file) for file in files if file.is_file()), {})
 
 
 def read_given_config(file: Location) -> dict[str, Any]:
-    """For --config, which may name the folder of a released BERT."""
+    """--config may name the folder of a released BERT."""
     google = file.parent / CONFIG
     return read_json(google if file.name in CONFIGS and not file.is_file() and google.is_file() else file)
 
 
 def implied_sizes(ledger: Ledger, schema: Schema) -> dict[str, Any]:
-    """Every size but the number of heads, which is in no shape."""
+    """Gives every size but the number of heads, which is in no shape."""
     sizes = {"num_hidden_layers": 0}
     for key, role in _SIZES.items():
         name = stored_name(ledger, schema, role)
@@ -71,7 +70,7 @@ def implied_sizes(ledger: Ledger, schema: Schema) -> dict[str, Any]:
 
 
 def of_family(config: Config, family: Family) -> dict[str, Any]:
-    """`config` as one of `family`, which the tensors decide."""
+    """Gives `config` as one of `family`, which the tensors decide."""
     classes = config.get("architectures")
     fits = config.get("model_type") in (None, family.model_type) and family.declared_class(config)
     rest = {key: value for key, value in config.items() if key != "architectures"}
@@ -85,7 +84,7 @@ def within_family(request: Request, family: Family) -> Request:
 
 
 def as_family(model: Model, family: Family, activation: str, target: str) -> Model:
-    """`model` as `target`'s code would build it, given the nearest activation that it has; or a refusal."""
+    """Gives `model` as `target`'s code would build it, given the nearest activation that it has; or a refusal."""
     structure = model.described(target)
     if structure.kind != "encoder":
         raise ReloomError(f"The {target} layout holds BERT only, not {model.config.get('model_type')}.")

@@ -69,7 +69,6 @@ def choice(name: str, words: tuple[str, ...], help: str) -> Option:
 
 
 def _parse_size(flag: str, size: int | str) -> int:
-    """Bytes from `5GB`, `500 MiB` or a number."""
     match = _SIZE.fullmatch(str(size).strip())
     power = " kmgt".index((match[2] or " ").lower()) if match else 0
     total = int(float(match[1]) * (1024 if match[3] else 1000) ** power) if match else 0

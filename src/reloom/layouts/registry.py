@@ -55,7 +55,6 @@ def recognised(path: Location) -> tuple[Layout, Location] | None:
 
 
 def saves_in(run: Location) -> list[Save]:
-    """The saves of a run of any layout, oldest first."""
     for find in dict.fromkeys(layout.saves for layout in LAYOUTS.values()):
         if saves := find(run):
             return sorted(saves, key=lambda save: (save.number is None, save.number or 0, save.name))
@@ -63,7 +62,7 @@ def saves_in(run: Location) -> list[Save]:
 
 
 def declared_options() -> dict[str, tuple[Option, list[str]]]:
-    """Each option by its keyword, with the layouts that take it."""
+    """Gives each option by its keyword, with the layouts that take it."""
     found: dict[str, tuple[Option, list[str]]] = {}
     for layout in LAYOUTS.values():
         for option in layout.options:

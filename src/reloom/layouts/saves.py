@@ -31,7 +31,7 @@ def number_in(name: str) -> int | None:
 
 
 def tracked_name(tracker: Location) -> str:
-    """What a tracker holds. It may be absent, or empty for a moment while it is rewritten."""
+    """Gives what a tracker holds. It may be absent, or empty for a moment while it is rewritten."""
     try:
         return tracker.read_text().strip() if tracker.is_file() else ""
     except StorageError:

@@ -78,7 +78,7 @@ def shard_files(
     max_bytes: int | None,
     parts: Callable[[Mapping[str, Tensor]], list[Part]],
 ) -> list[OutputFile]:
-    """One file called `name` if all fits in it; else numbered shards and their index."""
+    """Gives one file called `name` if all fits in it; else numbered shards and their index."""
     shards = into_shards(tensors, max_bytes or DEFAULT_SHARD_BYTES)
     if len(shards) == 1:
         return [OutputFile(name, parts(tensors))]
@@ -93,6 +93,5 @@ def shard_files(
 
 
 def shard_globs(name: str) -> tuple[str, ...]:
-    """Every name that `shard_files` may give."""
     stem, _, extension = name.rpartition(".")
     return name, name + INDEX, f"{stem}-{'[0-9]' * 5}-of-{'[0-9]' * 5}.{extension}"

@@ -23,7 +23,7 @@ def read_weights_file(file: Location, ledger: Ledger) -> dict[str, Tensor]:
 
 
 def _state_dict(file: Location, content: Any, ledger: Ledger) -> Any:
-    """The weights within a training script's dict, whose other entries are dropped by name."""
+    """Gives the weights within a training script's dict, whose other entries are dropped by name."""
     sets = (
         [key for key, value in content.items() if isinstance(value, dict)]
         if isinstance(content, dict)

@@ -20,7 +20,7 @@ class Bucket:
     size: int = 0
 
     def messages(self) -> dict[tuple[str, int], list[Held]]:
-        """One for each kind of group and each owner, in an order that all ranks share."""
+        """Gives one for each kind of group and each owner, in an order that all ranks share."""
         messages: dict[tuple[str, int], list[Held]] = {}
         for held in self.parameters:
             messages.setdefault((held.group, held.owner), []).append(held)
@@ -64,13 +64,13 @@ class Exchange:
         self._memory = torch.empty(room, dtype=torch.uint8, device=self.device)
 
     def _is_sent(self, held: Held) -> bool:
-        """From this rank or to it."""
+        """Tells whether it goes from this rank or to it."""
         if self._receiver is None:
             return len(self._members.get(held.group, range(self._size))) > 1
         return held.owner != self._receiver and self._me in (held.owner, self._receiver)
 
     def run(self, bucket: Bucket) -> Callable[[Held], torch.Tensor]:
-        """What gives each of the bucket's parameters as bytes, until the next is run."""
+        """The result gives each of the bucket's parameters as bytes, until the next is run."""
         places: dict[Held, torch.Tensor] = {}
         waiting, offset = [], 0
         for (kind, owner), parameters in bucket.messages().items():

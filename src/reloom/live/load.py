@@ -49,7 +49,7 @@ def load(
     dtype: object = None,
     **options: Any,
 ) -> PreTrainedModel:
-    """The model that `reloom.convert` and then `from_pretrained` would give, in evaluation mode.
+    """Gives the model that `reloom.convert` and then `from_pretrained` would give, in evaluation mode.
 
     `dtype` defaults to the checkpoint's. Other keywords, such as `attn_implementation`, go to
     `from_pretrained`. Only classes that ship with transformers are built: a checkpoint's code never runs.
@@ -180,7 +180,7 @@ def _generation_config(model: Model, notes: list[str]) -> GenerationConfig | Non
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Without transformers' own report and progress bar; `_account` says what matters."""
+    """Silences transformers' own report and progress bar, since `_account` says what matters."""
     logging: Any = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

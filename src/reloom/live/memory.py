@@ -17,7 +17,7 @@ _CONTROL_GROUPS = {
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The least of what the machine has free and what any container or batch job around us allows."""
+    """Gives the least of what the machine has free and what any container or batch job around us allows."""
     amounts = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with suppress(OSError, KeyError):  # only Linux says more
         amounts.append(_figures(root / "proc/meminfo")["MemAvailable:"] * 1024)

@@ -29,7 +29,7 @@ from reloom.tensor.boxes import Shape
 def for_module(
     module: nn.Module, shapes: Mapping[str, Shape], model: Model, remarks: Remarks
 ) -> tuple[Packed, str]:
-    """What `model` has for each of the unwrapped names in `shapes`, and the prefix of the module's base model."""
+    """Gives what `model` has for each of the unwrapped names in `shapes`, and the prefix of the module's base model."""
     if layers := deepspeed.layers_in(shapes):
         return _for_deepspeed(module, shapes, model, layers, remarks)
     for path, inner in module.named_modules():
@@ -112,7 +112,7 @@ def _require_same(stored: Structure, live: Structure, remarks: Remarks) -> None:
 
 
 def _usual_names(shapes: Mapping[str, Shape], top: str, base: str, prefix: str) -> dict[str, str]:
-    """Each name as it would be with no wrapper around the model, and with its base model under `prefix`."""
+    """Gives each name as it would be with no wrapper around the model, and with its base model under `prefix`."""
     return {
         name: prefix + name.removeprefix(base) if name.startswith(base) else name.removeprefix(top)
         for name in shapes

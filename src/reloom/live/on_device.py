@@ -23,7 +23,6 @@ class OnDevice:
     bytes_of: Callable[[Held], torch.Tensor]
 
     def copy(self, tensor: Tensor) -> torch.Tensor:
-        """The values, in contiguous memory of their own."""
         whole = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device=self.device)
         self._fill(whole, tensor)
         return whole
@@ -36,7 +35,7 @@ class OnDevice:
             out.copy_(self._values(tensor))
 
     def _values(self, tensor: Tensor) -> torch.Tensor:
-        """Perhaps a view of a parameter."""
+        """It may be a view of a parameter."""
         of = self._values
         match tensor:
             case Stored(source=Held() as held):

@@ -65,19 +65,19 @@ class Live(ABC):
 
     @abstractmethod
     def parameters(self) -> tuple[dict[Hashable, Parameter], Any]:
-        """With the notes that `model` needs beside their shapes."""
+        """Also gives the notes that `model` needs beside their shapes."""
 
     @abstractmethod
     def model(
         self, tensors: Mapping[Any, Tensor], notes: Sequence[Any], request: Request, ledger: Ledger
     ) -> Model | Adapter:
-        """From every rank's parameters and notes."""
+        """Reads it from every rank's parameters and notes."""
 
     def settle(self) -> None:  # noqa: B027
         """Finishes whatever the framework has put off doing to the parameters. All ranks call it together."""
 
     def groups(self) -> Mapping[str, distributed.ProcessGroup]:
-        """By kind, this rank's groups that hold every parameter of that kind. Any other kind is the world's."""
+        """Gives, by kind, this rank's groups that hold every parameter of that kind. Any other kind is the world's."""
         return {}
 
     def members(self) -> dict[str, list[int]]:
@@ -130,7 +130,7 @@ def as_bytes(values: torch.Tensor) -> torch.Tensor:
 
 
 def sending_device(values: Mapping[Hashable, torch.Tensor], world: World) -> torch.device:
-    """That of the parameters, unless they are offloaded to a device that the group has no backend for."""
+    """It is that of the parameters, unless they are offloaded to a device that the group has no backend for."""
     device = next((each.device for each in values.values()), torch.device("cpu"))
     if world.size > 1:
         kinds = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]

@@ -109,7 +109,7 @@ def _twin_of(model: Model) -> Family | None:
 
 
 def _overlooked(model: Any, family: Family, tokens: torch.Tensor, wanted: torch.Tensor) -> Iterator[str]:
-    """The numbers and switches that change the logits without changing the structure that the table reads."""
+    """Gives the numbers and switches that change the logits without changing the structure that the table reads."""
     config = model.config.to_dict()
     for key, value in config.items():
         if type(value) not in (bool, int, float) or key.endswith("_token_id"):

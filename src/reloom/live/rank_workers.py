@@ -38,7 +38,7 @@ class Crew:
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """On rank 0, while the others `follow`. Within the block, it can read any parameter."""
+        """Rank 0 enters this, while the others `follow`. Within the block, it can read any parameter."""
         try:
             with _reading(self._fetch):
                 yield
@@ -86,7 +86,7 @@ class Crew:
         return order
 
     def _carry_out(self, order: _Order) -> tuple[Reader, list[Any]]:
-        """What reads the bytes that came, and each rank's results or its failure."""
+        """Gives what reads the bytes that came, and each rank's results or its failure."""
         read = _Received(order.wanted, self._exchanged(order)).read
         outcome: object
         try:

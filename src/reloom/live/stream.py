@@ -56,7 +56,7 @@ def stream(
     bucket_size: int | str = "256MB",
     rank: int | None = None,
 ) -> Pairs:
-    """Each name and tensor that `convert` would write for `hf`, in the same order.
+    """Gives each name and tensor that `convert` would write for `hf`, in the same order.
 
     `source` is a checkpoint, a live Megatron-Core model or the list of its virtual stages, or a transformers model,
     which FSDP2 may have sharded. LoRA is merged. For a sharded model every rank makes the call and runs the iterator.

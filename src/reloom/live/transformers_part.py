@@ -29,7 +29,7 @@ class Notes(NamedTuple):
 
 
 def transformers_model_in(module: nn.Module) -> Any:
-    """The model behind any wrappers of data parallelism, torch.compile and peft; None if there is none."""
+    """Gives the model behind any wrappers of data parallelism, torch.compile and peft; None if there is none."""
     if "transformers" not in sys.modules:
         return None
     base = import_module("transformers").PreTrainedModel
@@ -91,7 +91,7 @@ def is_sharded(value: torch.Tensor) -> bool:
 
 
 def shard_of(name: str, value: Any) -> tuple[Shape, torch.Tensor]:
-    """Where this rank's values start in the whole."""
+    """Gives where this rank's values start in the whole."""
     if not is_sharded(value):
         return (0,) * value.dim(), plain(name, value)
     local = plain(name, value.to_local())

@@ -139,7 +139,7 @@ def verify(
 
 
 def _size(model: Model, field: str, *keys: str) -> int:
-    """From the architecture, or else from the first of `keys` that the config has; 0 if unknown."""
+    """It comes from the architecture, or else from the first of `keys` that the config has, and is 0 if unknown."""
     if model.architecture:
         return int(getattr(model.architecture, field))
     inner = model.config.get("text_config")
@@ -189,7 +189,7 @@ def _run(
 
 
 def _in_order(a: Trace, b: Trace) -> list[str]:
-    """A's stages, with each of those that only B has after the one that it follows."""
+    """Gives A's stages, with each of those that only B has after the one that it follows."""
     names, place = list(a), 0
     for name in b:
         if name not in a:

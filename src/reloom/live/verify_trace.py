@@ -16,7 +16,7 @@ _SAME_OUTPUT = {"prediction_logits": "logits"}
 
 
 def random_inputs(vocab_size: int, token_types: int, length: int) -> dict[str, torch.Tensor]:
-    """One sequence: a batch would need a padding token, which many decoders lack."""
+    """Gives one sequence: a batch would need a padding token, which many decoders lack."""
     generator = torch.Generator().manual_seed(0)
     bounds = {"input_ids": vocab_size, "decoder_input_ids": vocab_size, "token_type_ids": token_types}
     inputs = {
@@ -63,7 +63,7 @@ def trace(model: PreTrainedModel, inputs: Mapping[str, torch.Tensor]) -> Trace:
 
 
 def _layer_lists(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, torch.nn.ModuleList]]:
-    """The outermost lists of modules, which in every family are its layers."""
+    """Gives the outermost lists of modules, which in every family are its layers."""
     for name, child in module.named_children():
         if isinstance(child, torch.nn.ModuleList):
             yield f"{path}{name}", child

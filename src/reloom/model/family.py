@@ -61,11 +61,10 @@ class Family:
 
     @cached_property
     def live_schema(self) -> Schema:
-        """The names that a model has in memory."""
         return Schema(*self.schema.rules, *self.live_rules)
 
     def structure(self, config: Config) -> Structure:
-        """What `config` describes. Its `parts` are those of the declared class, until tensors say otherwise."""
+        """Gives what `config` describes. Its `parts` are those of the declared class, until tensors say otherwise."""
         declared = self.declared_class(config) or next(iter(self.classes))
         return Structure.of(
             read_settings(self.settings, self.respelt(config), self.fixed)
@@ -73,7 +72,7 @@ class Family:
         )
 
     def config(self, structure: Structure) -> dict[str, Any]:
-        """The nearest that this family comes to `structure`; `losses` tells how near that is."""
+        """Gives the nearest that this family comes to `structure`; `losses` tells how near that is."""
         return {"model_type": self.model_type} | write_settings(self.settings, structure)
 
     def losses(self, structure: Structure) -> Differences:
@@ -86,7 +85,7 @@ class Family:
         return differences(structure, nearest.changed(**{name: structure[name] for name in told_by_tensors}))
 
     def prediction_names(self, layers: int, depth: int) -> list[str]:
-        """Those of one tensor of a prediction layer, by which it is known to be there."""
+        """Gives those of one tensor of a prediction layer, by which it is known to be there."""
         role = "prediction.projection.weight"
         own = self.schema.spellings(PREDICTIONS.format(depth) + role)
         if own and depth and own == self.prediction_names(layers, 0):
@@ -94,7 +93,6 @@ class Family:
         return own or self.schema.spellings(LAYERS.format(layers + depth) + role)
 
     def centred_roles(self, structure: Structure) -> frozenset[str]:
-        """The norms that this family stores less one."""
         scales = (
             (role for role, slot in structure.slots.items() if slot.is_norm_scale) if self.centred else ()
         )
@@ -105,7 +103,7 @@ class Family:
         return next((name for name in names if name in self.classes), None)
 
     def nearest_class(self, parts: Iterable[Part], config: Config) -> str:
-        """The class that loses the fewest heads, then lacks the fewest parts. The declared one wins a tie."""
+        """Gives the class that loses the fewest heads, then lacks the fewest parts. The declared one wins a tie."""
         held = set(parts)
 
         def distance(name: str) -> tuple[int, int, int, bool]:

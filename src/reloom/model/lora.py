@@ -32,7 +32,7 @@ class AdapterConfig:
 
     @classmethod
     def stating(cls, **keys: Any) -> "AdapterConfig":
-        """For an adapter that came without one. vLLM asks for these keys."""
+        """This is for an adapter that came without a config. vLLM asks for these keys."""
         usual = {"peft_type": "LORA", "base_model_name_or_path": None, "task_type": None, "bias": "none"}
         return cls(usual | {"inference_mode": True} | keys)
 
@@ -60,14 +60,13 @@ class AdapterConfig:
 
     @property
     def version(self) -> tuple[int, ...]:
-        """Of peft, which records it from 0.18 on."""
         return tuple(map(int, re.findall(r"[0-9]{1,6}", str(self.keys.get("peft_version")))[:2]))
 
     def has(self, key: str) -> bool:
         return setting(self.keys, key, bool, False)
 
     def lists(self, key: str, name: str) -> bool:
-        """Whether `name` ends with one of the names under `key`."""
+        """Tells whether `name` ends with one of the names under `key`."""
         if key not in self._endings:
             if not isinstance(listed := self.keys.get(key) or [], list):
                 raise ReloomError(f"The adapter's {key} must be a list of names.")

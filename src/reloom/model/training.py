@@ -70,7 +70,7 @@ class Training:
             )
 
     def regrouped(self, decays: Callable[[str], bool], target: str, remarks: Remarks) -> "Training":
-        """In the two groups of a framework that decides for itself which weights decay."""
+        """Puts it in the two groups of a framework that decides for itself which weights decay."""
         groups = [group for group in self.groups if group.members]
         rates = {group.weight_decay for group in groups} - {0.0}
         uneven = [
@@ -105,7 +105,7 @@ class Training:
         )
 
     def differences(self, other: "Training") -> Iterator[tuple[str, Any, Any]]:
-        """Of all but the tensors. Groups count by what they do to each weight, whatever their order."""
+        """Compares all but the tensors. Groups count by what they do to each weight, whatever their order."""
         for name in ("step", "iteration", "samples"):
             ours, theirs = getattr(self, name), getattr(other, name)
             if ours != theirs and None not in (ours, theirs):

@@ -37,7 +37,7 @@ def is_hub_id(path: object) -> bool:
 def locate(
     path: str | os.PathLike[str] | Location, *, weights: bool = True, download: bool = True
 ) -> Location:
-    """`path`, or, if it is `owner/name[@revision]` and no such folder is here, that model in the Hub's cache.
+    """Gives `path`, or, if it is `owner/name[@revision]` and no such folder is here, that model in the Hub's cache.
 
     Without `download`, it is the model on the Hub itself, of which only what is asked for is fetched.
     """
@@ -57,7 +57,7 @@ def locate(
 
 
 def _snapshot_in(path: Location) -> Location:
-    """`path`, or its main revision if it is a model's folder in the Hub's cache."""
+    """Gives `path`, or its main revision if it is a model's folder in the Hub's cache."""
     if path.name.startswith("models--") and (main := path / "refs" / "main").is_file():
         return path / "snapshots" / main.read_text().strip()
     return path

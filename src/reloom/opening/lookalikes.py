@@ -23,7 +23,7 @@ def is_lfs_pointer(content: Tensor) -> bool:
 
 @contextmanager
 def blaming_lfs_pointers(path: Location) -> Iterator[None]:
-    """Where the block refuses a file that is a pointer, says that instead of what is wrong with it."""
+    """Where the block refuses a file that is a pointer, this says so instead of what is wrong with it."""
     try:
         yield
     except ReloomError as refusal:
@@ -37,7 +37,6 @@ def _lfs_refusal(pointer: Location) -> ReloomError:
 
 
 def _lfs_pointers(path: Location) -> list[Location]:
-    """Those in and beside a checkpoint on a local disk, which is where Git leaves them."""
     found = []
     for file in islice(_walk(path if path.is_dir() else path.parent, depth=4), _MOST_FILES_SEARCHED):
         with suppress(ReloomError):  # not a file, or not readable
@@ -54,7 +53,6 @@ def _walk(folder: Location, depth: int) -> Iterator[Location]:
 
 
 def not_a_checkpoint(path: Location, wanted: str) -> ReloomError:
-    """Why no layout recognised `path`."""
     names = path.names()
     if not path.is_dir() and not path.is_file():
         return ReloomError(f"{path} does not exist.", code="not_found")

@@ -127,7 +127,8 @@ class Placement:
 
     @property
     def is_certain(self) -> bool:
-        """Whether the catalogue gave every name and every side, and the checkpoint has each of them and no other."""
+        """Tells whether the catalogue gave every name and every side, and the checkpoint has each of them and no
+        other."""
         is_vague = any(sides is None or None in sides for sides in self.blueprint.shapes.values())
         return self.is_whole and not (is_vague or self.absent or self.unchecked or self.extra)
 

@@ -67,7 +67,7 @@ def bert_family(
     embedding_order: str = "position_embeddings token_type_embeddings dense LayerNorm task_type_embeddings",
     **fixed: Any,
 ) -> Family:
-    """BERT, but for more `settings`, and `base` rules that override those of the base model."""
+    """Gives BERT, but for more `settings`, and `base` rules that override those of the base model."""
     return Family(
         model_type=model_type,
         prefix=prefix,

@@ -30,7 +30,6 @@ def _write_type(structure: Structure) -> dict[str, Any]:
 
 
 def _with_defaults(config: Config) -> dict[str, Any]:
-    """Those in which the two language models differ."""
     is_ministral = config.get("model_type") == "ministral3"
     return with_flat_rope({**(DEFAULTS | {"sliding_window": None} if is_ministral else {}), **config})
 

@@ -13,7 +13,7 @@ from reloom.model.rope import with_flat_rope
 
 
 def _experts(per_token: int) -> list[Setting]:
-    """Under the keys that Sarvam's own code reads, which transformers reads too."""
+    """Uses the keys that Sarvam's own code reads, which transformers reads too."""
     return [
         Key("num_experts", "experts", also="n_routed_experts"),
         Key("num_experts_per_tok", "experts_per_token", default=per_token),

@@ -31,7 +31,6 @@ def by_ratio(ratios: list[int], plain_theta: float, theta: float, scaling: Confi
 
 
 def rope_of(structure: Structure) -> tuple[float, float, Config | None]:
-    """The last three arguments of `by_ratio`."""
     ratios = structure.each("summary_tokens")
     layer = ratios.index(max(ratios))
     return (

@@ -53,7 +53,7 @@ def decoder_family(
     quantised: Mapping[str, Sequence[str]] = {"fp8": ()},
     **fixed: Any,
 ) -> Family:
-    """Llama, but for what is given.
+    """Gives llama, but for what is given.
 
     `settings` are more rows, and `defaults` other defaults of the shared keys, or UNUSED. `layer` and `outside` are
     overriding rules, within a layer and not. `live` rules override again in a model in memory. `predictions` goes
@@ -101,7 +101,7 @@ def decoder_family(
 
 
 def stored_under(prefix: str, family: Family) -> Family:
-    """For a family whose checkpoints have another prefix than `model.`, which its models have in memory."""
+    """This is for a family whose checkpoints have another prefix than `model.`, which its models have in memory."""
     return replace(
         family,
         classes={name: parts for name, parts in family.classes.items() if "lm_head" in parts},
@@ -160,7 +160,7 @@ def _write_rope_scaling(structure: Structure) -> dict[str, Any]:
 
 
 def position_sections(default: tuple[int, ...] = (), interleaved: bool = True) -> Setting:
-    """How the rotation's frequencies are shared out between an image's time, height and width."""
+    """Says how the rotation's frequencies are shared out between an image's time, height and width."""
 
     def read(config: Config, fields: Fields) -> Fields:
         sections = config.get("mrope_section") or default

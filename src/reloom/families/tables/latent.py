@@ -57,7 +57,7 @@ _ATTENTION = [
 def latent_family(
     model_type: str, stem: str, settings: Sequence[Setting], defaults: Mapping[str, Any], **fixed: Any
 ) -> Family:
-    """As `decoder_family`. `defaults` may also have those of the latent attention's keys."""
+    """It works as `decoder_family` does. `defaults` may also have those of the latent attention's keys."""
 
     def read_heads(config: Config, fields: Fields) -> Fields:
         unrotated = setting(config, "qk_nope_head_dim", int, defaults.get("qk_nope_head_dim", 128))
@@ -98,7 +98,6 @@ PREDICTION_LAYERS = Key("num_nextn_predict_layers", "prediction_layers", default
 
 
 def experts(dense_layers: int, groups: int, top_groups: int, scale: float) -> list[Setting]:
-    """DeepSeek-V3's keys."""
     return [
         *expert_counts(),
         *grouped_routing(groups, top_groups, scale),

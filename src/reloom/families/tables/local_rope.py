@@ -14,7 +14,7 @@ _LOCAL, _PERIOD = "rope_local_base_freq", "sliding_window_pattern"
 
 
 def respelt(config: Config) -> dict[str, Any]:
-    """As transformers 4 spells it, which transformers 5 reads too."""
+    """Spells it as transformers 4 does, which transformers 5 reads too."""
     by_kind = section(config, "rope_parameters")
     local = with_flat_rope({"rope_parameters": dict(section(by_kind, SLIDING))})
     if local.get("rope_scaling") or by_kind.keys() - {FULL, SLIDING}:

@@ -73,7 +73,7 @@ def _read_layers(config: Config, fields: Fields) -> Fields:
 
 
 def _write_layers(structure: Structure) -> dict[str, Any]:
-    """In the spelling that both transformers and NVIDIA's code on the Hub read."""
+    """Uses the spelling that both transformers and NVIDIA's code on the Hub read."""
     pattern = symbols_of(structure.each("mixer"), structure.each("feed"))
     return {_PATTERN: pattern, "num_hidden_layers": len(pattern)}
 

@@ -33,7 +33,7 @@ _PUBLISHED_KEYS = (
 
 
 def by_kind(slides: list[bool], full: Fields, sliding: Fields) -> Fields:
-    """From the settings of the two kinds of layer. A prediction layer is dense, and has a window."""
+    """It takes the settings of the two kinds of layer. A prediction layer is dense, and has a window."""
     full, sliding = full | {"window": 0, "attention_sinks": False}, sliding | {"attention_sinks": True}
     layers = {name: per_layer((sliding if slid else full)[name] for slid in slides) for name in full}
     return layers | {PREDICTED + name: value for name, value in (sliding | {"feed": Mlp}).items()}

@@ -12,7 +12,6 @@ from reloom.model.structure import Structure
 
 
 def dense_on(layers: Container[int], fields: Fields) -> Fields:
-    """And experts on the others."""
     return {"feed": per_layer(Mlp if layer in layers else Experts for layer in range(fields["layers"]))}
 
 
@@ -56,7 +55,7 @@ def mlp_layer_types(dense_layers: int, obeys_count: bool = True) -> Setting:
 
 
 def shared_experts(key: str, default: int, also: str = "", may_lack: bool = False) -> Setting:
-    """Counted in experts of the usual size. `also` is another spelling of the key, which is only read."""
+    """They are counted in experts of the usual size. `also` is another spelling of the key, which is only read."""
 
     def read(config: Config, fields: Fields) -> Fields:
         if not (count := setting({key: config.get(also, default), **config}, key, int, 0)) and not may_lack:
@@ -71,7 +70,7 @@ def shared_experts(key: str, default: int, also: str = "", may_lack: bool = Fals
 
 
 def grouped_routing(groups: int, top_groups: int, scale: float) -> list[Setting]:
-    """DeepSeek-V3's, in which a group's score is that of its two best experts."""
+    """As in DeepSeek-V3, a group's score is that of its two best experts."""
 
     def read(config: Config, fields: Fields) -> Fields:
         return {

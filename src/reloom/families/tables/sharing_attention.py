@@ -19,7 +19,7 @@ _ROPES = {
 
 
 def by_kind(slides: list[bool], config: Config, full: Fields, sliding: Fields) -> Fields:
-    """From the settings of the two kinds of layer. Megatron-Bridge has the keys that this reads too."""
+    """It takes the settings of the two kinds of layer. Megatron-Bridge has the keys that this reads too."""
     full = full | {"window": 0, "rope_scaling": {"rope_type": "proportional"}}
     full["values_are_keys"] = setting(config, SAME, bool, False)
     sliding = sliding | {"rope_scaling": None, "rotary_fraction": 1.0, "values_are_keys": False}

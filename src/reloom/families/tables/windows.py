@@ -14,7 +14,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 def layer_types(
     config: Config, fields: Fields, allowed: Sequence[str], usual: Callable[[int], str]
 ) -> list[str]:
-    """The kind of each layer: as `layer_types` lists them, or else the `usual` one for its number."""
+    """Gives the kind of each layer: as `layer_types` lists them, or else the `usual` one for its number."""
     types, layers = config.get("layer_types"), fields["layers"]
     if types is None:
         return [usual(layer) for layer in range(layers)]
@@ -52,6 +52,6 @@ def window_by_layer_types(default: int, usual: Callable[[int], str]) -> Setting:
 
 
 def of_both_kinds(structure: Structure, name: str) -> tuple[Any, Any]:
-    """A setting in the layers without a window, and in those with one."""
+    """Gives a setting in the layers without a window, and in those with one."""
     found = dict(zip(map(bool, structure.each("window")), structure.each(name), strict=True))
     return found.get(False, structure[name]), found.get(True, structure.predicted(name))

@@ -47,7 +47,7 @@ def read_keys(folder: Location, request: Request, ledger: Ledger) -> Dcp:
 
 
 def training_in(dcp: Dcp, folder: Location) -> Training:
-    """Keyed by the names of the parameters."""
+    """It is keyed by the names of the parameters."""
     keys = [*dcp.tensors, *dcp.objects]
     owners = {key.partition("param_groups")[0] for key in keys if re.search(r"(^|\.)param_groups(\.|$)", key)}
     if not owners:
@@ -98,7 +98,7 @@ def _groups(records: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def under_keys(training: Training, keys: Collection[str], folder: Location) -> Training:
-    """Keyed as the weights are, which have the same names behind whatever the script nested them in."""
+    """Keys it as the weights are, which have the same names behind whatever the script nested them in."""
     plain = {unwrapped(key): key for key in keys}
     longest = unwrapped(max(training.members, key=len))
     for nest in (key.removesuffix(longest) for key in plain if f".{key}".endswith(f".{longest}")):

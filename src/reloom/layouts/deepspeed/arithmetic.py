@@ -20,7 +20,7 @@ _ACTIVATIONS: dict[Layers, tuple[str, ...]] = {"kernel": ("gelu_new",), "torch":
 
 
 def as_deepspeed_bert(model: Model, layers: Layers, remarks: Remarks) -> Model:
-    """`model` as DeepSpeed's BERT would compute it, or a refusal."""
+    """Gives `model` as DeepSpeed's BERT would compute it, or a refusal."""
     layout, possible = f"deepspeed-{layers}", _ACTIVATIONS[layers]
     model = counting_positions_from_zero(as_plain_bert(model, layout, remarks), layout, remarks)
     source = model.described(layout)

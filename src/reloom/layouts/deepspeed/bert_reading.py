@@ -78,7 +78,7 @@ def read_bert(layers: Layers, folders: list[Location], request: Request, ledger:
 
 
 def _model_config(config: Config) -> dict[str, Any]:
-    """From a config, or from a job file of bing_bert, whose vocabulary size the tokenizer's overrides."""
+    """Reads a config, or a job file of bing_bert, whose vocabulary size the tokenizer's overrides."""
     inner = config.get("bert_model_config")
     config = inner if isinstance(inner, dict) else config
     return {key: value for key, value in config.items() if key != "vocab_size_or_config_json_file"}

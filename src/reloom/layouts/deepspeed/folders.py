@@ -60,7 +60,6 @@ def recognise_bert(layers: Layers, path: Location) -> Location | None:
 
 
 def bare_file(path: Location) -> Location:
-    """The state dict that `path` stands for, outside any engine's folder."""
     folder = _folder(path)
     return next((folder / name for name in _BARE_FILES if (folder / name).is_file()), path)
 
@@ -108,7 +107,7 @@ def _unfinished(tag: Location, is_tracked: bool) -> str:
 
 
 def root_of(tag: Location) -> Location:
-    """The folder that holds the config, or would."""
+    """Gives the folder that holds the config, or would."""
     is_complete = any((tag / name).is_file() for name in (CONFIG, "config.json"))
     is_tracked = any((tag.parent / name).is_file() for name in (TRACKER, UNIVERSAL_TRACKER))
     is_tag = (is_tracked or tag.name.startswith(_USUAL_TAGS)) and _states(tag)

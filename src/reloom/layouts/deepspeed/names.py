@@ -77,7 +77,6 @@ def schema(layers: Layers, norm_place: str) -> Schema:
 
 
 def layers_in(names: Iterable[str]) -> Layers | None:
-    """The kind of layers, if these are the names of a DeepSpeed BERT."""
     return next((layers for name in names for layers, mark in MARKS.items() if name.endswith(mark)), None)
 
 

@@ -45,7 +45,7 @@ def flat_states(optimizer: Any, masters: Sequence[Tensor], file: Location) -> Fl
 def groups_with_members(
     groups: Sequence[dict[Any, Any]], flat: Sequence[Collection[str]], file: Location
 ) -> list[tuple[dict[Any, Any], list[str]]]:
-    """`flat` has the names in each flat parameter."""
+    """Gives `flat` has the names in each flat parameter."""
     numbers = [number for group in groups for number in group["params"]]
     if numbers != list(range(len(flat))):
         raise ReloomError(f"{file} does not record which parameters each of the optimizer's groups has.")

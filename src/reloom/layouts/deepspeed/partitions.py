@@ -200,7 +200,7 @@ def _shape(size: Any, where: str) -> Shape:
 
 
 def _regrouped(shapes: Shapes, vectors: list[Tensor], slack: int, tag: Location) -> list[Shapes]:
-    """One old map, divided between the groups by their lengths."""
+    """Divides one old map between the groups by their lengths."""
     is_padded = sum(map(prod, shapes.values())) != sum(vector.size for vector in vectors)
     waiting, groups = list(reversed(shapes.items())), []
     for vector in vectors[:-1]:

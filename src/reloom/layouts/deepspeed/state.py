@@ -95,7 +95,7 @@ def add_engine_state(tag: Location, optimizer: bool, ledger: Ledger) -> tuple[li
 
 
 def _module(file: Location, saved: TorchFile, ledger: Ledger) -> dict[str, Tensor]:
-    """The weights. Whatever else is stored beside them is dropped by name."""
+    """Gives the weights. Whatever else is stored beside them is dropped by name."""
     content = saved.content
     keys = [key for key in _STATE_KEYS if isinstance(content, dict) and isinstance(content.get(key), dict)]
     if keys:
@@ -108,7 +108,7 @@ def _module(file: Location, saved: TorchFile, ledger: Ledger) -> dict[str, Tenso
 
 
 def _require_data_parallel(file: Location, header: dict[Any, Any]) -> None:
-    """For a folder from which the files of the other ranks are missing, or that has none by design."""
+    """This is for a folder from which the files of the other ranks are missing, or that has none by design."""
     if header.get("mp_world_size", 1) != 1:
         refuse_parallel("tensor", file.parent, "its mp_world_size is not 1")
     for key in ("num_experts", "ds_autoep_layers", "autoep_layers"):
@@ -119,7 +119,7 @@ def _require_data_parallel(file: Location, header: dict[Any, Any]) -> None:
 def _aliases(
     file: Location, header: dict[Any, Any], module: dict[str, Tensor], whole: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The other names of tied parameters, with the values that were stored under one."""
+    """Gives the other names of tied parameters, with the values that were stored under one."""
     shared = header.get("shared_params") or {}
     if not isinstance(shared, dict) or not all(type(name) is str for pair in shared.items() for name in pair):
         raise ReloomError(

@@ -14,7 +14,8 @@ _LAYER = re.compile(r".*?\.[0-9]+\.")
 
 
 def units_of(names: Sequence[str]) -> list[list[str]]:
-    """As verl wraps a model. The state dict lists the parameters of a unit in the order in which they are flattened."""
+    """These are the units in which verl wraps a model. The state dict lists the parameters of a unit in the order
+    in which they are flattened."""
     units: dict[str, list[str]] = {"": []}
     for name in names:
         units.setdefault(layer[0] if (layer := _LAYER.match(name)) else "", []).append(name)
@@ -24,7 +25,7 @@ def units_of(names: Sequence[str]) -> list[list[str]]:
 def unflattened(
     parts: Sequence[Any], like: Sequence[Share], weights: Mapping[str, Tensor], replicas: list[Check]
 ) -> dict[str, Tensor]:
-    """From each rank's part of the unit that holds `weights`. `like` has each rank's share of any one weight."""
+    """Joins each rank's part of the unit that holds `weights`. `like` has each rank's share of any one weight."""
     axes = tuple(None if axis is None else 0 for axis in like[0].axes)
     count = len({tuple(at for at, axis in zip(s.coordinates, axes, strict=True) if axis == 0) for s in like})
     sizes, first = [weight.size for weight in weights.values()], next(iter(weights))

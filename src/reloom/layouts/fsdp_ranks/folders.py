@@ -35,7 +35,7 @@ def _world_sizes(folder: Location) -> list[int]:
 
 
 def rank_files(folder: Location, kind: str) -> list[Location]:
-    """By rank. None if the save has no file of this kind."""
+    """They are in the order of the ranks, or None if the save has no file of this kind."""
     sizes = _world_sizes(folder)
     if len(sizes) != 1:
         raise ReloomError(f"{folder} should hold the files of one world size, but has those of {sizes}.")

@@ -100,14 +100,12 @@ def _read_model(weights: Location, lacking: dict[str, Location], request: Reques
 
 
 def stored_tensors(folder: Location) -> dict[str, Tensor]:
-    """As they lie in the files, whatever the config says."""
     ledger = Ledger()
     weights, read_file = _weights(folder, ledger), partial(read_weights_file, ledger=ledger)
     return read_shards(weights, read_file, {}, {}) if weights.name.endswith(".json") else read_file(weights)
 
 
 def _weights(path: Location, ledger: Ledger) -> Location:
-    """The weights file or index that `path` stands for."""
     if not path.is_dir():
         shard = _SHARD.fullmatch(path.name)
         return _index_of(path.parent, shard) if shard else path

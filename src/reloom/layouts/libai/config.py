@@ -40,14 +40,14 @@ def refuse_python(file: Location) -> NoReturn:
 
 
 def read_given_config(file: Location) -> dict[str, Any]:
-    """The file of `--config`: a Hugging Face config, or a run's own."""
+    """`--config` may name a Hugging Face config, or a run's own."""
     if file.name.endswith(".py"):
         refuse_python(file)
     return read_run_config(file) if file.name.endswith((".yaml", ".yml")) else read_json(file)
 
 
 def read_run_config(file: Location) -> dict[str, Any]:
-    """What `model.cfg` records. A top-level `cfg` holds the defaults from before the run changed them."""
+    """Gives what `model.cfg` records. A top-level `cfg` holds the defaults from before the run changed them."""
     run = read_yaml(file)
     match run:
         case {"model": {"cfg": dict(cfg)} as model}:
@@ -80,7 +80,7 @@ def _number(value: object) -> object:
 
 
 def _is_scaled(file: Location, target: object, cfg: dict[str, Any]) -> object:
-    """None if the class is the user's own, whose code alone could tell."""
+    """It is None if the class is the user's own, whose code alone could tell."""
     module, _, name = target.rpartition(".") if isinstance(target, str) else ("", "", "")
     if module.startswith("libai."):
         raise ReloomError(
@@ -93,7 +93,7 @@ def _is_scaled(file: Location, target: object, cfg: dict[str, Any]) -> object:
 
 
 def run_config(structure: Structure, config: Config) -> bytes:
-    """A config.yaml for the model that has `structure` and the Hugging Face `config`."""
+    """Gives a config.yaml for the model that has `structure` and the Hugging Face `config`."""
     import yaml
 
     cfg = {ours: config[theirs] for ours, theirs in _KEYS.items()}

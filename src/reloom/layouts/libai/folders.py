@@ -48,14 +48,13 @@ def _checkpoints(run: Location) -> list[str]:
 
 
 def run_folder(weights: Location) -> Location:
-    """The folder that holds the config, or would."""
+    """Gives the folder that holds the config, or would."""
     checkpoint = weights.parent
     above = [checkpoint, checkpoint.parent] if weights.name == WEIGHTS else [checkpoint]
     return next((folder for folder in above if (folder / CONFIG).is_file()), checkpoint)
 
 
 def weights_at(path: Location) -> Location:
-    """The `model` entry that `path` stands for."""
     path = _folder_or_container(path)
     if path.is_file() or _is_weights(path):
         return path

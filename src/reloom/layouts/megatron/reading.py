@@ -49,7 +49,6 @@ _BOOKKEEPING = (
 
 
 def args_in(saved: dict[Any, Any]) -> dict[str, Any]:
-    """The `args` of a rank's file or of a common state; empty if it has none."""
     args = saved.get("args")
     return in_usual_spelling(
         args.fields if isinstance(args, Object) else args if isinstance(args, dict) else {}
@@ -116,7 +115,8 @@ def _is_said_to_be_centred(family: Family, request: Request, remarks: Remarks) -
 
 
 def _lent_tower(family: Family, structure: Structure, base: Model | None, ledger: Ledger) -> Model:
-    """The base's vision tower, for a run that trained the language model alone. Otherwise a model of no tensors."""
+    """Gives the base's vision tower, for a run that trained the language model alone. Otherwise a model of no
+    tensors."""
     has_own = structure["vision"] and any(name.startswith(_TOWERS) for name in ledger.tensors)
     if not family.text or has_own:
         return Model(structure=None, weights={}, config={})
@@ -156,7 +156,7 @@ def describes_model(args: Config) -> bool:
 
 
 def given_model(request: Request, ledger: Ledger) -> tuple[Structure, Family, Config]:
-    """What the user's settings describe, for a run that has no `args`."""
+    """Gives what the user's settings describe, for a run that has no `args`."""
     family = family_named(request.stated("model_type"))
     if family is None:
         raise ReloomError(
@@ -221,7 +221,8 @@ def _nearest_family(structure: Structure, request: Request) -> Family:
 def _with_stored_prediction_layers(
     structure: Structure, args: Config, request: Request, ledger: Ledger
 ) -> Structure:
-    """Fewer than the run's own `args` say only where `--drop` took them. A published config may say any number."""
+    """There may be fewer than the run's own `args` say only where `--drop` took them. A published config may say
+    any number."""
 
     def mark(depth: int) -> str:
         return f"mtp.layers.{depth}.enorm.weight"

@@ -63,7 +63,8 @@ class Target:
         return ["--no-moe-grouped-gemm"] if has_own_names and not self.args["moe_grouped_gemm"] else []
 
     def header(self, **more: int) -> dict[str, Any]:
-        """What a checkpoint holds beside its weights. Megatron compares these args, and fails if one is absent."""
+        """Gives what a checkpoint holds beside its weights. Megatron compares these args, and fails if one is
+        absent."""
         args = self.args | {
             **more,
             **({} if self.consumer.iteration is None else {"no_save_optim": True, "no_save_rng": True}),
@@ -168,7 +169,7 @@ def prepare(
 def _only_for_bridge(
     structure: Structure, args: Mapping[str, Any], options: Options, remarks: Remarks, ckpt_format: str
 ) -> str:
-    """The consumer whose files are written for a model that only Megatron-Bridge builds."""
+    """Gives the consumer whose files are written for a model that only Megatron-Bridge builds."""
     release = provider_of(args).last_release
     who = "Megatron-LM has no flags for this model. Megatron-Bridge builds it" + f" up to {release}" * bool(
         release
@@ -242,7 +243,7 @@ def _with_megatron_heads(model: Model, remarks: Remarks) -> Model:
 
 
 def _expressible(model: Model) -> Structure:
-    """The structure as Megatron stores it, or a refusal that names each setting it cannot hold."""
+    """Gives the structure as Megatron stores it, or a refusal that names each setting it cannot hold."""
     structure = model.described("megatron")
     is_bert, has_binary_head = structure.kind == "encoder", "next_sentence" in structure.parts
     if is_bert and not has_binary_head and isinstance(model.weights.get(TOKEN_TYPES), Zeros):
@@ -268,7 +269,7 @@ def _expressible(model: Model) -> Structure:
 
 
 def extra_state_owner(name: str, binding: Binding, is_local: bool) -> str | None:
-    """The module that has an `_extra_state` entry on account of the tensor of this name, if one has."""
+    """Gives the module that has an `_extra_state` entry on account of the tensor of this name, if one has."""
     module, is_weight, _ = name.rpartition(".weight")
     slot = binding.slots[0]
     if binding.rule.state_of:

@@ -94,7 +94,7 @@ def one_step(steps: Iterable[Any], where: object) -> int:
 def training_from(
     states: Mapping[str, Any], groups: Sequence[tuple[Any, Sequence[str]]], where: object
 ) -> Training:
-    """From each parameter's state by name, and each group's record with its members."""
+    """It takes each parameter's state by name, and each group's record with its members."""
     states = {name: state for name, state in states.items() if isinstance(state, dict) and state}
     if not states:
         raise no_state(where, "the optimizer has not taken a step")
@@ -110,7 +110,7 @@ def training_from(
 
 
 def parts_of(saved: Any, where: object) -> tuple[dict[Any, Any], list[dict[Any, Any]]]:
-    """The states and the groups in what `optimizer.state_dict()` returned."""
+    """Gives the states and the groups in what `optimizer.state_dict()` returned."""
     match saved:
         case {"state": dict(states), "param_groups": list(groups)} if all(map(_lists_members, groups)):
             return states, groups
@@ -123,7 +123,7 @@ def _lists_members(group: Any) -> bool:
 
 
 def position_in(scheduler: Any, default: int) -> int:
-    """How many times a scheduler of torch or of DeepSpeed has been stepped."""
+    """Tells how many times a scheduler of torch or of DeepSpeed has been stepped."""
     match scheduler:
         case {"last_epoch": count} if is_count(count):
             return count
@@ -133,7 +133,7 @@ def position_in(scheduler: Any, default: int) -> int:
 
 
 def group_record(group: Group) -> dict[str, Any]:
-    """With every key of torch's AdamW, since its distributed loader asks for each."""
+    """It has every key of torch's AdamW, since its distributed loader asks for each."""
     return {
         "lr": group.lr,
         "initial_lr": group.peak_lr,
@@ -147,12 +147,12 @@ def group_record(group: Group) -> dict[str, Any]:
 
 
 def step_tensor(training: Training) -> Tensor:
-    """A new one each time: tensors that share a storage would all be counted up by each parameter."""
+    """Gives a new one each time: tensors that share a storage would all be counted up by each parameter."""
     return from_array(np.array(training.step, np.float32))
 
 
 def scheduler_record(training: Training) -> dict[str, Any]:
-    """As torch's LambdaLR saves its position. The schedule's shape is the training script's."""
+    """torch's LambdaLR saves its position so. The schedule's shape is the training script's."""
     return {
         "base_lrs": [group.peak_lr for group in training.groups],
         "last_epoch": training.iteration,

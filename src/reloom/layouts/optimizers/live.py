@@ -12,7 +12,7 @@ from reloom.model.training import Training
 
 
 def trained_roles(model: Model) -> list[str]:
-    """Those that transformers makes parameters of. It builds no prediction layers."""
+    """Gives those that transformers makes parameters of. It builds no prediction layers."""
     if model.structure is None:
         return list(model.weights)
     sites = model.structure.sites()
@@ -21,7 +21,7 @@ def trained_roles(model: Model) -> list[str]:
 
 
 def parameters(model: Model) -> dict[str, tuple[str, ...]]:
-    """The name and the roles of each, as `named_parameters` gives it: once."""
+    """Gives the name and the roles of each, as `named_parameters` gives it: once."""
     waiting, found = set(trained_roles(model)), {}
     for name, (_, roles) in hf_named(model, live=True).items():
         if waiting.issuperset(roles):
@@ -31,7 +31,7 @@ def parameters(model: Model) -> dict[str, tuple[str, ...]]:
 
 
 def state_dict(model: Model) -> Packed:
-    """With a tied weight under each of its names."""
+    """A tied weight stands under each of its names."""
     named, structure = hf_named(model, live=True), model.structure
     if structure is None or model.family is None:
         return named
@@ -45,7 +45,7 @@ def state_dict(model: Model) -> Packed:
 
 
 def within_transformers(model: Model, remarks: Remarks) -> Model:
-    """Without the state that a transformers model has no parameter for."""
+    """Drops the state that a transformers model has no parameter for."""
     assert model.training
     training = model.training.only(set(trained_roles(model)))
     for role in model.training.members.keys() - training.members.keys():
@@ -54,7 +54,7 @@ def within_transformers(model: Model, remarks: Remarks) -> Model:
 
 
 def by_parameter(model: Model) -> Training:
-    """The state of a model that `within_transformers` returned, keyed by parameter."""
+    """Gives the state of a model that `within_transformers` returned, keyed by parameter."""
     training = model.training
     assert training
     group_of = {role: number for number, group in enumerate(training.groups) for role in group.members}

@@ -16,7 +16,7 @@ _IN_TOWER = re.compile(r"model\.(?!language_model\.)")
 
 
 def trainer_groups(names: Collection[str], family: Family) -> list[list[str]]:
-    """The parameters that Trainer decays, and the others."""
+    """Gives the parameters that Trainer decays, and the others."""
 
     def is_spared(name: str) -> bool:
         is_layer_norm = family.undecayed and re.search(family.undecayed, name)

@@ -101,7 +101,7 @@ def _skipped_steps(training: Training, folder: Location) -> bool:
 
 
 def trainer_files(model: Model, remarks: Remarks) -> tuple[Model, list[OutputFile]]:
-    """With the model as it reads back."""
+    """Also gives the model as it reads back."""
     assert model.training
     adam.note_resuming(model.training, "Trainer", remarks)
     groups, roles = _groups(model), live.parameters(model)

@@ -47,7 +47,7 @@ def is_own(config: Config) -> bool:
 
 
 def flattened(stored: Config) -> dict[str, Any]:
-    """In today's spelling. An old config keeps the base model's settings among its class's arguments."""
+    """Gives it in today's spelling. An old config keeps the base model's settings among its class's arguments."""
     arguments = stored.get("init_args")
     config: dict[str, Any] = {}
     for layer in [*(arguments if isinstance(arguments, list) else []), stored]:
@@ -63,7 +63,7 @@ def flattened(stored: Config) -> dict[str, Any]:
 
 
 def in_hf_keys(config: Config, model_type: str, remarks: Remarks) -> dict[str, Any]:
-    """What PaddleNLP computes under a flat `config`. Its own keys stay, so that `--set` can change them."""
+    """Gives what PaddleNLP computes under a flat `config`. Its own keys stay, so that `--set` can change them."""
     fixed = _FIXED[model_type]
     result = {key: value for key, value in config.items() if key not in fixed}
     for key, value in fixed.items():
@@ -120,7 +120,7 @@ def without_own_keys(config: Config) -> dict[str, Any]:
 
 
 def in_own_keys(config: Config, model_type: str) -> dict[str, Any]:
-    """The nearest that PaddleNLP has to a Hugging Face `config`."""
+    """Gives the nearest that PaddleNLP has to a Hugging Face `config`."""
     # With `use_cache` or `return_dict`, PaddleNLP's models return other things than its users expect.
     lost = {*_FIXED[model_type], "use_cache", "return_dict", "torch_dtype", "transformers_version"}
     result = {key: value for key, value in without_own_keys(config).items() if key not in lost}

@@ -45,7 +45,7 @@ def _safetensors(names: list[str]) -> list[str]:
 
 
 def _is_own_safetensors(file: Location) -> bool:
-    """By the start of the header alone, since every Hugging Face checkpoint is asked this too."""
+    """Only the start of the header is read, since every Hugging Face checkpoint is asked this too."""
     if not file.is_file() or not is_safetensors(file):
         return False
     head = file.head(min(_HEAD_BYTES, 8 + int.from_bytes(file.head(8), "little")))
@@ -67,7 +67,7 @@ def config_file(folder: Location) -> Location | None:
 
 
 def weights_in(folder: Location) -> list[str]:
-    """The files or indexes that may be the model, the one that PaddleNLP would load first."""
+    """Gives the files or indexes that may be the model, the one that PaddleNLP would load first."""
     names = folder.names()
     safe = _safetensors(names)
     if not (safe and _is_own_safetensors(folder / safe[0])):
@@ -76,7 +76,6 @@ def weights_in(folder: Location) -> list[str]:
 
 
 def weights_at(path: Location) -> Location:
-    """The weights file or index that `path` stands for."""
     is_named = path.is_file() and path.name not in CONFIGS
     folder = path.parent if path.is_file() else path
     found = [path.name] if is_named else weights_in(folder)

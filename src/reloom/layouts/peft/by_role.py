@@ -45,7 +45,7 @@ def adapter_of(
     base: Model,
     keys: Mapping[str, Any],
 ) -> Lora:
-    """For the model as transformers holds it in memory. `whole` has the stored name and the tensor, by role."""
+    """It is for the model as transformers holds it in memory. `whole` has the stored name and the tensor, by role."""
     structure, family = tabled(base)
     modules: dict[str, Factors] = {}
     parameters: dict[str, Factors] = {}

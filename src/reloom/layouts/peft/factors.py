@@ -27,12 +27,12 @@ class Factors:
         return replace(self, down=self.down.pad_rows(rank), up=among_zeros(self.up, 0, rank))
 
     def zeros(self, outputs: int, inputs: int) -> "Factors":
-        """Of the same rank, scale and dtypes, for a matrix that is to stay as it is."""
+        """They have the same rank, scale and dtypes, for a matrix that is to stay as it is."""
         down, up = Zeros((self.rank, inputs), self.down.dtype), Zeros((outputs, self.rank), self.up.dtype)
         return Factors(down, up, self.scale, ())
 
     def split(self, rows: Sequence[int], turns: int) -> list["Factors"]:
-        """One for each part of a packed matrix. They share `down`."""
+        """Gives one for each part of a packed matrix. They share `down`."""
         ups = unweave(self.up, rows, turns)
         lengths = unweave(self.magnitudes, rows, turns) if self.magnitudes else [None] * len(ups)
         return [replace(self, up=up, magnitudes=own) for up, own in zip(ups, lengths, strict=True)]
@@ -44,7 +44,7 @@ def alpha_for(scale: float, rank: int) -> float:
 
 
 def fused(parts: Sequence[Factors | None], rows: Sequence[int], turns: int) -> Factors:
-    """The inverse of `split`. Parts with `down`s of their own each get their own columns of a wider `up`."""
+    """Undoes `split`. Parts with `down`s of their own each get their own columns of a wider `up`."""
     given = [part for part in parts if part]
     origins = tuple(dict.fromkeys(name for part in given for name in part.origins))
     lengths = [part.magnitudes for part in given if part.magnitudes]

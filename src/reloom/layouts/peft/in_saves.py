@@ -122,7 +122,7 @@ def _leave_base(frozen: Frozen, ledger: Ledger, reason: str) -> None:
 
 
 def _plain_names(ledger: Ledger) -> dict[str, str]:
-    """By stored name: without what the training script nested the model in, and with the adapter called `default`."""
+    """Removes what the training script nested the model in, and calls the adapter `default`."""
     names = {stored: unwrapped(stored, outermost=True) for stored in ledger.tensors}
     marks = [mark for mark in map(_OWN.search, names.values()) if mark]
     if not marks:

@@ -35,14 +35,13 @@ PARAMETERS = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "down_proj", "down
 
 
 def schema_for(adapter: Lora, family: Family) -> Schema:
-    """The stored names, with the experts fused as transformers 5 holds them if the adapter is for those."""
+    """Gives the stored names, with the experts fused as transformers 5 holds them if the adapter is for those."""
     if not adapter.config.keys.get("target_parameters"):
         return family.schema
     return Schema(*family.schema.rules, *(rule for rule in family.live_rules if rule.stacked))
 
 
 def factors_by_name(adapter: Lora, base: Model) -> dict[str, list[Factors]]:
-    """By the base's name for each adapted matrix, or stack of them."""
     targets, found = Targets(adapter, base), {}
     for update in adapter.updates:
         key, name = targets.target(update)
@@ -108,7 +107,7 @@ class Targets:
         return {name: tensor for name, (tensor, _) in packed.items()}
 
     def _vocabulary_matrices(self) -> tuple[str, str]:
-        """The names of the embedding and of the LM head, stored or tied; empty where there is none to be told."""
+        """Gives the names of the embedding and of the LM head, stored or tied; empty where there is none to be told."""
         structure, family = self.base.structure, self.base.family
         if structure and family:
             schema = schema_for(self.adapter, family)
@@ -193,7 +192,6 @@ class Targets:
         )
 
     def target(self, update: Update) -> tuple[str, str]:
-        """What the config's patterns are matched with, and the base's name."""
         key = self._parameter(update)
         name = self._require(key or f"{update.module}.weight", next(iter(update.names.values())))
         return key or update.module, name
@@ -207,7 +205,8 @@ class Targets:
         return found
 
     def _parameter(self, update: Update) -> str | None:
-        """The one of `target_parameters` that this update is for. Its tensors' names say only how deep it lies."""
+        """Gives the one of `target_parameters` that this update is for. Its tensors' names say only how deep it
+        lies."""
         known = (
             self._parameters.get(update.module) if self.adapter.config.keys.get("target_parameters") else None
         )

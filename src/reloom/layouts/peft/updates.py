@@ -34,7 +34,7 @@ class Merger:
         return stack([_merged(*pair, name, turned) for pair in zip(base.unstack(), matrices, strict=True)])
 
     def factors(self, update: Update, key: str, name: str, base: Tensor) -> tuple[list[Factors], bool]:
-        """Of the matrix or of each expert, and whether the base stores them [in, out].
+        """Gives those of the matrix or of each expert, and tells whether the base stores them [in, out].
 
         `key` is what the config's patterns are matched with, and `name` is the base's own.
         """
@@ -111,7 +111,7 @@ def _merged(base: Tensor, factors: Factors, name: str, turned: bool) -> Tensor:
 
 
 def _is_rounded(tensor: Tensor) -> bool:
-    """As a quantised base would be, on its way to its own dtype."""
+    """A quantised base is rounded so, on its way to its own dtype."""
     return isinstance(tensor, Rounded) or any(map(_is_rounded, tensor.inputs()))
 
 

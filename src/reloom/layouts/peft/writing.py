@@ -15,7 +15,7 @@ from reloom.tensor.output import OutputFile
 
 
 def unmerged(adapter: Lora, base: Model | None) -> Model:
-    """With the names that `save_pretrained` gives, and adapter_config.json for a config."""
+    """It has the names that `save_pretrained` gives, and adapter_config.json for a config."""
     weights, origins = {}, {}
     for update in adapter.updates:
         for part, tensor in update.parts.items():

@@ -70,7 +70,7 @@ def _add_variables(index: Location, ledger: Ledger) -> None:
 
 
 def _in_hf_terms(config: Config) -> dict[str, Any]:
-    """Without a `gelu` of Google's, which may mean either form. Hugging Face's config has a model type."""
+    """Leaves out a `gelu` of Google's, which may mean either form. Hugging Face's config has a model type."""
     result = dict(config)
     if "model_type" not in config and "hidden_act" in config:
         activation = str(result.pop("hidden_act") or "linear").lower()

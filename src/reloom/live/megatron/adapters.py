@@ -19,7 +19,7 @@ _ADAPTERS = ("ParallelLinearAdapter", "GroupedExpertLinearAdapter", "LinearAdapt
 
 
 def adapters_in(chunk: nn.Module) -> Iterator[tuple[str, float]]:
-    """The name of each adapted module, and what its update is multiplied by."""
+    """Gives the name of each adapted module, and what its update is multiplied by."""
     module: Any
     for name, module in chunk.named_modules():
         if hasattr(module, "to_wrap"):
@@ -64,7 +64,7 @@ def merged(states: States, scales: Scales, ledger: Ledger) -> States:
 
 
 def _left(name: str, base: Tensor, ups: Mapping[int, Tensor], tp: int) -> tuple[Tensor, int]:
-    """The second factor for this shard, and how many times the update is added."""
+    """Gives the second factor for this shard, and how many times the update is added."""
     if ups[tp].shape[0] == base.shape[0]:
         return ups[tp], 1
     if ".experts." not in name:
@@ -87,7 +87,7 @@ def _weights_of(module: str, state: Mapping[str, Tensor]) -> Iterator[tuple[str,
 
 
 def _shards(states: States, rank: Rank, name: str, expert: int) -> dict[int, Tensor]:
-    """Of a factor, by tensor-parallel rank. Grouped experts share one, or have a stack."""
+    """Gives a factor's shards by tensor-parallel rank. Grouped experts share one, or have a stack."""
     shards: dict[int, Tensor] = {}
     while factor := states.get(rank._replace(tp=len(shards)), {}).get(name):
         is_stack = len(factor.shape) == 3

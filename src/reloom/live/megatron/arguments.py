@@ -21,7 +21,7 @@ _ATTRIBUTES = {
 
 
 def live_args(model: Any, text: Any) -> dict[str, Any]:
-    """`text` is the language model, if `model` has a tower too."""
+    """Gives `text` is the language model, if `model` has a tower too."""
     config = getattr(model, "model_config", None) or model.config
     own = {
         name: getattr(text, attribute) for name, attribute in _ATTRIBUTES.items() if hasattr(text, attribute)
@@ -34,7 +34,7 @@ def live_args(model: Any, text: Any) -> dict[str, Any]:
 
 
 def _as_saved(value: Any, depth: int = 0) -> Any:
-    """As Bridge writes a config to run_config.yaml."""
+    """Bridge writes a config to run_config.yaml so."""
     if isinstance(value, partial):
         return _as_saved(value.func)
     if hasattr(value, "model_type") and hasattr(value, "to_dict") and depth:  # one of transformers' configs

@@ -98,7 +98,8 @@ class MegatronPart(Live):
                 wrapper.start_param_sync(force_sync=True)
 
     def parameters(self) -> tuple[dict[Hashable, Parameter], Scales]:
-        """By the rank whose part each is, and its name. An expert's tensor-parallel rank is not the others'."""
+        """They are keyed by the rank whose part each is, and its name. An expert's tensor-parallel rank is not the
+        others'."""
         self._require_known()
         tp, etp, pp, ep = map(self._rank_in, ("tp", "expt_tp", "pp", "ep"))
         found: dict[Hashable, Parameter] = {}
@@ -113,7 +114,7 @@ class MegatronPart(Live):
         return found, scales
 
     def args(self) -> dict[str, Any]:
-        """As a run of this model would record them, with no vocabulary."""
+        """Gives them as a run of this model would record them, with no vocabulary."""
         return live_args(self.module, self.texts[0])
 
     def model(
@@ -140,7 +141,7 @@ class MegatronPart(Live):
         return model
 
     def structure(self, vocab_size: int) -> Structure:
-        """What the model's own settings say, which is all but its heads."""
+        """Gives what the model's own settings say, which is all but its heads."""
         return structure_of(in_plain_form(self.args()), self.kind, vocab_size)
 
     def _require_same(self, read: Structure) -> None:

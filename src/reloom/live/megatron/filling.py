@@ -59,7 +59,7 @@ def fill(part: MegatronPart, open_it: Callable[[], Model], accept: Collection[st
 
 
 def _layers(part: MegatronPart) -> tuple[int, ...]:
-    """Of each stage, in the model's order. T5 has one stage, and its encoder stands for it."""
+    """Gives those of each stage, in the model's order. T5 has one stage, and its encoder stands for it."""
     own = {
         (number, part.stage): len((getattr(text, "encoder", None) or text.decoder).layers)
         for number, text in enumerate(part.texts)
@@ -85,7 +85,7 @@ def _placement(
 
 
 def _as_built(model: Model, part: MegatronPart) -> Structure:
-    """The source's structure, with the live model's padding, and without prediction layers that it leaves out."""
+    """Gives the source's structure, with the live model's padding, and without prediction layers that it leaves out."""
     stored, rows = model.described("a live Megatron model"), part.texts[0].vocab_size
     live = part.structure(min(rows, stored["vocab_size"])).changed(parts=frozenset(["lm_head"]))
     if part.kind == "encoder":  # its pooler and its second head are a choice of the run's

@@ -77,12 +77,12 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
 
 
 def _file_bytes(target: Target) -> int:
-    """Small enough for a few files, since each takes only one write at a time."""
+    """It is small enough for a few files, since each takes only one write at a time."""
     return min(DEFAULT_SHARD_BYTES, max(64 << 20, sum(t.nbytes for t in target.tensors.values()) // 4))
 
 
 def _bindings(placement: Placement) -> Iterator[tuple[Binding, bool]]:
-    """With each norm under the names of both specs, where those differ, so that either spec loads it."""
+    """Each norm gets the names of both specs, where those differ, so that either spec loads it."""
     structure = placement.structure
     # Transformer Engine first: it asks for more _extra_state entries.
     engine, local = (schema(structure, is_local, is_dist=True) for is_local in (False, True))

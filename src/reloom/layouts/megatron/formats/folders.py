@@ -43,7 +43,7 @@ def _run_folder(iteration: Location) -> Location:
 
 
 def iteration_folder(path: Location) -> Location:
-    """The folder that holds the weights, if `path` belongs to a Megatron run; otherwise `path`."""
+    """Gives the folder that holds the weights, if `path` belongs to a Megatron run; otherwise `path`."""
     if _OWN_FILE.fullmatch(path.name) or (RANK_FOLDER.fullmatch(path.parent.name) and path.is_file()):
         path = path.parent
     if RANK_FOLDER.fullmatch(path.name):
@@ -74,7 +74,6 @@ def _tracked(run: Location, iterations: list[str]) -> Location:
 
 
 def tokenizer_folders(path: Location) -> list[Location]:
-    """Where Megatron-Bridge saves the tokenizer."""
     return [iteration_folder(path) / "tokenizer"]
 
 

@@ -49,7 +49,7 @@ def is_precore(state: Mapping[str, Tensor]) -> bool:
 
 
 def core_name(name: str, stack: str) -> str:
-    """What megatron-core calls the tensor; `name` itself if that is unknown."""
+    """Gives what megatron-core calls the tensor; `name` itself if that is unknown."""
     if (layer := _LAYER.fullmatch(name)) and layer[2] in _MODULES:
         return f"{stack}.{layer[1] or ''}{_MODULES[layer[2]]}{layer[3]}"
     module, _, kind = name.rpartition(".")
@@ -57,7 +57,7 @@ def core_name(name: str, stack: str) -> str:
 
 
 def in_head_order(name: str, shard: Tensor, version: float, heads: int) -> Tensor:
-    """One rank's QKV rows as [heads, 3, head size], which is their order from version 2 on."""
+    """Gives one rank's QKV rows as [heads, 3, head size], which is their order from version 2 on."""
     if version >= 2:
         return shard
     if version not in (0, 1):

@@ -100,7 +100,7 @@ def _recorded_ranks(args: Config) -> Ranks:
 
 
 def _evident_ranks(folder: Location, numbers: dict[str, list[int]]) -> Ranks:
-    """From the folders' names, where there are no args to ask."""
+    """The folders' names must tell, where there are no args to ask."""
     tp, *rest = (max(column) + 1 for column in zip(*numbers.values(), strict=False))
     if len(rest) != 1:
         pp, ep = rest or (1, 1)

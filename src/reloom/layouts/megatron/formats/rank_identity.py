@@ -48,7 +48,7 @@ def require_one_run(files: Sequence[RankFile], ranks: Ranks, remarks: Remarks) -
 
 
 def global_rank(ranks: Ranks, tp: int, pp: int, ep: int) -> dict[str, int]:
-    """The args by which a file says which it is, as in the smallest job that has these ranks."""
+    """Gives the args by which a file says which it is, as in the smallest job that has these ranks."""
     stage = ranks.stage_size
     within = next(rank for rank in range(tp, stage, ranks.tp) if rank // ranks.etp % ranks.ep == ep)
     return {"rank": pp * stage + within, "world_size": stage * ranks.pp}

@@ -39,7 +39,6 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
 
 
 def _counts(args: Config, request: Request) -> tuple[int, int]:
-    """Of heads and experts, which gathering needs before the structure is settled."""
     if not describes_model(args):
         structure, _, _ = given_model(request, Ledger())
         return structure["heads"], structure["experts"]

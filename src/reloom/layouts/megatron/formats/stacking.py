@@ -27,7 +27,7 @@ def stacks_layers(args: Config) -> bool:
 
 
 def stacked_key(binding: Binding, structure: Structure, with_layers: bool) -> tuple[str, Shape, Shape]:
-    """The key; the binding's index on each stacked axis; and the size of each."""
+    """Gives the key; the binding's index on each stacked axis; and the size of each."""
     name, numbers = binding.rule.name.replace(EXPERTS + "{}.", "mlp.experts.experts."), binding.numbers
     counts = () if binding.expert is None else (structure["experts"],)
     if with_layers and binding.layer is not None and binding.layer < structure["layers"]:

@@ -199,7 +199,7 @@ class StoredAdapter:
             )
 
     def _whole(self, binding: Binding, stored: str, tensor: Tensor, base: Model) -> Whole:
-        """A tensor that was trained in full, or a router's running bias."""
+        """Gives a tensor that was trained in full, or a router's running bias."""
         structure, _ = tabled(base)
         tensor = _of_expert(binding, stored, tensor, len(binding.shape), structure)
         if binding.roles[0] in VOCABULARY_ROLES and tensor.shape[0] > binding.shape[0]:

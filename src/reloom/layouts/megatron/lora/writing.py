@@ -148,7 +148,7 @@ def _of_one_scale(by_role: Mapping[str, Factors], remarks: Remarks) -> Mapping[s
 
 
 def _target(binding: Binding) -> str:
-    """A pattern for the module in every layer and expert, grouped or not."""
+    """Gives a pattern for the module in every layer and expert, grouped or not."""
     return binding.rule.name.replace("local_experts.{}.", "*").replace("{}", "*")
 
 
@@ -168,7 +168,7 @@ def _assembled(chunked: Chunked) -> Tensor:
 def _files(
     run: Run, rank: int, targets: list[str], tensors: Mapping[str, Chunked], objects: Mapping[str, Any]
 ) -> tuple[list[OutputFile], list[str]]:
-    """With ms-swift's flags. Bridge's settings are in run_config.yaml."""
+    """Also gives ms-swift's flags. Bridge's settings are in run_config.yaml."""
     import yaml
 
     consumer = CONSUMERS["ms-swift" if run.is_swift else "bridge"]

@@ -27,7 +27,7 @@ _SAMPLE = 32  # values compared at each end of a parameter; `--check` compares t
 def locate(
     buffers: Sequence[Buffer], weights: Mapping[Key, Tensor], is_ordered: bool, where: str, ledger: Ledger
 ) -> dict[Key, dict[str, Tensor]]:
-    """The state of those of `weights` that `buffers` hold, which are expected in that order.
+    """Gives the state of those of `weights` that `buffers` hold, which are expected in that order.
 
     Unless the order is known to be Megatron's, or where a buffer departs from it, only one may fit each place.
     """

@@ -28,7 +28,7 @@ _RANK_OF_WORD |= {"layer_norm_weight": -2, "layer_norm_bias": -1}
 
 
 def in_order(names: list[str]) -> tuple[list[str], bool]:
-    """As `named_parameters` gives them, and whether that is known for all of them."""
+    """Orders them as `named_parameters` does, and tells whether that is known for all of them."""
     keys = {name: re.sub(r"(weight|bias)(?=[0-9])", r"\1.", name).split(".") for name in names}
     is_known = all(word in _RANK_OF_WORD or word.isdecimal() for words in keys.values() for word in words)
     ranks = {
@@ -46,7 +46,7 @@ def placement_of(model: Model, stored: Mapping[str, Tensor], ranks: Ranks, is_lo
 def parameters_by_rank(
     model: Model, stored: Mapping[str, Tensor], args: Config
 ) -> tuple[Placement, dict[Rank, dict[str, Tensor]]]:
-    """Of a run whose checkpoint has whole tensors. The rows that pad the vocabulary have their stored values."""
+    """This is for a run whose checkpoint has whole tensors. The rows that pad the vocabulary have their stored values."""
     structure = model.described("megatron")
     is_local = args.get("transformer_impl") == "local"
     placement = placement_of(model, stored, _sharding(args, structure["layers"]), is_local)

@@ -131,7 +131,7 @@ def _from_buckets(
 
 
 def _optimizer_of(rank: Rank, is_expert: bool, ranks: Ranks) -> tuple[int, int]:
-    """Which of the chained optimizers, and the rank's number among those that share one model."""
+    """Tells which of the chained optimizers it is, and the rank's number among those that share one model."""
     if is_expert:
         return 1, rank.tp % ranks.etp + ranks.etp * (rank.ep + ranks.ep * rank.pp)
     return 0, rank.tp + ranks.tp * rank.pp

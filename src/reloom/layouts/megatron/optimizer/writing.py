@@ -42,7 +42,6 @@ class State:
 
 
 def working_copy(model: Model) -> Model:
-    """The weights that Megatron computes with."""
     training = model.training
     if training is None or training.working_dtype is None:
         return model

@@ -49,7 +49,8 @@ def cut_axis(cut: Cut | None, is_local: bool) -> int | None:
 
 
 def gathered_name(name: str) -> str:
-    """One spelling for a parameter's name, whichever release wrote it and whether or not a vision model wraps it."""
+    """Gives one spelling for a parameter's name, whichever release wrote it and whether or not a vision model wraps
+    it."""
     return name.removeprefix(LANGUAGE_MODEL).replace(NEWER_INNER_LAYER, INNER_LAYER)
 
 
@@ -129,7 +130,7 @@ def _globally_named(
 
 
 def _ungrouped(name: str, tensor: Tensor, experts: int) -> Iterator[tuple[str, Tensor]]:
-    """The tensor under the names of sequential experts, if it is one of grouped experts."""
+    """Gives the tensor under the names of sequential experts, if it is one of grouped experts."""
     if grouped := _GROUPED_EXPERT.fullmatch(name):
         yield f"{grouped[1]}{EXPERTS}{grouped[3]}.{grouped[2]}", tensor
     elif old := _OLD_GROUPED_EXPERTS.fullmatch(name):

@@ -106,7 +106,7 @@ def _two_stacks(tables: Sequence[Table], naming: Naming) -> list[Rule]:
 
 
 def cut_of(name: str) -> Cut | None:
-    """How the parameter of this name is cut, in any model that has it; None if every rank has all of it."""
+    """Tells how the parameter of this name is cut, in any model that has it, or None if every rank has all of it."""
     pattern = _NUMBER.sub("{}", name.removeprefix(LANGUAGE_MODEL))
     module, _, kind = pattern.rpartition(".")
     cut = _cuts().get(pattern) or (_cuts().get(module) if kind in ("weight", "bias") else None)

@@ -52,14 +52,13 @@ class Placement:
 
     @cached_property
     def bindings(self) -> list[Binding]:
-        """Each tensor of the whole model."""
         names = schema(self.structure, self.is_local, self.is_dist, self._renaming)
         return names.bind(self.structure, "megatron")
 
     def cut(
         self, tensors: Mapping[str, Tensor], ranks: Iterable[Rank] | None = None
     ) -> dict[Rank, dict[str, Tensor]]:
-        """From tensors by role, the parameters of each of `ranks`, or of all."""
+        """Gives the parameters of each of `ranks`, or of all, from tensors by role."""
         states: dict[Rank, dict[str, Tensor]] = {
             rank: {} for rank in (self.all_ranks() if ranks is None else ranks)
         }
@@ -77,7 +76,7 @@ class Placement:
         return states
 
     def join(self, states: States) -> dict[str, Tensor]:
-        """The inverse of `cut`. A role that no rank has is left out."""
+        """Undoes `cut`. A role that no rank has is left out."""
         gathered = gather(states, self.ranks, self.structure["experts"]).tensors
         spelt = ((binding, gathered_name(name)) for binding in self.bindings for name in binding.spellings)
         found = ((binding, name) for binding, name in spelt if name in gathered)
@@ -86,7 +85,7 @@ class Placement:
         }
 
     def unpack(self, binding: Binding, gathered: Tensor) -> dict[str, Tensor]:
-        """The roles in a tensor whose shards lie end to end."""
+        """Gives the roles in a tensor whose shards lie end to end."""
         if binding.rule.cut is Cut.ROWS_OF_EACH_PART and len(binding.roles) > 1 and not self.is_dist:
             binding = replace(binding, turns=self._shard_count(binding))
             if any(slot.shape[0] % binding.turns for slot in binding.slots):
@@ -94,11 +93,11 @@ class Placement:
         return binding.unpack(gathered)
 
     def shards(self, binding: Binding, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """One for each rank that has a part of the tensor; just one if each has all of it."""
+        """Gives one for each rank that has a part of the tensor; just one if each has all of it."""
         return [concat([piece for _, piece in tiles]) for tiles in self.tiles(binding, tensors)]
 
     def tiles(self, binding: Binding, tensors: Mapping[str, Tensor]) -> list[list[Tile]]:
-        """The pieces of each shard, and where they start in the tensor that one rank alone would have."""
+        """Gives the pieces of each shard, and where they start in the tensor that one rank alone would have."""
         axis, count = self.axis(binding), self._shard_count(binding)
         origin = (0,) * len(binding.slots[0].shape)
         if axis is None or count == 1:
@@ -118,7 +117,7 @@ class Placement:
         return tiles
 
     def axis(self, binding: Binding) -> int | None:
-        """Along which the tensor is cut; None if every rank has all of it."""
+        """Gives the axis along which the tensor is cut, or None if every rank has all of it."""
         axis = cut_axis(binding.rule.cut, self.is_local)
         return None if axis == len(binding.slots[0].shape) else axis
 

@@ -33,11 +33,11 @@ class Ranks:
 
     @property
     def stage_size(self) -> int:
-        """The fewest ranks that a stage can have."""
+        """Gives the fewest ranks that a stage can have."""
         return math.lcm(self.tp, self.etp * self.ep)
 
     def within_stage(self) -> list[tuple[int, int]]:
-        """The TP and EP rank of each file of a stage. Its experts are cut as for rank `tp % etp`."""
+        """Gives the TP and EP rank of each file of a stage. Its experts are cut as for rank `tp % etp`."""
         return sorted({(rank % self.tp, rank // self.etp % self.ep) for rank in range(self.stage_size)})
 
     def folder(self, tp: int, pp: int, ep: int) -> str:
@@ -74,7 +74,6 @@ class Sharding(Ranks):
 
 
 def recorded_sharding(args: Config) -> dict[str, int]:
-    """The parallel sizes in `args`, for display."""
     shown = {
         axis: args.get(name)
         for axis, name in _SIZE_ARGS.items()
@@ -84,7 +83,7 @@ def recorded_sharding(args: Config) -> dict[str, int]:
 
 
 def sharding_for(structure: Structure, options: Options) -> Sharding:
-    """What the options ask for, if Megatron can run the model that way."""
+    """Gives what the options ask for, if Megatron can run the model that way."""
     tp, vpp, ep = options.tp or 1, options.vpp or 1, options.ep or 1
     has_biased_experts = structure.has(Experts) and structure["mlp_bias"]
     etp = options.etp or (1 if has_biased_experts else tp)

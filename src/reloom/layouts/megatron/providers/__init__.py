@@ -63,7 +63,7 @@ def provider_of(args: Config) -> Provider:
 
 
 def plain_args(args: Config) -> Config:
-    """Without the provider's own, as the tables are to see them."""
+    """Leaves out the provider's own, which the tables are not to see."""
     provider = provider_of(args)
     own = {PROVIDER, *(key for row in provider.settings for key in row.keys)}
     return {**{name: value for name, value in args.items() if name not in own}, **provider.assumed}

@@ -49,7 +49,7 @@ def require_unstretched(fields: Fields) -> None:
 
 
 def expert_layers(are_alike: bool) -> Setting:
-    """As a list, which also gives each layer keys of its own. Some providers build all layers alike."""
+    """Writes them as a list, which also gives each layer keys of its own. Some providers build all layers alike."""
 
     def write(structure: Structure) -> dict[str, Any]:
         marks = [int(feed is Experts) for feed in structure.each("feed")]
@@ -59,7 +59,7 @@ def expert_layers(are_alike: bool) -> Setting:
 
 
 def two_rotary_bases(args: Config) -> tuple[float, float]:
-    """That of the layers with a window, and that of the others."""
+    """Gives that of the layers with a window, and that of the others."""
     match args.get("rotary_base"):
         case [local, full]:
             return setting({"rotary_base": local}, "rotary_base", float), setting(

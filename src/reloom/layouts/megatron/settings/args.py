@@ -24,7 +24,6 @@ MAPPED = {CENTRED, *(key for row in _ROWS for key in row.keys)}
 
 
 def structure_of(args: Config, kind: Kind, vocab_size: int) -> Structure:
-    """All but `parts` and `token_types`, which the tensors decide."""
     provider, plain = provider_of(args), plain_args(args)
     require_neutral(plain)
     fields = read_settings([*SETTINGS, *_LAYERS], plain, {"kind": kind, "vocab_size": vocab_size})
@@ -36,7 +35,7 @@ def structure_of(args: Config, kind: Kind, vocab_size: int) -> Structure:
 
 
 def args_for(structure: Structure) -> dict[str, Any]:
-    """The nearest that Megatron-LM comes to `structure`, or else that Megatron-Bridge does.
+    """Gives the nearest that Megatron-LM comes to `structure`, or else that Megatron-Bridge does.
 
     Reading them back tells whether anything was lost.
     """

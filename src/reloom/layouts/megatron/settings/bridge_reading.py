@@ -41,7 +41,7 @@ def bridge_args(file: Location) -> dict[str, Any]:
 
 
 def model_args(model: dict[str, Any], where: object) -> dict[str, Any]:
-    """From a provider or a model's config, in the form in which Bridge saves it."""
+    """It takes a provider or a model's config, in the form in which Bridge saves it."""
     if isinstance(nested := model.get("transformer"), dict):  # from Bridge 0.8 on
         model = {key: value for key, value in (nested | model).items() if key != "transformer"}
     provider = _provider(where, model)
@@ -71,6 +71,6 @@ def _provider(where: object, model: dict[str, Any]) -> str:
 
 
 def _target(node: object) -> str:
-    """The last word of the class or function that a node names."""
+    """Gives the last word of the class or function that a node names."""
     target = node.get("_target_") if isinstance(node, dict) else node
     return target.rpartition(".")[2] if isinstance(target, str) else ""

@@ -54,7 +54,7 @@ _NEVER_ARITHMETIC = _any_word(
 
 
 def may_bear_on_arithmetic(name: str) -> bool:
-    """A judgement by the name alone, which errs towards yes."""
+    """Judges by the name alone, and errs towards yes."""
     if _ARITHMETIC.search(name):
         return not _NEVER_ARITHMETIC.search(name)
     return not _OPERATION.search(name)
@@ -79,7 +79,7 @@ def judge_fork_settings(args: Config, remarks: Remarks) -> None:
 
 
 def hugging_face_keys(args: Config, request: Request) -> dict[str, Any]:
-    """What the run records in Hugging Face's own form."""
+    """Gives what the run records in Hugging Face's own form."""
     for key, rival in _RIVALS.items():
         own, other = args.get(key), args.get(rival)
         is_settled = key in request.overrides or key in request.given

@@ -70,7 +70,7 @@ def in_usual_spelling(args: Config) -> dict[str, Any]:
 
 
 def args_from_config(fields: Config, activation: str) -> dict[str, Any]:
-    """From the fields of a model's config classes, and the name of its `activation_func`."""
+    """It takes the fields of a model's config classes, and the name of its `activation_func`."""
     args = {**fields, **{arg: fields[name] for name, arg in CLASS_FIELDS.items() if name in fields}}
     args["group_query_attention"] = True
     args["untie_embeddings_and_output_weights"] = not setting(
@@ -91,7 +91,7 @@ def args_from_config(fields: Config, activation: str) -> dict[str, Any]:
 
 
 def config_from_args(args: Config) -> tuple[dict[str, Any], str]:
-    """The inverse of `args_from_config`, for the args that reloom writes."""
+    """Undoes `args_from_config`, for the args that reloom writes."""
     (activation, is_gated), _ = next(
         item for item in _ACTIVATIONS.items() if all(args.get(arg) for arg in item[1])
     )

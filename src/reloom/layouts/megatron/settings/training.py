@@ -52,7 +52,7 @@ def training_args(config: Config, has_experts: bool, resumes: bool, remarks: Rem
 
 
 def training_keys(args: Config, model_type: str, has_experts: bool) -> dict[str, Any]:
-    """The inverse, for what the run records as one number."""
+    """This is the inverse, for what the run records as one number."""
     attention, hidden, _ = _DROPOUTS.get(model_type, _USUAL_DROPOUTS)
     keys = {"attention_dropout": attention}
     if model_type in _DROPOUTS or args.get(

@@ -6,7 +6,7 @@ from reloom.model.ledger import Ledger
 
 
 def recorded_size(args: Config, rows: int, request: Request, ledger: Ledger) -> int:
-    """All `rows` where nothing says that fewer are."""
+    """Gives all `rows` where nothing says that fewer are."""
     tokenizer = setting(args, "tokenizer_type", str, "")
     # A tokenizer that is read from a file ignores --vocab-size.
     is_recorded = tokenizer.startswith(("Null", "TikToken")) or not tokenizer
@@ -33,7 +33,7 @@ def recorded_size(args: Config, rows: int, request: Request, ledger: Ledger) -> 
 
 
 def held_to_the_run(size: int, args: Config, rows: int, request: Request, ledger: Ledger) -> int:
-    """`size`, or more if it comes from another model's config and the run used more."""
+    """Gives `size`, or more if it comes from another model's config and the run used more."""
     if size >= rows or "vocab_size" in request.overrides or "vocab_size" not in request.given:
         return size
     if (recorded := recorded_size(args, rows, request, Ledger())) > size:

@@ -58,7 +58,7 @@ def is_on(args: Config, name: str) -> bool:
 
 
 def marked_layers(args: Config, name: str, layers: int, marks: Callable[[int, int], Any]) -> list[bool]:
-    """From a list with a 0 or 1 for each layer, or from a period, where `marks(layer, period)` applies."""
+    """Reads a list with a 0 or 1 for each layer, or a period, where `marks(layer, period)` applies."""
     listed = args.get(name)
     if not isinstance(listed, list):
         return [bool(marks(layer, setting(args, name, int, 0))) for layer in range(layers)]

@@ -53,7 +53,7 @@ def _rules(naming: Naming) -> list[Rule]:
 
 
 def pattern_in(args: Config) -> str:
-    """Without the marks between pipeline stages. It is empty unless the model is a hybrid."""
+    """Leaves out the marks between pipeline stages. It is empty unless the model is a hybrid."""
     return (
         (setting(args, PATTERN, str, "") or setting(args, OLDER_PATTERN, str, ""))
         .replace("|", "")
