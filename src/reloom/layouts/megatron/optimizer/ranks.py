@@ -46,7 +46,7 @@ def placement_of(model: Model, stored: Mapping[str, Tensor], ranks: Ranks, is_lo
 def parameters_by_rank(
     model: Model, stored: Mapping[str, Tensor], args: Config
 ) -> tuple[Placement, dict[Rank, dict[str, Tensor]]]:
-    """This is for a run whose checkpoint has whole tensors. The rows that pad the vocabulary have their stored values."""
+    """The run's checkpoint must have whole tensors. The rows that pad the vocabulary have their stored values."""
     structure = model.described("megatron")
     is_local = args.get("transformer_impl") == "local"
     placement = placement_of(model, stored, _sharding(args, structure["layers"]), is_local)
