@@ -98,10 +98,17 @@ class _Operator(Override):
 
 class LinearForward(_Operator):
     description = "fast linear"
+    _declined: object = None  # The rule left the last such call to torch.
 
     def __init__(self, module: nn.Module, precision: Precision | None) -> None:
         super().__init__(module)
         self.linear, self.native, self.precision = FastLinear(), native_linear.NativeLinear(), precision
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Deciding again would make a small linear a tenth slower than stock.
+        if self._declined and not (kwargs or is_being_transformed()) and self._declined == _kind_of(*args):
+            return type(self.module).forward(self.module, *args)
+        return super().__call__(*args, **kwargs)
 
     def fast(self, x: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self.module)
@@ -110,6 +117,7 @@ class LinearForward(_Operator):
         transposed, pin, size = self.kind is Conv1D, pinned(), shape[0] * shape[1]
         rows = x.numel() // max(shape[not transposed], 1)
         if rows * size < LEAST_MULTIPLICATIONS and not (pin or self.precision):
+            self._declined = _kind_of(x)
             return self.ordinary(x)
         is_forced = pin and rows * size >= fast_linear.MIN_MULTIPLICATIONS
         try:
@@ -120,6 +128,7 @@ class LinearForward(_Operator):
                 or native_pays(library, x.dtype, rows, size, transposed)
             ):
                 return self.native(library, x, weight, bias, self.precision, transposed)
+            self._declined = _kind_of(x)
         except Unsupported:
             if (is_forced or onednn_pays(rows, size)) and fast_linear.onednn_takes(x):
                 make_watchable(weight)
@@ -135,6 +144,10 @@ class LinearForward(_Operator):
         with suppress(Unsupported):
             operands = Operands(library_for(pinned()), weight.dtype, self.precision)
             operands.linear(weight, bias, self.kind is Conv1D)
+
+
+def _kind_of(x: Tensor) -> object:
+    return x.numel(), x.dtype, torch.get_num_threads()
 
 
 class TanhGeluForward(_Operator):

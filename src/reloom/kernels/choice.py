@@ -80,7 +80,8 @@ def native_pays(library: Library, dtype: torch.dtype, rows: int, weights: int, t
     if rows * weights < LEAST_MULTIPLICATIONS or loses_to_onednn(library, dtype):
         return False
     if dtype is torch.bfloat16 and not library.has_fast_bfloat16:
-        return transposed or rows >= 4  # torch is very slow on a transposed bfloat16 weight.
+        # torch is very slow on a transposed bfloat16 weight.
+        return transposed or (rows >= 4 and rows * weights >= 2_000_000)
     # Many rows must be turned into lanes and back, which a small float32 weight repays only where MKL is slow.
     is_mkl_slow = library.is_amd and library.name != "avx2"
     if dtype is torch.float32 and rows >= 128 and weights < 2_000_000 and not is_mkl_slow:
