@@ -16,11 +16,7 @@ from reloom.layouts.registry import LAYOUTS
 ROOT = Path(__file__).parents[1]
 BRIDGES = 71  # calls of register_bridge in Megatron-Bridge 0.8.0
 MEGATRON = LAYOUTS["megatron"].families
-RECORDED = {
-    conversion: files
-    for name in ("released.json", "judged.json")
-    for conversion, files in json.loads((ROOT / "tests" / "released" / name).read_text()).items()
-}
+RECORDED = json.loads((ROOT / "tests" / "released" / "judged.json").read_text())
 
 
 def judge(name):
