@@ -38,12 +38,16 @@ def as_block_fp8(
 
 
 def write_hf(
-    folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor], sparse: bool = False
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    sparse: bool = False,
+    seed: int = 0,
 ) -> Path:
     """With `sparse`, the values are holes in the files and take no space."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    values = np.random.default_rng(0).normal(0, 0.05, 1_000_003)
+    values = np.random.default_rng(seed).normal(0, 0.05, 1_000_003)
     noise = {dtype: values.astype(dtype).tobytes() for dtype in {tensor.dtype for tensor in tensors.values()}}
     for file in shard_files(
         "model.safetensors", tensors, None, lambda part: safetensors_parts(part, {"format": "pt"})

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from reloom.live.load_into import load_into
     from reloom.live.stream import stream
     from reloom.live.verify import verify
+    from reloom.making import edit, extract, merge
     from reloom.model.model import Model
     from reloom.opening.checkpoints import open
 
@@ -25,10 +26,13 @@ __all__ = [
     "can_fuse",
     "convert",
     "diff",
+    "edit",
+    "extract",
     "fuse",
     "fusion_report",
     "load",
     "load_into",
+    "merge",
     "nn",
     "open",
     "stream",
@@ -43,10 +47,13 @@ _HOMES = {
     "can_fuse": "reloom.fusion",
     "convert": "reloom.converting",
     "diff": "reloom.compare.diff",
+    "edit": "reloom.making",
+    "extract": "reloom.making",
     "fuse": "reloom.fusion",
     "fusion_report": "reloom.fusion",
     "load": "reloom.live.load",
     "load_into": "reloom.live.load_into",
+    "merge": "reloom.making",
     "open": "reloom.opening.checkpoints",
     "stream": "reloom.live.stream",
     "unfuse": "reloom.fusion",

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 
 from reloom.conversion.convert import READING, Conversion
 from reloom.conversion.report import Report
-from reloom.conversion.runs import Iterations, require_all_exported, wanted_saves
+from reloom.conversion.runs import Export, Iterations, require_all_exported, wanted_saves
 from reloom.errors import ReloomError
 from reloom.model.model import Model
 from reloom.model.source import PathLike
@@ -88,13 +88,31 @@ def convert(
 
     With `iterations` or `watch`, `src` is a run, each save gets a folder in `dst`, and the result is a list.
     """
+    result: Report | list[Report] = written(src, dst, to, iterations=iterations, watch=watch, **keywords)
+    return result
+
+
+def written(
+    src: Any,
+    dst: PathLike,
+    to: str,
+    *,
+    iterations: Iterations | None = None,
+    watch: bool = False,
+    **keywords: Any,
+) -> Any:
+    """It does the work of `convert`, and of `edit`, which adds the keyword `change`."""
     given = {"iterations": iterations, "watch": watch, **keywords}
     torch = sys.modules.get("torch")  # Without it there is no live model.
     if torch and isinstance(src, torch.nn.Module | list | tuple):
         from reloom.live.saving import save
 
         return save(src, dst, to, **given)
-    conversion = Conversion.of(to, **keywords)
+    return from_files_or_arrays(Conversion.of(to, **keywords), src, dst, given)
+
+
+def from_files_or_arrays(conversion: Conversion, src: Any, dst: PathLike, given: Mapping[str, Any]) -> Any:
+    iterations, watch, torch = given.get("iterations"), bool(given.get("watch")), sys.modules.get("torch")
     if isinstance(src, Model):
         _refuse(given, "an open model", *READING, "iterations", "watch")
         return conversion.write(lambda: src, dst)
@@ -109,8 +127,12 @@ def convert(
         return conversion.write(partial(open_arrays, src, conversion.opening), dst)
     if iterations is None and not watch:
         return conversion.run(src, dst)
+    return collected(conversion.run_on_saves(src, dst, iterations, watch), iterations, watch)
+
+
+def collected(outcomes: Iterable[Export], iterations: Iterations | None, watch: bool) -> list[Report]:
     exports = {}
-    for export in conversion.run_on_saves(src, dst, iterations, watch):
+    for export in outcomes:
         if watch and not export.report:
             cause = export.refusal or export.save.unfinished
             warnings.warn(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from reloom.cli import sides
+from reloom.cli import drifts, sides
 from reloom.cli.arguments import Json
 from reloom.cli.output import DIFFERENT, printable, progress_bar, say, say_json, say_table, say_warnings
 from reloom.errors import some
@@ -30,6 +30,14 @@ def diff(
         bool,
         Option("--optimizer", help="Compare master weights, moments, the step and the groups' settings."),
     ] = False,
+    drift: Annotated[
+        bool, Option("--drift", help="Say how far B moved from A, by layer and kind of tensor.")
+    ] = False,
+    svg: Annotated[str | None, Option(metavar="FILE.svg", help="Draw the drift as a heat map.")] = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="PATH|HUB_ID", help="An adapter's base. --drift measures both from it too."),
+    ] = None,
     all: Annotated[bool, Option("--all", help=f"List every difference, not the first {_LISTED}.")] = False,
     workers: Annotated[
         int | None, Option(metavar="N", help="Threads [as many as the storage rewards].")
@@ -43,12 +51,17 @@ def diff(
     """
     from reloom.compare.diff import diff as run
 
+    if svg is not None:
+        drifts.require_drawable(svg)
     reading = sides.reading_keywords(from_, config, set, drop)
+    reading.update(base=base, drift=drift or svg is not None)
     with progress_bar() as progress:
         result = run(
             a, b, atol=atol, rtol=rtol, optimizer=optimizer, workers=workers, progress=progress, **reading
         )
     say_warnings(result.warnings)
+    if svg is not None and result.drift:
+        drifts.draw(result.drift, svg)
     if json:
         say_json(result.as_dict())
     else:
@@ -64,7 +77,9 @@ def _describe(result: "Diff", most: int | None) -> None:
     if result.files:
         say("\nTokenizer, chat templates and other files that differ")
         say_table([(file.name, file.detail) for file in result.files], indent="  ")
-    if result.tensors:
+    if result.drift:
+        drifts.describe(result.drift, most)
+    elif result.tensors:
         say("\nTensors that differ")
         heading = ("Tensor", "Values", "Largest error", "First at", "Likely cause")
         say_table([heading, *map(_row, result.tensors[:most])], indent="  ")

@@ -10,13 +10,15 @@ from typing import Annotated
 
 import typer
 
-from reloom.cli.convert import WithLayoutOptions, convert
+from reloom.cli.convert import convert
 from reloom.cli.diff import diff
 from reloom.cli.fusion import fusable
 from reloom.cli.inspect import inspect
 from reloom.cli.layouts import layouts
+from reloom.cli.making import edit, extract, merge
 from reloom.cli.output import CLOSED_PIPE, DIFFERENT, FAULT, INTERRUPTED, REFUSED, say, say_json_line
 from reloom.cli.verify import verify
+from reloom.cli.writing import WithLayoutOptions
 from reloom.errors import ReloomError
 
 _OF_PRINTING = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
@@ -29,7 +31,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(cls=WithLayoutOptions)(convert)
+for writer in (convert, merge, edit, extract):
+    app.command(cls=WithLayoutOptions)(writer)
 for command in (
     inspect,
     diff,

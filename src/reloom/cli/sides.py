@@ -9,8 +9,8 @@ from reloom.cli.output import by_reason, pasteable, say, say_table
 from reloom.errors import ReloomError
 
 if TYPE_CHECKING:
-    from reloom.compare.settings import SettingDifference
     from reloom.compare.sides import Side
+    from reloom.families.setting_differences import SettingDifference
 
 Checkpoint = Annotated[str, Argument(help="A checkpoint's folder or file, or a Hub id.")]
 From = Annotated[

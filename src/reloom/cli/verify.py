@@ -22,7 +22,12 @@ def verify(
     b: sides.Checkpoint,
     atol: sides.Atol = 1e-5,
     rtol: sides.Rtol = 0.0,
-    tokens: Annotated[int | None, Option(metavar="N", help="Length of the input [up to 128].")] = None,
+    tokens: Annotated[
+        int | None, Option(metavar="N", help="Length of the input [up to 128, or 1,024 of a text].")
+    ] = None,
+    text: Annotated[
+        str | None, Option(metavar="FILE", help="Run on this text, and not on random tokens.")
+    ] = None,
     dtype: Annotated[str, Option(metavar="TYPE", help="Run both models in fp32, bf16 or fp16.")] = "fp32",
     from_: sides.From = None,
     config: sides.Config = None,
@@ -44,7 +49,10 @@ def verify(
             code="dependency",
         ) from None
 
+    from reloom.storage.location import Location
+
     reading = sides.reading_keywords(from_, config, set, drop)
+    reading["text"] = None if text is None else Location.of(text).read_text()
     result = run(a, b, atol=atol, rtol=rtol, tokens=tokens, dtype=dtype, **reading)
     say_warnings(result.warnings)
     if json:
@@ -63,6 +71,14 @@ def _describe(result: "Verification") -> None:
     scale = f"{_SMALLEST:.0e}".ljust(_WIDTH - 5) + f"{_SMALLEST * 10**_DECADES:.0e}"
     rows = [_row(stage, stage.name == result.first_divergence) for stage in result.stages]
     say_table([("Stage", "Largest error", f" {scale}", ""), *rows], indent="  ")
+    if found := result.predictions:
+        say(
+            f"\nKL divergence of B from A: {found.kl_divergence:.3g} on average, "
+            f"{found.largest_kl_divergence:.3g} at most"
+        )
+        say(f"Same top token: {found.top_token_agreement:.1%} of {found.positions:,} positions")
+        if found.losses:
+            say("Loss on the text: {:.4f} for A, {:.4f} for B".format(*found.losses))
     tolerance = f"atol {result.atol:g}" + (f", rtol {result.rtol:g}" if result.rtol else "")
     if result.equal:
         say(f"\nThe models agree at every stage ({tolerance}).")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from reloom.compare.finite_values import NOT_FINITE, FiniteDuplicate
-from reloom.compare.settings import setting_differences
 from reloom.compare.sweep import failures
 from reloom.errors import ReloomError, StorageError, some
+from reloom.families.setting_differences import setting_differences
 from reloom.layouts.base import Layout
 from reloom.model.model import Model
 from reloom.model.source import Source

@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from reloom.compare.causes import Cause, Causes
+from reloom.compare.drift import Drift, drift_between
 from reloom.compare.files import file_differences
 from reloom.compare.matching import Keyed, keyed_alike, without_idle_pooler
 from reloom.compare.result import Diff, TensorDifference
-from reloom.compare.settings import SettingDifference, setting_differences
 from reloom.compare.sides import Reading, Side, open_sides
 from reloom.compare.sweep import failures, windows
 from reloom.compare.values import Gap, Measurement, Tolerance
 from reloom.errors import ReloomError
+from reloom.families.setting_differences import SettingDifference, setting_differences
 from reloom.model.model import Model
 from reloom.model.source import PathLike
+from reloom.opening.checkpoints import Opening
 from reloom.storage.local import keeping_files_open
 from reloom.storage.threads import in_threads
 from reloom.tensor.checks import Check, Duplicate
@@ -36,7 +38,9 @@ def diff(
     config: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     drop: Iterable[str] = (),
+    base: PathLike | None = None,
     optimizer: bool = False,
+    drift: bool = False,
     for_a: Reading | None = None,
     for_b: Reading | None = None,
     workers: int | None = None,
@@ -47,12 +51,19 @@ def diff(
     Values agree if |a - b| <= atol + rtol * |b|. `from_`, `config`, `set` and `drop` apply to both
     checkpoints; `for_a` and `for_b` are dicts of the same keywords for one of them. With `optimizer`, the
     master weights stand for the weights, and the rest of the training state must be equal too.
+
+    With `drift`, the result's `drift` says how far B lies from A, and no causes are looked for. `base` is the base
+    of an adapter, and with `drift` also the model from which both are measured.
     """
     tolerance = Tolerance(atol, rtol)
     workers = checked_workers(workers)
     warnings: list[str] = []
     both = Reading(from_=from_, config=config, set=set, drop=drop)
-    opened = open_sides((a, b), both, (for_a, for_b), warnings, accept_misfits=True, optimizer=optimizer)
+    opened = open_sides(
+        (a, b), both, (for_a, for_b), warnings, accept_misfits=True, optimizer=optimizer, base=base
+    )
+    if base is not None and not drift and not any(model.source.is_adapter for model in opened):
+        raise ReloomError("--base is for an adapter, or for --drift.", code="usage")
     sources = [model.source for model in opened]
     (first, idle_in_a), (second, idle_in_b) = without_idle_pooler(*opened), without_idle_pooler(*opened[::-1])
     models = first, second
@@ -69,13 +80,14 @@ def diff(
     progress = progress or (lambda step, done, total: None)
     threads = Threads(workers, (file for source in sources for file in source.files))
     gaps, damage = _compare(pairs, stored, tolerance, threads, progress)
+    moved = _drift(models, (left, right), base, threads, progress) if drift else None
     for source in sources:
         source.require_unchanged()
 
     differing = [name for name, (x, y) in pairs.items() if x.shape != y.shape or gaps.get(name, Gap()).count]
     causes = _explain(
         Causes(left.tensors, right.tensors),
-        differing[:MAX_EXPLAINED],
+        [] if drift else differing[:MAX_EXPLAINED],
         gaps,
         workers or default_workers(),
         progress,
@@ -97,7 +109,27 @@ def diff(
         damage=damage,
         warnings=warnings,
         files=file_differences(models[0].companions, models[1].companions),
+        drift=moved,
     )
+
+
+def _drift(
+    models: tuple[Model, Model],
+    keyed: tuple[Keyed, Keyed],
+    base: PathLike | None,
+    workers: Threads,
+    progress: Progress,
+) -> Drift:
+    everyone, tensors = list(models), [side.tensors for side in keyed]
+    if base is not None:
+        everyone.append(Opening(is_base=True).model(base))
+        tensors.append(keyed_alike(everyone[2], models[0])[0].tensors)
+    # A norm counts by its scale, whichever way each side stores it.
+    tensors = [
+        {**own, **{role: model.tensors[role] for role in model.centred if role in own}}
+        for model, own in zip(everyone, tensors, strict=True)
+    ]
+    return drift_between(everyone, tensors, workers, progress)
 
 
 def _add_training_state(a: Model, b: Model, left: Keyed, right: Keyed) -> list[SettingDifference]:

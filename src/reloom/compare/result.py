@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from reloom.compare.causes import Cause
+from reloom.compare.drift import Drift
 from reloom.compare.files import FileDifference
-from reloom.compare.settings import SettingDifference
 from reloom.compare.sides import Side
+from reloom.families.setting_differences import SettingDifference
 from reloom.tensor.boxes import Shape
 
 
@@ -46,6 +47,7 @@ class Diff:
     files: list[FileDifference] = field(
         default_factory=list
     )  # tokenizer and such, which `equal` does not count
+    drift: Drift | None = None  # if it was asked for
 
     @property
     def equal(self) -> bool:

@@ -43,6 +43,7 @@ def open_sides(
     *,
     accept_misfits: bool = False,
     optimizer: bool = False,
+    base: PathLike | None = None,
 ) -> tuple[Model, Model]:
     """With `accept_misfits`, tensors that contradict their settings are read by name instead of refused."""
     models, shared_globs = [], _globs(both)
@@ -55,6 +56,8 @@ def open_sides(
             "config": aimed.get("config") or both.get("config"),
             "set": {**(both.get("set") or {}), **(aimed.get("set") or {})},
             "drop": _globs(aimed),
+            "base": base,
+            "shares_base": True,
             "spare_drop": shared_globs,  # names differ between layouts, so one match is enough
         }
         try:

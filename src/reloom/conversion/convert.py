@@ -24,7 +24,7 @@ from reloom.storage.location import Location, noting_files
 from reloom.workers.threads import Cluster, Progress, Threads, checked_workers, default_workers
 
 READING = ("from_", "config", "base", "set", "drop", "pick", "optimizer")
-_RUNNING = ("check", "dry_run", "overwrite", "resume", "ray", "progress")
+_RUNNING = ("check", "dry_run", "overwrite", "resume", "ray", "progress", "change")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class Conversion:
     resume: bool = False
     ray: str | None = None
     progress: Progress | None = None
+    change: Callable[[Model, Target], Model] | None = None  # It makes a new model of the source.
 
     @classmethod
     def of(cls, to: str, *, workers: int | None = None, **keywords: Any) -> "Conversion":
@@ -47,7 +48,8 @@ class Conversion:
             {name: keywords.pop(name) for name in names if name in keywords} for names in (READING, _RUNNING)
         )
         target = target_for(to, **keywords)
-        opening = Opening(**reading, download=not running.get("dry_run"), unmerged=target.layout.adapter)
+        unmerged = None if running.get("change") else target.layout.adapter
+        opening = Opening(**reading, download=not running.get("dry_run"), unmerged=unmerged)
         return cls(opening=opening, target=target, workers=checked_workers(workers), **running)
 
     def run(self, src: PathLike | Location, dst: PathLike | Location) -> Report:
@@ -58,7 +60,7 @@ class Conversion:
         self,
         open_it: Callable[[], Model],
         dst: PathLike | Location,
-        cluster: AbstractContextManager[Cluster] | None = None,
+        cluster: AbstractContextManager[Cluster | None] | None = None,
     ) -> Report:
         destination, target = destination_at(dst), self.target
         with refusing_to_write(destination):
@@ -67,7 +69,7 @@ class Conversion:
             if not (self.resume or draft.partial.is_dir()) and draft.is_occupied():
                 require_replaceable(destination, self.overwrite)
         with noting_files() as files:
-            model = open_it()
+            model = self.change(open_it(), target) if self.change else open_it()
             files |= model.source.files
             source = replace(model.source, files=files)
             plan = plan_conversion(replace(model, source=source), target)
@@ -84,7 +86,7 @@ class Conversion:
         plan = plan.reporting(fingerprint=fingerprint(source, options))
         if self.dry_run:
             return plan.report
-        with cluster or _cluster(self.workers, self.ray) as machines:
+        with cluster or self.cluster() as machines:
             report = Publication(
                 plan=plan,
                 draft=draft,
@@ -107,17 +109,20 @@ class Conversion:
         return export_saves(Location.of(run), destination_at(dst), iterations, self._export)
 
     def _export(self, save: Location, folder: Location) -> Report:
+        return self.finishing(lambda conversion: conversion.run(save.afresh(), folder.afresh()))
+
+    def finishing(self, attempt: Callable[["Conversion"], Report]) -> Report:
+        """Goes on with earlier work if it can, and with `overwrite` starts again if it cannot."""
         try:
-            return replace(self, resume=True).run(save, folder)
+            return attempt(replace(self, resume=True))
         except ReloomError as refusal:
             if refusal.code != "cannot_resume" or not self.overwrite:
                 raise
-            return replace(self, resume=False).run(save.afresh(), folder.afresh())
+            return attempt(replace(self, resume=False))
 
+    def cluster(self) -> AbstractContextManager[Cluster | None]:
+        if self.ray is None:
+            return nullcontext()
+        from reloom.workers.ray_cluster import connected
 
-def _cluster(count: int | None, ray: str | None) -> AbstractContextManager[Cluster | None]:
-    if ray is None:
-        return nullcontext()
-    from reloom.workers.ray_cluster import connected
-
-    return connected(ray, count or default_workers())
+        return connected(self.ray, self.workers or default_workers())

@@ -77,6 +77,8 @@ def plan_conversion(opened: Model, target: Target) -> Plan:
         tensors=len(model.tensors),
         iteration=source.iteration,
         adapters=list(source.adapters),
+        sources=list(map(dict, source.made_from)),
+        steps=list(map(dict, source.steps)),
         left_behind=left_behind(opened),
         carried=list(carried),
         accepted=sorted({kind.name for kind, _ in remarks.differences}),

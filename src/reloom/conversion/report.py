@@ -35,6 +35,8 @@ class Report:
     carried: list[str] = field(default_factory=list)  # the files that travelled beside the weights
     accepted: list[str] = field(default_factory=list)  # the differences that `--accept` let pass
     adapters: list[str] = field(default_factory=list)  # the marks of those that are merged into it
+    sources: list[dict[str, Any]] = field(default_factory=list)  # of a model that was made anew
+    steps: list[dict[str, Any]] = field(default_factory=list)  # that made it, each with its options
     fingerprint: str = ""  # of the source's files and the options
     checked: bool = field(default=False, compare=False)  # this call read the output back
     was_finished: bool = field(default=False, compare=False)  # this call had nothing left to write
@@ -62,6 +64,7 @@ class Report:
 
         return self.as_dict() | {
             "source": relative(source),
+            "sources": [each | {"source": relative(each["source"])} for each in self.sources],
             "warnings": list(map(relative, self.warnings)),
             "changes": list(map(relative, self.changes)),
             "dropped": {name: relative(reason) for name, reason in self.dropped.items()},

@@ -33,7 +33,7 @@ def export_saves(
     run: Location, destination: Location, iterations: Iterations | None, convert: Convert
 ) -> Iterator[Export]:
     """One save's refusal does not stop the others."""
-    for save in _chosen(run, wanted_saves(iterations)):
+    for save in chosen_saves(run, wanted_saves(iterations)):
         yield Export(save, destination / save.name) if save.unfinished else export(save, destination, convert)
 
 
@@ -82,12 +82,10 @@ def words_for(save: Save) -> set[str]:
     return {save.name, str(save.number)}
 
 
-def _chosen(run: Location, wanted: set[str]) -> list[Save]:
+def chosen_saves(run: Location, wanted: set[str]) -> list[Save]:
     saves = saves_in(run)
     if not saves:
-        raise ReloomError(
-            f"{run} is not a run's folder: it holds no saves for --iterations.", code="not_found"
-        )
+        raise ReloomError(f"{run} is not a run's folder: it holds no saves.", code="not_found")
     if absent := wanted - {word for save in saves for word in words_for(save)}:
         raise ReloomError(
             f"{run} has no save {some(sorted(absent))}. It has: {some(save.name for save in saves)}.",

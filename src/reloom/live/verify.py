@@ -10,12 +10,13 @@ import transformers
 from rich.filesize import decimal
 
 from reloom.compare.result import as_json
-from reloom.compare.settings import SettingDifference, setting_differences
 from reloom.compare.sides import Reading, Side, open_sides
 from reloom.compare.values import Tolerance, block_gap
 from reloom.errors import ReloomError, require_count, some
+from reloom.families.setting_differences import SettingDifference, setting_differences
 from reloom.live.load import build, refusing
 from reloom.live.memory import available_bytes
+from reloom.live.verify_text import Predictions, compare_predictions, token_ids
 from reloom.live.verify_trace import Trace, random_inputs, trace
 from reloom.model.model import Model
 from reloom.model.source import PathLike
@@ -24,6 +25,7 @@ from reloom.steps import prepared
 from reloom.tensor.dtypes import DType, parse_float_dtype
 
 USUAL_TOKENS = 128
+USUAL_TEXT_TOKENS = 1024
 MAX_TOKENS = 1 << 17
 
 
@@ -45,6 +47,7 @@ class Verification:
     stages: list[Stage]
     settings: list[SettingDifference]  # those that change the arithmetic
     warnings: list[str]
+    predictions: Predictions | None = None  # of two language models
 
     @property
     def first_divergence(self) -> str | None:
@@ -71,6 +74,7 @@ def verify(
     atol: float = 1e-5,
     rtol: float = 0.0,
     tokens: int | None = None,
+    text: str | None = None,
     dtype: object = "float32",
     from_: str | None = None,
     config: PathLike | None = None,
@@ -79,7 +83,7 @@ def verify(
     for_a: Reading | None = None,
     for_b: Reading | None = None,
 ) -> Verification:
-    """Runs both checkpoints on the same random tokens. The result's `equal` says whether every stage agrees.
+    """Runs both checkpoints on `text`, or on random tokens. The result's `equal` says whether every stage agrees.
 
     Both are read by reloom and run by transformers, one after the other, on the CPU. This catches wrong
     settings and weights, but is no run of the framework that saved either. Other keywords are as for `diff`.
@@ -90,7 +94,9 @@ def verify(
     warnings: list[str] = []
     both = Reading(from_=from_, config=config, set=set, drop=drop)
     models = open_sides((a, b), both, (for_a, for_b), warnings)
-    length = tokens or min(USUAL_TOKENS, *(_longest_input(model) for model in models))
+    length = tokens or min(USUAL_TOKENS if text is None else USUAL_TEXT_TOKENS, *map(_longest_input, models))
+    ids = None if text is None else token_ids(text, models, length, warnings)
+    length = length if ids is None else ids.shape[1]
     for letter, model in zip("AB", models, strict=True):
         _require_room(letter, model, run_dtype, length)
 
@@ -101,10 +107,14 @@ def verify(
         )
     token_types = min(_size(model, "token_types", "type_vocab_size") for model in models)
     inputs = random_inputs(min(vocabularies), token_types, length)
+    if ids is not None:
+        inputs = {"input_ids": ids, "decoder_input_ids": ids, "attention_mask": torch.ones_like(ids)}
     classes, traces = zip(
         *(_run(letter, s, run_dtype, inputs, warnings) for letter, s in zip("AB", models, strict=True)),
         strict=True,
     )
+    is_causal = ids is not None and all(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
+    predictions = compare_predictions(traces, vocabularies, ids if is_causal else None)
     if vocabularies[0] != vocabularies[1]:
         warnings.append(f"The vocabularies differ; only the first {min(vocabularies):,} tokens are compared.")
         for found, size in zip(traces, vocabularies, strict=True):
@@ -122,7 +132,8 @@ def verify(
         )
     method = (
         f"reloom read both, and transformers {transformers.__version__} ran them as "
-        f"{' and '.join(dict.fromkeys(classes))} on the CPU, in {run_dtype.name}, on {length:,} random tokens. "
+        f"{' and '.join(dict.fromkeys(classes))} on the CPU, in {run_dtype.name}, on {length:,} "
+        f"{'random tokens' if ids is None else 'tokens of the text'}. "
         "No other framework ran."
     )
     sides = Side.of(models[0]), Side.of(models[1])
@@ -135,6 +146,7 @@ def verify(
         stages=stages,
         settings=settings,
         warnings=warnings,
+        predictions=predictions,
     )
 
 

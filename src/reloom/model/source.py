@@ -28,6 +28,9 @@ class Source:
     is_adapter: bool = False
     adapters: Sequence[str] = ()  # the marks of those that were ever merged into it
     base: PathLike | None = None  # that was opened for it
+    # Of a model that `merge`, `edit` or `extract` made, these are its record in reloom.json.
+    made_from: Sequence[Mapping[str, Any]] = ()
+    steps: Sequence[Mapping[str, Any]] = ()
 
     def require_unchanged(self) -> None:
         """Call this after reading values: a file may have been rewritten while it was open."""

@@ -67,6 +67,7 @@ class Opening:
     download: bool = True
     unmerged: Unmerged | None = None
     is_base: bool = False
+    shares_base: bool = False  # `base` is given for several sources, so this one need not have a use for it.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "drop", (self.drop,) if isinstance(self.drop, str) else tuple(self.drop))
@@ -102,7 +103,8 @@ class Opening:
         ledger.drop_globs, ledger.spare_globs = tuple(self.drop), tuple(self.spare_drop)
         ledger.pick = self.pick or ledger.pick
         with noting_files() as files, keeping_files_open():
-            base = self._lender(source) if self.base is not None and layout.borrows_tower else None
+            may_borrow = self.base is not None and layout.borrows_tower and not self.shares_base
+            base = self._lender(source) if may_borrow else None
             own = _tokens_in(*layout.companion_folders(source.path), source.root)
             request, inherited, folders = self._request(layout, source, own, base)
             found = layout.read(source.path, request, ledger)
@@ -187,7 +189,7 @@ class Opening:
     def _whole(self, model: Model, lender: Model | None, ledger: Ledger) -> Model:
         if self.optimizer and model.training is None:
             raise ReloomError(f"reloom reads no optimizer state from the layout {model.source.layout}.")
-        if self.base is None:
+        if self.base is None or self.shares_base:
             return model
         if not lender or not any(
             tensor is lender.weights.get(role) for role, tensor in model.weights.items()

@@ -59,8 +59,14 @@ def with_own_files(model: Model, inherited: Tokens, own: Tokens) -> Model:
         model.remarks.differ(
             TOKENS, f"The tokenizer has gained the token {last:,}, but the model has {size:,} rows."
         )
+    return following_tokenizer(model, inherited)
+
+
+def following_tokenizer(model: Model, former: Tokens) -> Model:
+    """Brings the special tokens by which its tokenizer differs from the `former` into the configs."""
+    tokens, size = model.tokens, _vocabulary_size(model)
     for role in _ROLES:
-        if (new := tokens.special_id(role)) not in (None, inherited.special_id(role)) and not (
+        if (new := tokens.special_id(role)) not in (None, former.special_id(role)) and not (
             size and new >= size
         ):
             model = _following(model, f"{role}_id", new)
@@ -135,7 +141,7 @@ def _with_template(model: Model, template: Any, names: list[str]) -> Model:
     # A processor reads no template from the tokenizer's config, so it may have depended on this file.
     needs_file = TEMPLATE in names or any(name.endswith("processor_config.json") for name in names)
     if needs_file and isinstance(template, str) and (TEMPLATE in names or TEMPLATE not in model.companions):
-        return _with_file(model, TEMPLATE, template.encode(errors="replace"))
+        return with_file(model, TEMPLATE, template.encode(errors="replace"))
     return model
 
 
@@ -165,9 +171,9 @@ def _edited(model: Model, name: str, keys: Mapping[str, Any]) -> Model:
 
 
 def with_json(model: Model, name: str, content: Mapping[str, Any]) -> Model:
-    return _with_file(model, name, json_bytes(content))
+    return with_file(model, name, json_bytes(content))
 
 
-def _with_file(model: Model, name: str, content: bytes) -> Model:
+def with_file(model: Model, name: str, content: bytes) -> Model:
     file: Tensor = from_array(np.frombuffer(content, BYTE))
     return replace(model, companions={**model.companions, name: file})

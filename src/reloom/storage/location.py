@@ -53,10 +53,10 @@ _noted: ContextVar["dict[Location, bool] | None"] = ContextVar("noted", default=
 
 
 @contextmanager
-def noting_files() -> Iterator["dict[Location, bool]"]:
+def noting_files(apart: bool = False) -> Iterator["dict[Location, bool]"]:
     """Collects each file whose size is asked, as every container asks of a file that holds tensors, and
-    whether it may be read later. A block within another adds to the outer one's."""
-    noted = outer if (outer := _noted.get()) is not None else {}
+    whether it may be read later. A block within another adds to the outer one's, unless it is `apart`."""
+    noted = outer if (outer := _noted.get()) is not None and not apart else {}
     token = _noted.set(noted)
     try:
         yield noted

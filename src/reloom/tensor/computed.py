@@ -136,7 +136,7 @@ def round_into(out: Array, values: Array, name: str) -> None:
         else:
             np.copyto(out, values, casting="unsafe")
         widens = out.itemsize > values.itemsize or (values.dtype, out.dtype) == (FLOAT16, BFLOAT16)
-        if not widens and _has_infinity(out):
+        if not widens and has_infinity(out):
             lost = values[np.isinf(out) & np.isfinite(values)]
             if lost.size:
                 raise ReloomError(
@@ -151,7 +151,7 @@ def _table(source: DType, target: DType) -> Array:
     return bits(np.arange(1 << 16, dtype=np.uint16).view(source).astype(FLOAT32).astype(target))
 
 
-def _has_infinity(values: Array) -> bool:
+def has_infinity(values: Array) -> bool:
     """Tells whether any value is infinite or NaN, found by two integer passes that numpy vectorises."""
     infinity = int(bits(np.array([np.inf], values.dtype))[0])
     sign = 1 << (8 * values.itemsize - 1)

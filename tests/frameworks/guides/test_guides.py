@@ -14,6 +14,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
@@ -95,6 +96,45 @@ def test_releasing_an_adapter(folder):
     follow("docs/guides/release-an-adapter.md", folder)
     assert (folder / "merged/tokenizer.json").is_file()
     assert not reloom.diff(BASE, folder / "merged").equal
+
+
+def test_averaging(folder):
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(BASE), loaded(BASE)
+    for (
+        name,
+        parameter,
+    ) in model.named_parameters():  # It spares most of the time, and of the optimizer's memory.
+        parameter.requires_grad = name.startswith(("model.layers.28", "model.layers.29"))
+    licence = (ROOT / "LICENSE").read_text()
+    (folder / "held-out.txt").write_text(" ".join(licence.split()[-600:-450]))
+    ids = tokenizer(" ".join(licence.split()))["input_ids"]
+    rows = [dict.fromkeys(("input_ids", "labels"), ids[n : n + 64]) for n in range(0, 256, 64)]
+    settings = {"learning_rate": 3e-3, "lr_scheduler_type": "constant", "max_steps": 4, "save_steps": 1}
+    settings |= {
+        "per_device_train_batch_size": 1,
+        "save_only_model": True,
+        "report_to": "none",
+        "use_cpu": True,
+    }
+    arguments = transformers.TrainingArguments(folder / "run", **settings)
+    transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer).train()
+    follow("docs/guides/average-a-run.md", folder, kinds=["sh", "console"])
+    text = (folder / "held-out.txt").read_text()
+    last, average = reloom.verify(
+        folder / "run/checkpoint-4", folder / "average", text=text
+    ).predictions.losses
+    print(f"The last save's loss is {last:.3f}, and the average's {average:.3f}.")
+    assert average < last
+
+
+def test_preparing_the_next_stage(folder):
+    follow("docs/guides/prepare-the-next-stage.md", folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "next")
+    assert tokenizer.encode("<think>Paris in 1889") == [
+        49152,
+        *transformers.AutoTokenizer.from_pretrained(BASE).encode("Paris in 1889"),
+    ]
+    assert reloom.open(folder / "deeper").architecture.layers == 40
 
 
 def test_handing_over(folder):

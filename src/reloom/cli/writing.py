@@ -1,0 +1,142 @@
+"""The options that `convert`, `merge`, `edit` and `extract` all take."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Context, Option
+from typer.core import TyperCommand, TyperOption
+
+from reloom.cli.arguments import Config, Drop, From, Json, Set, parse_settings
+from reloom.cli.summary import report_on
+
+if TYPE_CHECKING:
+    from reloom.conversion.convert import Conversion
+
+Src = Annotated[str, Argument(help="A checkpoint's folder or file, its URL, or a Hub id.")]
+Dst = Annotated[str, Argument(help="The folder to create, or its URL.")]
+_LAYOUT_OPTIONS = "reloom.layout_options"
+
+
+class WithLayoutOptions(TyperCommand):
+    """Gains the layouts' flags only when it is used, since importing the layouts would slow `reloom --help`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        from reloom.layouts.registry import declared_options
+
+        declared = declared_options()
+        self.params = [param for param in self.params if param.name not in declared] + [
+            TyperOption(
+                param_decls=[name, option.flag],
+                type=option.kind,
+                is_flag=option.kind is bool or None,
+                metavar=option.metavar or None,
+                help=f"{option.help} For --to {', '.join(takers)}.",
+            )
+            for name, (option, takers) in declared.items()
+        ]
+        rest = super().parse_args(ctx, args)
+        ctx.meta[_LAYOUT_OPTIONS] = {name: ctx.params.pop(name) for name in declared}
+        return rest
+
+
+def _shared(
+    to: Annotated[str, Option(metavar="LAYOUT", help="The layout to write; see `reloom layouts`.")] = "hf",
+    from_: From = None,
+    config: Config = None,
+    base: Annotated[
+        str | None,
+        Option(
+            metavar="PATH|HUB_ID",
+            help="An adapter's base [the one that it records], or the model with a run's vision tower.",
+        ),
+    ] = None,
+    set: Set = None,
+    dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast to bf16, fp16, fp32 or fp64.")] = None,
+    drop: Drop = None,
+    pick: Annotated[
+        str | None, Option(metavar="NAME", help="Which of several adapters or sets of weights, such as ema.")
+    ] = None,
+    accept: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Take a difference that a refusal named. Repeatable.")
+    ] = None,
+    optimizer: Annotated[
+        bool, Option("--optimizer", help="Carry the training state too: master weights, moments, step.")
+    ] = False,
+    check: Annotated[
+        bool, Option("--check", help="Read the output back and compare every bit before publishing it.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Plan and report, but write nothing.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the checkpoint in DST once the new output is whole.")
+    ] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Finish an interrupted conversion to DST, if it is not finished.")
+    ] = False,
+    iterations: Annotated[
+        str | None,
+        Option(metavar="all|N,M", help="SRC is a run: export these saves, each to a folder in DST."),
+    ] = None,
+    watch: Annotated[
+        bool, Option("--watch", help="SRC is a live run: export each save once it is complete.")
+    ] = False,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Threads [as many as the storage rewards].")
+    ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, auto, or local to start one."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Only its signature is used."""
+
+
+@dataclass(frozen=True)
+class Writing:
+    """The shared options, as they were given."""
+
+    keywords: dict[str, Any]  # for `Conversion.of`
+    iterations: str | None
+    watch: bool
+    json: bool
+
+    def report_on(
+        self, run: Callable[["Conversion"], Any], dst: str, made: "Conversion | None" = None
+    ) -> None:
+        from reloom.conversion.convert import Conversion
+
+        report_on(run, made or Conversion.of(**self.keywords), dst, self.watch, self.json)
+
+    def convert(self, src: str, dst: str, made: "Conversion | None" = None) -> None:
+        def run(conversion: "Conversion") -> Any:
+            if self.iterations is None and not self.watch:
+                return conversion.run(src, dst)
+            return conversion.run_on_saves(src, dst, self.iterations, self.watch)
+
+        self.report_on(run, dst, made)
+
+
+def writing_command(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the shared options, as its first parameter. It may declare one anew, to describe it."""
+    shared, (_, *own) = inspect.signature(_shared).parameters, inspect.signature(command).parameters.values()
+    names = [parameter.name for parameter in own]
+
+    @wraps(command)
+    def run(context: Context, **given: Any) -> None:
+        keywords = {name: given[name] for name in shared} | context.meta[_LAYOUT_OPTIONS]
+        keywords |= {
+            "set": parse_settings(given["set"]),
+            "drop": given["drop"] or (),
+            "accept": given["accept"] or (),
+        }
+        writing = Writing(keywords, *(keywords.pop(name) for name in ("iterations", "watch", "json")))
+        command(writing, **{name: given[name] for name in names})
+
+    first = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Context)
+    parameters = [first, *own, *(parameter for name, parameter in shared.items() if name not in names)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

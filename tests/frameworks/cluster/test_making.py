@@ -1,0 +1,54 @@
+"""`merge`, `edit` and `extract` give the same bytes between buckets, on Ray, and after an interruption."""
+
+import pytest
+
+import reloom
+from benchmarks.synthetic import hf_shapes, write_hf
+from tests.frameworks.cluster.objects import objects, same
+from tests.frameworks.cluster.test_ray import cluster  # noqa: F401
+from tests.resilience.helpers import Stop, weights
+
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 20_000,
+    "hidden_size": 512,
+}
+CONFIG |= {"intermediate_size": 1152, "num_hidden_layers": 1, "num_attention_heads": 8}
+CALLS = {
+    "ties": lambda base, a, b, out, **how: reloom.merge(
+        [a, b], out, method="ties", base=base, dtype="fp32", **how
+    ),
+    "dare": lambda base, a, b, out, **how: reloom.merge([a, b], out, method="dare", base=base, **how),
+    "edit": lambda base, a, b, out, **how: reloom.edit(
+        a, out, vocab_size=60_000, layers=[0, 0], experts=3, experts_per_token=2, **how
+    ),
+    "extract": lambda base, a, b, out, **how: reloom.extract(a, out, base=base, rank=4, **how),
+}
+
+
+@pytest.fixture(scope="module")
+def sources(s3, tmp_path_factory):
+    root = tmp_path_factory.mktemp("sources")
+    folders = [write_hf(root / f"source-{n}", CONFIG, hf_shapes(CONFIG), seed=n) for n in range(3)]
+    s3.put(f"{root}/", "bucket/making", recursive=True)
+    return folders, [f"s3://bucket/making/{folder.name}" for folder in folders]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_same_bytes(cluster, s3, prefix, sources, tmp_path, name):  # noqa: F811
+    def stop_early(step, done, total):
+        if step == "Writing" and done > total / 4:
+            raise Stop
+
+    (folders, urls), call = sources, CALLS[name]
+    call(*folders, tmp_path / "wanted", workers=1)
+    assert call(*urls, prefix, dry_run=True).files and not s3.find(prefix)
+    with pytest.raises(Stop):
+        call(*urls, prefix, check=True, progress=stop_early)
+    call(*urls, prefix, check=True, resume=True, ray=cluster.address)
+    written, wanted = objects(s3, prefix), weights(tmp_path / "wanted")
+    tensors = [file for file in wanted if file.endswith(".safetensors")]
+    assert tensors and same(
+        {file: written[file] for file in tensors}, {file: wanted[file] for file in tensors}
+    )
