@@ -18,6 +18,8 @@ nav:
       - guides/fine-tune-in-megatron.md
       - guides/serve-a-run.md
       - guides/resume-elsewhere.md
+      - guides/average-a-run.md
+      - guides/prepare-the-next-stage.md
       - guides/release-an-adapter.md
       - guides/hand-over-in-rl.md
       - guides/why-checkpoints-differ.md
@@ -31,6 +33,7 @@ nav:
       - optimizer.md
       - quantised.md
       - live.md
+      - making.md
       - proving.md
       - large-checkpoints.md
       - safety.md
