@@ -4,7 +4,9 @@ import dataclasses
 import inspect
 import json
 from contextlib import suppress
+from itertools import combinations
 
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
@@ -72,9 +74,10 @@ def renamings(name):
 
 
 def activations():
-    states = {name: ACT2FN[name].state_dict() for name in ACT2FN}
+    """Gives the name and the shape of each one's tensors, in order, and whether it is trained."""
+    states = {name: ACT2FN[name].state_dict(keep_vars=True) for name in ACT2FN}
     return {
-        name: {key: list(each.shape) for key, each in state.items()}
+        name: [[key, list(each.shape), each.requires_grad] for key, each in state.items()]
         for name, state in states.items()
         if state
     }
@@ -141,7 +144,7 @@ def _nodes(value, holders):
             with under(When(value.test, False)):
                 return _either(value.test, yes, _nodes(value.no, holders))
         case Array(is_stored=True):
-            return [["tensor", _written(value.shape)]]
+            return [["tensor", _written(value.shape), *([] if value.is_trained else ["untrained"])]]
         case Instance(chosen=(auto, config)):
             chosen = [["auto", auto, _written(config)]]
             return [["when", ["unknown"], chosen, [_OPEN]]] if value.is_open or value.is_doubtful else chosen
@@ -152,6 +155,21 @@ def _nodes(value, holders):
     return [_OPEN] if is_unknown(value) else []
 
 
+def _is_out_of_order(module):
+    """Tells whether torch may list the attributes in another order than that of their first mention."""
+    places = {name: number for number, name in enumerate(module.attributes)}
+
+    def exclude(first, second):
+        tests = {(step.test, step.holds) for step in first if isinstance(step, When)}
+        return any((step.test, not step.holds) in tests for step in second if isinstance(step, When))
+
+    pairs = combinations(module.registered.entries, 2)
+    return any(
+        places.get(a, len(places)) > places.get(b, len(places)) and not exclude(under_a, under_b)
+        for (under_a, a), (under_b, b) in pairs
+    )
+
+
 def _of_module(module, holders):
     def member(name, default=None):
         return library.attribute(module, name, call, default)
@@ -159,6 +177,10 @@ def _of_module(module, holders):
     nodes = [_OPEN] if module.is_open else []
     if issubclass(module.kind, Conv1D) or member("is_transposed") is True:
         nodes.append(["transposed"])
+    if issubclass(module.kind, nn.LayerNorm):
+        nodes.append(["layer_norm"])
+    if _is_out_of_order(module):
+        nodes.append(["order", _written(module.registered)])
     if issubclass(module.kind, PreTrainedModel):
         name, facts = module.kind.__name__, [_written(member(each)) for each in _FACTS]
         config = _written(as_config(member("config")))

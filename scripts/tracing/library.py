@@ -299,7 +299,7 @@ def set_attribute(value, name, new, call):
     def on(owner):
         if isinstance(owner, Instance):
             owner.is_open |= bool(owner.chosen) and not name.endswith("config")
-            put(owner.attributes, name, new, owner.born)
+            _register(owner, name, new)
         elif isinstance(owner, Formula) and not is_unknown(owner):
             found = inspect.getattr_static(now.config_classes.get(owner), name, None)
             if isinstance(found, property) and found.fset and not hasattr(PreTrainedConfig, name):
@@ -310,11 +310,19 @@ def set_attribute(value, name, new, call):
     spread(on, value)
 
 
+def _register(owner, name, value):
+    if holds_module(value) and not holds_module(settled(owner.attributes.get(name))):
+        owner.registered.append(name)
+    put(owner.attributes, name, value, owner.born)
+
+
 def add_child(owner, name, value):
     if isinstance(name := settled(name), str):
-        put(owner.attributes, name, value, owner.born)
+        _register(owner, name, value)
     else:
         owner.children.append((term(name), value))
+        if name is not None and not issubclass(owner.kind, _CONTAINERS):
+            owner.registered.append(term(name))
 
 
 def contains(container, value):
@@ -353,6 +361,8 @@ def _looked_up(mapping, key, default=MISSING):
 
     with suppress(LookupError):
         if not any(callable(each) for each in concrete(dict(mapping)).values()):
+            if default is MISSING:
+                return formula("item", dict(mapping), key)
             return formula("call", "get", dict(mapping), key, default)
     return among(list(mapping))
 
@@ -437,9 +447,10 @@ def _has_attribute(call, value, name):
     return spread(test, value)
 
 
-def _stored(value=None, *_, persistent=True, **__):
+def _stored(value=None, *_, persistent=True, is_trained=False, **__):
     def made(each):
-        return None if each is None else Array(each.shape if isinstance(each, Array) else unknown(), True)
+        shape = each.shape if isinstance(each, Array) else unknown()
+        return None if each is None else Array(shape, True, is_trained)
 
     return branch(persistent, lambda: spread(made, value), lambda: Array(unknown()))
 
@@ -608,7 +619,9 @@ def _natives(call):
         itertools.repeat: lambda value, times: (value,) * times,
         copy.copy: partial(spread, _copied),
         copy.deepcopy: partial(spread, _copied),
-        nn.Parameter: lambda data=None, *_, **__: _stored(data),
+        nn.Parameter: lambda data=None, requires_grad=True: _stored(
+            data, is_trained=requires_grad is not False
+        ),
         nn.Buffer: _stored,
         nn.utils.parametrizations.weight_norm: _weight_norm,
         activations.get_activation: _activation,

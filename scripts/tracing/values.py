@@ -97,6 +97,9 @@ class Instance:
     children: Items = field(
         default_factory=Items
     )  # pairs of a name, or None for the next number, and a value
+    registered: Items = field(
+        default_factory=Items
+    )  # the attributes, each time that torch would list one anew
     born: tuple = field(default_factory=lambda: now.path)
     is_open: bool = False  # It may have tensors that were not followed.
     is_doubtful: bool = False  # It may lack tensors that were followed.
@@ -108,6 +111,7 @@ class Instance:
 class Array:
     shape: object
     is_stored: bool = False
+    is_trained: bool = True  # Buffers and frozen parameters are not.
 
 
 def items(values):

@@ -1,17 +1,14 @@
-"""Trainer's optimizer.pt has no names, so each family's order of parameters is held to transformers' own."""
+"""Trainer's optimizer.pt has no names, so the catalogue's order of parameters is held to transformers' own."""
 
 import pytest
 import torch
 import transformers
 
 import reloom
-from reloom.families import FAMILIES
-from reloom.layouts.optimizers.order import trainer_groups
+from reloom.layouts.optimizers.order import order_of
 from tests.models import AS_ANOTHER, MORE_RECIPES, RECIPES, build, loaded
 
-BUILT = [
-    recipe for recipe in RECIPES | MORE_RECIPES if recipe not in (*AS_ANOTHER, "kimi_k2", "ernie4_5_moe")
-]
+BUILT = [recipe for recipe in RECIPES | MORE_RECIPES if recipe not in (*AS_ANOTHER, "kimi_k2")]
 OTHER_HEADS = [
     ("bert", "BertForSequenceClassification"),
     ("bert", "BertForQuestionAnswering"),
@@ -21,12 +18,12 @@ OTHER_HEADS = [
 
 
 @pytest.mark.parametrize(("recipe", "class_name"), [*((recipe, None) for recipe in BUILT), *OTHER_HEADS])
-def test_the_groups_are_trainers(recipe, class_name):
-    model = build(recipe, class_name)
+def test_the_groups_are_trainers(recipe, class_name, tmp_path):
+    (model := build(recipe, class_name)).save_pretrained(tmp_path)
     names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     decayed = transformers.Trainer.get_decay_parameter_names(None, model)
     wanted = [[name for name in names if (name in decayed) == does] for does in (True, False)]
-    assert trainer_groups(sorted(names), FAMILIES[model.config.model_type]) == wanted
+    assert order_of(reloom.open(tmp_path), sorted(names)).trainer_groups() == wanted
 
 
 @pytest.mark.parametrize("recipe", ["qwen3_5_moe", "nemotron_h-latent", "gemma3", "gemma4_text", "t5-untied"])

@@ -17,6 +17,7 @@ from transformers.core_model_loading import (
 from reloom.families.catalogue.blueprint import blueprint
 from reloom.families.catalogue.entries import classes_of
 from reloom.families.catalogue.placement import Placement
+from reloom.layouts.optimizers.order import is_spared
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Zeros
 from tests.sweep.tiny import config_of, for_class, usual, without_values
@@ -59,6 +60,7 @@ def faults(model_type, name, stated, counts):
             found.append(f"{live} is {list(tensor.shape)}, not {sides}")
     idle = made.optional | {live for live in made.shapes if re.search("|".join(made.may_lack), live)}
     found += [f"invents {live}" for live in made.shapes if live not in state and live not in idle]
+    found += _order_faults(model, made, counts)
     counts["models"] += 1
     counts["models with a part left open"] += any(live not in made.shapes for live in state)
     own = {
@@ -74,6 +76,31 @@ def faults(model_type, name, stated, counts):
     if saved and not placement.is_whole and _finds_all(model, saved, state):
         found.append(f"refuses what transformers saves: {[*placement.missing, *placement.misshapen][0]}")
     return found
+
+
+def _order_faults(model, made, counts):
+    """Trainer's optimizer.pt numbers the parameters in this order, in two groups."""
+    built = dict(model.named_parameters(remove_duplicate=False))
+    listed = [name for name in made.parameters() if name in built]
+    known = set(listed)
+    counts["models whose order is left open"] += any(
+        p.requires_grad and n not in known for n, p in built.items()
+    )
+    decayed = set(transformers.Trainer.get_decay_parameter_names(None, model))
+    wanted = [name for name in built if name in known]
+    return [
+        *(
+            f"lists {ours} in the place of {own}"
+            for ours, own in zip(listed, wanted, strict=True)
+            if ours != own
+        ),
+        *(f"takes {n} for untrained" for n, p in built.items() if p.requires_grad and n in made.untrained),
+        *(
+            f"is wrong on the decay of {n}"
+            for n in wanted
+            if is_spared(n, made.layer_norms) == (n in decayed)
+        ),
+    ]
 
 
 def _finds_all(model, saved, state):

@@ -14,7 +14,7 @@ from reloom.conversion.convert import Conversion
 from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.plugins import GROUP, family_named
-from reloom.layouts.optimizers.order import in_order
+from reloom.layouts.optimizers.order import in_stated_order
 from reloom.model.family import Family
 from reloom.model.model import Model
 from reloom.opening.checkpoints import Opening
@@ -72,7 +72,7 @@ def prove(
     if family.parameter_order:
         names = [name for name, _ in model.named_parameters()]
         _require(
-            in_order(sorted(names), family) == names,
+            in_stated_order(sorted(names), family.parameter_order) == names,
             "parameter_order is not that of named_parameters.",
         )
     return errors

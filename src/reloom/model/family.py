@@ -30,10 +30,8 @@ class Family:
     fixed: Mapping[str, Any]  # settings that no key can change
     settings: Sequence[Setting]
     schema: Schema
-    # These are the words of its names in memory, with siblings in the order of `named_parameters`.
+    # For a model that transformers lacks, these are the words of its names, with siblings in their order in memory.
     parameter_order: str = ""
-    tower_order: str = ""
-    undecayed: str = ""  # a pattern of the torch LayerNorms whose names do not say so, which Trainer spares
     bare_rules: Sequence[Rule] = ()  # override `schema` where the model has no head
     live_rules: Sequence[Rule] = ()  # override `schema` in a model in memory
     centred: Sequence[str] = ()  # globs of the roles of the norms that are stored less one

@@ -29,6 +29,9 @@ class Blueprint:
     optional: set[str] = field(default_factory=set)  # The catalogue cannot tell whether these exist.
     unknown: set[str] = field(default_factory=set)  # These modules may have any tensors.
     transposed: set[str] = field(default_factory=set)  # These modules hold matrices as [in, out].
+    untrained: set[str] = field(default_factory=set)  # These are buffers, or are made frozen.
+    layer_norms: set[str] = field(default_factory=set)  # These modules are torch's LayerNorm.
+    orders: dict[str, Any] = field(default_factory=dict)  # These modules list their parts in this order.
     ties: dict[str, str] = field(default_factory=dict)  # from each copy to its original
     may_lack: list[str] = field(default_factory=lambda: list(_IDLE))
     ignored: list[str] = field(default_factory=lambda: list(_ALWAYS_IGNORED))
@@ -37,6 +40,27 @@ class Blueprint:
     def knows_nothing_of(self, name: str) -> bool:
         parts = name.split(".")
         return any(".".join(parts[:depth]) in self.unknown for depth in range(len(parts) + 1))
+
+    def parameters(self) -> list[str]:
+        """Gives them in the order of `named_parameters`, but with every name of a tied one.
+
+        Those in a module whose order cannot be told are left out.
+        """
+        seen: dict[str, int] = {}
+
+        def place(name: str) -> Iterator[tuple[bool, int]]:
+            parts = name.split(".")
+            for depth, part in enumerate(parts):
+                order = self.orders.get(".".join(parts[:depth]), [])
+                first = seen.setdefault(".".join(parts[: depth + 1]), len(seen))
+                last = {each: number - len(order) for number, each in enumerate(order)}
+                yield depth + 1 < len(parts), last.get(part, first)  # A module's own parameters come first.
+
+        unordered = tuple(f"{path}.".lstrip(".") for path, o in self.orders.items() if type(o) is not list)
+        names = (
+            name for name in self.shapes if name not in self.untrained and not name.startswith(unordered)
+        )
+        return sorted(names, key=lambda name: list(place(name)))
 
 
 def blueprint(key: str, config: Config, tensors: int = MAX_TENSORS) -> Blueprint:
@@ -90,8 +114,13 @@ class _Builder:
                 if (name := next(numbers) if name is None else place.value(name)) is UNKNOWN:
                     return False
                 self.add(inner, place._replace(path=place.inside(name)), count())
-            case ["tensor", shape]:
+            case ["tensor", shape, *marks]:
                 self._add_tensor(place, place.value(shape))
+                self.made.untrained.update([place.path] if marks else [])
+            case ["layer_norm"]:
+                self.made.layer_norms.add(place.path)
+            case ["order", names]:
+                self.made.orders[place.path] = place.value(names)
             case ["when", test, yes, no]:
                 if (holds := place.value(["bool", test])) is not UNKNOWN:
                     return self.add(yes if holds else no, place, numbers)
@@ -113,8 +142,9 @@ class _Builder:
             case ["activation", name]:
                 if (name := place.value(["str", name])) is UNKNOWN:
                     return False
-                for own, shape in index()["activations"].get(name, {}).items():
+                for own, shape, is_trained in index()["activations"].get(name, ()):
                     self._add_tensor(place._replace(path=place.inside(own)), shape)
+                    self.made.untrained.update([] if is_trained else [place.inside(own)])
             case ["model", *facts]:
                 self._add_model(place, *facts)
             case [mark]:

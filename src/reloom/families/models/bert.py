@@ -64,7 +64,6 @@ def bert_family(
     prefix: str = "bert.",
     settings: Sequence[Setting] = (),
     base: Sequence[Rule] = (),
-    embedding_order: str = "position_embeddings token_type_embeddings dense LayerNorm task_type_embeddings",
     **fixed: Any,
 ) -> Family:
     """Gives BERT, but for more `settings`, and `base` rules that override those of the base model."""
@@ -83,9 +82,6 @@ def bert_family(
         fixed={"kind": "encoder", "norm": "layer", "positions": "learned", **DENSE, **BIASES, **fixed},
         settings=[*SETTINGS, *settings],
         schema=Schema(*within(prefix, "", [*_BASE, *base]), *HEADS),
-        parameter_order=f"""{prefix[:-1]} embeddings encoder pooler layer attention ln self intermediate output
-            query key value word_embeddings {embedding_order}
-            cls lm_head predictions transform seq_relationship classifier qa_outputs out_proj layer_norm""",
         stale=["*embeddings.position_ids", "*embeddings.token_type_ids"],
     )
 

@@ -1,6 +1,6 @@
 """DeepSeek-V3, and GLM-4-MoE, which routes and predicts as it does."""
 
-from reloom.families.tables import latent, orders
+from reloom.families.tables import latent
 from reloom.families.tables.decoder import decoder_family
 from reloom.model.config import Key
 
@@ -9,7 +9,6 @@ DEEPSEEK_V3 = latent.latent_family(
     "DeepseekV3",
     settings=[*latent.experts(dense_layers=3, groups=8, top_groups=4, scale=2.5), latent.OWN_NORM_EPS],
     defaults={"num_key_value_heads": 128, "max_position_embeddings": 4096},
-    parameter_order=orders.EXPERTS_FIRST,
     **latent.BIASED_SIGMOID,
 )
 
@@ -25,6 +24,5 @@ GLM4_MOE = decoder_family(
     layer=latent.EXPERTS_AND_PREDICTION,
     defaults={"num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5},
     copies=latent.COPIES,
-    parameter_order=orders.EXPERTS_FIRST,
     **latent.BIASED_SIGMOID,
 )

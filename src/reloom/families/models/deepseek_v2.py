@@ -3,7 +3,6 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.tables import orders
 from reloom.families.tables.latent import OWN_NORM_EPS, expert_counts, latent_family
 from reloom.families.tables.mixtures import first_dense_layers, shared_experts
 from reloom.model.config import Config, Derived, Fields, Key, Usually, setting
@@ -49,5 +48,4 @@ DEEPSEEK_V2 = latent_family(
         Usually("moe_layer_freq", 1, stated=True),
     ],
     defaults={"max_position_embeddings": 2048},
-    parameter_order=orders.EXPERTS_FIRST,
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.tables import latent, orders
+from reloom.families.tables import latent
 from reloom.families.tables.mixtures import grouped_routing, mlp_layer_types, shared_experts
 from reloom.families.tables.windows import layer_types
 from reloom.model.blocks.sparse_attention import SparseAttention
@@ -12,7 +12,6 @@ from reloom.model.layering import per_layer
 from reloom.model.structure import Structure
 
 _INDEXED = ("indexed_attention", "deepseek_sparse_attention")
-_ORDER = orders.decoder(orders.GATE_SECOND, f"{orders.LATENT} o_proj indexer wq_b wk k_norm weights_proj")
 _FIXED = latent.BIASED_SIGMOID | {"mixer": SparseAttention, "index_norm_eps": 1e-6}
 
 
@@ -60,7 +59,6 @@ DEEPSEEK_V32 = latent.latent_family(
     "DeepseekV32",
     [*_settings(index_heads=64, groups=8, top_groups=4), latent.OWN_NORM_EPS],
     {"num_key_value_heads": 128, "max_position_embeddings": 163840},
-    parameter_order=_ORDER,
     **_FIXED,
 )
 
@@ -75,6 +73,5 @@ GLM_MOE_DSA = latent.latent_family(
     {"num_key_value_heads": 64, "max_position_embeddings": 202752, "rms_norm_eps": 1e-5}
     | {"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256},
     index_rope_interleaved=True,
-    parameter_order=_ORDER,
     **_FIXED,
 )

@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-from reloom.families.tables import compressed_attention, deepseek_v4_names, latent, orders
+from reloom.families.tables import compressed_attention, deepseek_v4_names, latent
 from reloom.families.tables.decoder import UNUSED, decoder_family
 from reloom.families.tables.mixtures import shared_experts
 from reloom.model.blocks.compressed_attention import CompressedAttention
 from reloom.model.blocks.streams import StreamExperts
 from reloom.model.config import Key, Usually
 
-_MIXER_ORDER = """sinks position_bias q_a_proj q_a_norm q_b_proj kv_proj gate_proj kv_norm o_a_proj o_b_proj
-    compressor indexer indexer.q_b_proj scorer weights_proj"""
 _SCORES = {name: name for name in ("sqrtsoftplus", "sigmoid")}
 
 _FAMILY = decoder_family(
@@ -45,9 +43,6 @@ _FAMILY = decoder_family(
     mixer=CompressedAttention,
     feed=StreamExperts,
     router_normalised=True,
-    parameter_order=orders.decoder(
-        orders.GATE_FIRST, _MIXER_ORDER, "attn_hc ffn_hc fn base scale norm hc_head hc_fn hc_base hc_scale"
-    ),
 )
 
 DEEPSEEK_V4 = replace(

@@ -1,6 +1,5 @@
 """ERNIE 4.5 without experts."""
 
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.model.config import Key
 
@@ -17,5 +16,4 @@ ERNIE4_5 = decoder_family(
         "tie_word_embeddings": True,
     },
     rope_interleaved=True,
-    parameter_order=orders.DENSE,
 )

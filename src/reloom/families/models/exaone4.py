@@ -3,7 +3,6 @@
 from typing import Any
 
 from reloom.errors import Unmapped
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.windows import FULL, SLIDING, layer_types, window_on
 from reloom.model.config import Config, Derived, Fields, setting
@@ -53,5 +52,4 @@ EXAONE4 = decoder_family(
     qk_norm=True,
     input_norms=False,
     output_norms=True,
-    parameter_order=orders.DENSE,
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from reloom.families.live_names import FUSED_EXPERTS
 from reloom.families.models import exaone4
-from reloom.families.tables import exaone_prediction, latent, orders
+from reloom.families.tables import exaone_prediction, latent
 from reloom.families.tables.decoder import MLP, decoder_family
 from reloom.families.tables.delta_net import PREDICTION
 from reloom.families.tables.mixtures import grouped_routing, mlp_layer_types, shared_experts
@@ -37,7 +37,6 @@ _FAMILY = decoder_family(
     predictions="mtp.layers.{}.",
     defaults=exaone4.DEFAULTS,
     qk_norm=True,
-    parameter_order=orders.EXPERTS_FIRST,
     **latent.BIASED_SIGMOID,
 )
 

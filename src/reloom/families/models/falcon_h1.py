@@ -4,7 +4,7 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.families.models.qwen import ATTENTION_BIAS
-from reloom.families.tables import mamba2, orders
+from reloom.families.tables import mamba2
 from reloom.families.tables.decoder import MLP, decoder_family
 from reloom.model.blocks.attention_and_mamba import AttentionAndMamba
 from reloom.model.config import Config, Derived, Fields, Key, setting
@@ -42,6 +42,4 @@ FALCON_H1 = decoder_family(
     outside=[Rule("model.final_layernorm", "final_norm")],
     defaults={"num_key_value_heads": 8, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5},
     mixer=AttentionAndMamba,
-    parameter_order=f"""model embed_tokens layers final_layernorm feed_forward mamba self_attn input_layernorm
-        pre_ff_layernorm {orders.MLP} {orders.MAMBA} {orders.ATTENTION} lm_head score""",
 )

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reloom.families.models.qwen import ATTENTION_BIAS
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import UNUSED, decoder_family
 from reloom.families.tables.windows import FULL, SLIDING, window_by_layer_types
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
@@ -62,7 +61,6 @@ def with_output_norms(
         centred=["*"],
         scaled_embedding=True,
         output_norms=True,
-        parameter_order=orders.DENSE,
         **fixed,
     )
 
@@ -74,7 +72,6 @@ GEMMA = decoder_family(
     defaults=_DEFAULTS | {"num_key_value_heads": 16},
     centred=["*"],
     scaled_embedding=True,
-    parameter_order=orders.DENSE,
 )
 
 GEMMA2 = with_output_norms(

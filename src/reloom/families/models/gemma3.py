@@ -38,9 +38,6 @@ GEMMA3 = with_vision(
         Rule("multi_modal_projector.mm_input_projection_weight", "projector.output.weight", transposed=True),
     ],
     live=[Rule("vision_tower.", "tower.")],
-    tower_order="""vision_tower embeddings patch_embedding position_embedding encoder layers layer_norm1 self_attn
-        k_proj v_proj q_proj out_proj layer_norm2 mlp fc1 fc2 post_layernorm
-        multi_modal_projector mm_input_projection_weight mm_soft_emb_norm""",
     stored=OLDER_NAMES,
     tied=True,
 )

@@ -4,15 +4,11 @@ from dataclasses import replace
 
 from reloom.families.models import gemma
 from reloom.families.models.qwen import ATTENTION_BIAS
-from reloom.families.tables import layer_inputs, orders, sharing_attention
+from reloom.families.tables import layer_inputs, sharing_attention
 from reloom.families.tables.decoder import UNUSED, decoder_family
 from reloom.model.blocks.sharing_attention import SharingAttention
 from reloom.model.config import Key, Usually
 from reloom.model.packing import Rule
-
-_LATER_PARAMETERS = """router scale per_expert_scale proj experts post_feedforward_layernorm_1
-    post_feedforward_layernorm_2 pre_feedforward_layernorm_2 per_layer_input_gate per_layer_projection
-    post_per_layer_input_norm norm embed_tokens_per_layer per_layer_model_projection per_layer_projection_norm"""
 
 _FAMILY = decoder_family(
     "gemma4_text",
@@ -36,7 +32,6 @@ _FAMILY = decoder_family(
     scaled_attention=False,
     scaled_embedding=True,
     output_norms=True,
-    parameter_order=orders.decoder("", "q_proj q_norm k_norm k_proj v_proj o_proj", _LATER_PARAMETERS),
 )
 
 GEMMA4_TEXT = replace(

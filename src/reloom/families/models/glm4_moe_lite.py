@@ -1,6 +1,6 @@
 """GLM-4.7-Flash."""
 
-from reloom.families.tables import latent, orders
+from reloom.families.tables import latent
 from reloom.families.tables.mixtures import grouped_routing, mlp_layer_types, shared_experts
 
 GLM4_MOE_LITE = latent.latent_family(
@@ -16,6 +16,5 @@ GLM4_MOE_LITE = latent.latent_family(
     ],
     defaults={"num_key_value_heads": 20, "max_position_embeddings": 202752, "rms_norm_eps": 1e-5}
     | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256},
-    parameter_order=orders.EXPERTS_FIRST,
     **latent.BIASED_SIGMOID,
 )

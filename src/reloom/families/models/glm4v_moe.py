@@ -1,8 +1,8 @@
 """GLM-4.5V."""
 
-from reloom.families.tables import latent, orders
+from reloom.families.tables import latent
 from reloom.families.tables.decoder import decoder_family, position_sections
-from reloom.families.tables.vision import QWEN_TOWER_ORDER, with_vision
+from reloom.families.tables.vision import with_vision
 from reloom.model.config import Key, Usually
 from reloom.model.packing import Rule
 
@@ -19,7 +19,6 @@ _TEXT = decoder_family(
     layer=latent.EXPERTS_AND_PREDICTION,
     defaults={"num_key_value_heads": 8, "max_position_embeddings": 65536, "rms_norm_eps": 1e-5},
     copies=latent.COPIES,
-    parameter_order=orders.EXPERTS_FIRST,
     **latent.BIASED_SIGMOID,
 )
 
@@ -29,6 +28,5 @@ GLM4V_MOE = with_vision(
     "Glm4vMoeForConditionalGeneration",
     "glm4v",
     [Rule("visual.", "")],
-    tower_order=QWEN_TOWER_ORDER,
     text_may_tie=True,
 )

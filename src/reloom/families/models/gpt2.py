@@ -47,6 +47,5 @@ GPT2 = Family(
         Rule("lm_head", "lm_head.output"),
         Rule("score", "sequence_head"),
     ),
-    parameter_order="transformer wte wpe h ln_1 attn ln_2 mlp c_attn c_fc c_proj ln_f lm_head score",
     stale=["*.attn.bias", "*.attn.masked_bias"],
 )

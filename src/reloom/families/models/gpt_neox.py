@@ -44,8 +44,6 @@ GPT_NEOX = replace(
         norm="layer",
         gated=False,
         mlp_bias=True,
-        parameter_order="""gpt_neox embed_in layers final_layer_norm input_layernorm post_attention_layernorm
-            attention mlp query_key_value dense dense_h_to_4h dense_4h_to_h lm_head score""",
     ),
     prefix="gpt_neox.",
     schema=Schema(

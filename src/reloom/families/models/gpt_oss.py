@@ -1,6 +1,5 @@
 """gpt-oss."""
 
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import UNUSED, decoder_family
 from reloom.families.tables.mixtures import EXPERTS_OF_INTERMEDIATE_SIZE
 from reloom.families.tables.windows import FULL, SLIDING, window_by_layer_types
@@ -54,5 +53,4 @@ GPT_OSS = decoder_family(
     activation_offset=1.0,
     mlp_bias=True,
     router_normalised=True,
-    parameter_order=orders.decoder("router experts"),
 )

@@ -2,7 +2,6 @@
 
 from reloom.families.live_names import FUSED_EXPERTS
 from reloom.families.models.qwen import ATTENTION_BIAS
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import MLP, decoder_family
 from reloom.families.tables.latent import PREDICTION_INPUTS
 from reloom.families.tables.mixtures import mlp_layer_types, shared_experts
@@ -48,5 +47,4 @@ HY_V3 = decoder_family(
     router_score="sigmoid",
     router_normalised=True,
     router_selection_bias=True,
-    parameter_order=orders.ROUTER_FIRST,
 )

@@ -1,7 +1,6 @@
 """Llama and Mistral."""
 
 from reloom.errors import ReloomError
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.windows import window_on_every_layer
 from reloom.model.config import Config, Derived, Fields, Key, Usually
@@ -24,7 +23,6 @@ LLAMA = decoder_family(
         Derived((), _require_whole_heads),
     ],
     defaults={"max_position_embeddings": 2048},
-    parameter_order=orders.DENSE,
 )
 
 MISTRAL = decoder_family(
@@ -33,5 +31,4 @@ MISTRAL = decoder_family(
     # With layer_types, transformers builds a Ministral.
     settings=[window_on_every_layer(default=4096), Usually("layer_types")],
     defaults={"num_key_value_heads": 8, "max_position_embeddings": 131072},
-    parameter_order=orders.DENSE,
 )

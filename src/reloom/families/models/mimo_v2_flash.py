@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from reloom.families.live_names import FUSED_EXPERTS
-from reloom.families.tables import latent, mimo_attention, orders
+from reloom.families.tables import latent, mimo_attention
 from reloom.families.tables.decoder import UNUSED, decoder_family
 from reloom.families.tables.mixtures import grouped_routing, mlp_layer_types
 from reloom.model.config import Key, Usually
@@ -41,7 +41,6 @@ _FAMILY = decoder_family(
         "rms_norm_eps": 1e-5,
     }
     | {"rope_theta": UNUSED, "rope_scaling": UNUSED},
-    parameter_order=orders.EXPERTS_FIRST,
     **latent.BIASED_SIGMOID,
 )
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from reloom.families.models import mixtral
-from reloom.families.tables import latent, orders
+from reloom.families.tables import latent
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.mixtures import EXPERTS_OF_INTERMEDIATE_SIZE
 from reloom.model.blocks.experts import Experts
@@ -49,6 +49,5 @@ MINIMAX_M2 = decoder_family(
     qk_norm=True,
     qk_norm_across_heads=True,
     router_normalised=True,
-    parameter_order=orders.ROUTER_FIRST,
     **latent.BIASED_SIGMOID,
 )

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.windows import window_on_every_layer
 from reloom.model.config import Config, Derived, Fields, Usually, setting
@@ -37,5 +36,4 @@ MINISTRAL3 = decoder_family(
     "Ministral3",
     [window_on_every_layer(), Usually("layer_types"), GROWTH, Derived((), _read_theta)],
     defaults=DEFAULTS | {"num_key_value_heads": 8, "rope_scaling": _YARN},
-    parameter_order=orders.DENSE,
 )

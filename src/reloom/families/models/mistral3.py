@@ -5,7 +5,6 @@ from typing import Any
 
 from reloom.errors import Unmapped
 from reloom.families.models.ministral3 import DEFAULTS, GROWTH
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.vision import OLDER_NAMES, with_vision
 from reloom.families.tables.windows import window_on_every_layer
@@ -39,7 +38,6 @@ _TEXT = decoder_family(
     "",
     [window_on_every_layer(4096), Usually("layer_types"), Derived(("model_type",), _read_type, _write_type)],
     defaults={"num_key_value_heads": 8, "max_position_embeddings": 131072},
-    parameter_order=orders.DENSE,
 )
 
 MISTRAL3 = with_vision(
@@ -48,9 +46,6 @@ MISTRAL3 = with_vision(
     "Mistral3ForConditionalGeneration",
     "pixtral",
     [Rule("vision_tower.", "tower."), Rule("multi_modal_projector.", "projector.")],
-    tower_order="""vision_tower patch_conv ln_pre transformer layers attention_norm feed_forward attention ffn_norm
-        gate_proj up_proj down_proj k_proj v_proj q_proj o_proj
-        multi_modal_projector norm patch_merger merging_layer linear_1 linear_2""",
     stored=OLDER_NAMES,
     tied=True,
 )

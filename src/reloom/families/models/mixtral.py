@@ -1,7 +1,6 @@
 """Mixtral."""
 
 from reloom.families.live_names import FUSED_EXPERTS
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.mixtures import EXPERTS_OF_INTERMEDIATE_SIZE
 from reloom.families.tables.windows import window_on_every_layer
@@ -36,5 +35,4 @@ MIXTRAL = decoder_family(
     live=LIVE,
     feed=Experts,
     router_normalised=True,
-    parameter_order=orders.ROUTER_FIRST,
 )

@@ -1,7 +1,6 @@
 """Nemotron-4 and Minitron."""
 
 from reloom.families.models.qwen import ATTENTION_BIAS
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import UNUSED, decoder_family
 from reloom.model.config import Key
 
@@ -18,5 +17,4 @@ NEMOTRON = decoder_family(
     centred=["*"],
     norm="layer",
     gated=False,
-    parameter_order=orders.DENSE,
 )

@@ -1,6 +1,6 @@
 """Nemotron-H, with and without experts. Each of its layers is a single block."""
 
-from reloom.families.tables import latent_experts, mamba2, orders
+from reloom.families.tables import latent_experts, mamba2
 from reloom.families.tables.decoder import MLP, UNUSED, decoder_family, stored_under
 from reloom.model.blocks.attention import Attention
 from reloom.model.blocks.experts import Experts
@@ -46,8 +46,6 @@ _AS_IN_MEMORY = decoder_family(
     positions="none",
     router_score="sigmoid",
     router_selection_bias=True,
-    parameter_order=f"""model embeddings layers norm_f {orders.MAMBA} mixer {orders.ATTENTION}
-        {orders.GATE_SECOND} {orders.MLP} fc1_latent_proj fc2_latent_proj lm_head""",
 )
 
 NEMOTRON_H = stored_under("backbone.", _AS_IN_MEMORY)

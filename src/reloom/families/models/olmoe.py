@@ -1,7 +1,6 @@
 """OLMoE."""
 
 from reloom.families.models.qwen import ATTENTION_BIAS
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.mixtures import EXPERTS_OF_INTERMEDIATE_SIZE
 from reloom.model.blocks.experts import Experts
@@ -28,5 +27,4 @@ OLMOE = decoder_family(
     feed=Experts,
     qk_norm=True,
     qk_norm_across_heads=True,
-    parameter_order=orders.ROUTER_FIRST,
 )

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.windows import window_on_every_layer
 from reloom.model.config import Key
@@ -32,7 +31,6 @@ _FAMILY = decoder_family(
     defaults={"max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
     # Its config refuses, or reads as longrope, every other type.
     rope_types=("longrope", "su"),
-    parameter_order=orders.DENSE,
 )
 
 PHI3 = replace(_FAMILY, as_written=_for_older_readers)

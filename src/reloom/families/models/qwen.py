@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import MLP, decoder_family
 from reloom.families.tables.mixtures import dense_layers_of, dense_on
 from reloom.families.tables.windows import FULL, SLIDING, layer_types, window_on
@@ -73,7 +72,6 @@ QWEN2 = decoder_family(
     [LATER_LAYERS_SLIDE],
     defaults={"num_key_value_heads": 32},
     qkv_bias=True,
-    parameter_order=orders.DENSE,
 )
 
 QWEN3 = decoder_family(
@@ -82,7 +80,6 @@ QWEN3 = decoder_family(
     settings=[LATER_LAYERS_SLIDE, ATTENTION_BIAS],
     defaults={"num_key_value_heads": 32, "head_dim": 128},
     qk_norm=True,
-    parameter_order=orders.DENSE,
 )
 
 QWEN2_MOE = decoder_family(
@@ -98,7 +95,6 @@ QWEN2_MOE = decoder_family(
     layer=SHARED_EXPERT,
     defaults={"num_key_value_heads": 16},
     shared_expert_gate=True,
-    parameter_order=orders.ROUTER_FIRST,
 )
 
 QWEN3_MOE = decoder_family(
@@ -112,5 +108,4 @@ QWEN3_MOE = decoder_family(
     ],
     defaults={"num_key_value_heads": 4},
     qk_norm=True,
-    parameter_order=orders.EXPERTS_FIRST,
 )

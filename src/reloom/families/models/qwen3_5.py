@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from reloom.families.models.qwen import ATTENTION_BIAS, SHARED_EXPERT
-from reloom.families.tables import delta_net, orders
+from reloom.families.tables import delta_net
 from reloom.families.tables.decoder import UNUSED, position_sections
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Key, Setting
 from reloom.model.family import Family
 from reloom.model.packing import Pack, Rule
 
-_DELTA_NET = "dt_bias A_log conv1d norm out_proj in_proj_qkv in_proj_z in_proj_b in_proj_a"
-_ORDER = orders.decoder(orders.GATE_FIRST, f"{orders.ATTENTION} {_DELTA_NET}")
 _LAYER = [
     *SHARED_EXPERT,
     Rule("linear_attn.in_proj_qkv", Pack("delta.query", "delta.key", "delta.value")),
@@ -29,7 +27,7 @@ def _family(model_type: str, stem: str, settings: Sequence[Setting], **more: Any
         position_sections(),
         Key("mtp_num_hidden_layers", "prediction_layers", default=0, quiet=True),
     ]
-    return delta_net.family(model_type, stem, [*shared, *settings], _LAYER, parameter_order=_ORDER, **more)
+    return delta_net.family(model_type, stem, [*shared, *settings], _LAYER, **more)
 
 
 QWEN3_5_TEXT = _family("qwen3_5_text", "Qwen3_5", [], defaults={"num_key_value_heads": 4, "head_dim": 256})

@@ -1,7 +1,7 @@
 """Qwen3-Next."""
 
 from reloom.families.models.qwen import ATTENTION_BIAS, SHARED_EXPERT, experts
-from reloom.families.tables import delta_net, orders
+from reloom.families.tables import delta_net
 from reloom.model.config import Key
 from reloom.model.packing import Pack, Rule
 
@@ -25,7 +25,4 @@ QWEN3_NEXT = delta_net.family(
     ],
     defaults={"num_key_value_heads": 2, "head_dim": 256},
     shared_expert_gate=True,
-    parameter_order=orders.decoder(
-        orders.GATE_FIRST, f"{orders.ATTENTION} dt_bias A_log conv1d in_proj_qkvz in_proj_ba", "norm out_proj"
-    ),
 )

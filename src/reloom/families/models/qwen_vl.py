@@ -1,12 +1,9 @@
 """Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
-from functools import partial
-
 from reloom.errors import Unmapped
 from reloom.families.models import qwen, qwen3_5
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family, position_sections
-from reloom.families.tables.vision import QWEN_TOWER_ORDER, with_vision
+from reloom.families.tables.vision import with_vision
 from reloom.model.config import Config, Derived, Fields, Key
 from reloom.model.packing import Pack, Rule
 
@@ -31,7 +28,6 @@ QWEN2_5_VL = with_vision(
         [qwen.window_switch(lambda layer, limit: layer >= limit, limit=80)],
         defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
         qkv_bias=True,
-        parameter_order=orders.DENSE,
     ),
     "qwen2_5_vl",
     "Qwen2_5_VLForConditionalGeneration",
@@ -39,7 +35,6 @@ QWEN2_5_VL = with_vision(
     _TOWER[:1],
     [position_sections((16, 24, 24), interleaved=False)],
     stored={"model.language_model.": "model.", "model.visual.": "visual."},
-    tower_order=QWEN_TOWER_ORDER,
     text_may_tie=True,
     is_also_flat=True,
 )
@@ -50,7 +45,6 @@ _DENSE = decoder_family(
     [qwen.ATTENTION_BIAS],
     defaults=_DEFAULTS | {"num_key_value_heads": 32, "head_dim": 128},
     qk_norm=True,
-    parameter_order=orders.DENSE,
 )
 _SPARSE = decoder_family(
     "qwen3_vl_moe_text",
@@ -73,16 +67,14 @@ _SPARSE = decoder_family(
     defaults=_DEFAULTS | {"num_key_value_heads": 16},
     qk_norm=True,
     router_normalised=True,
-    parameter_order=orders.EXPERTS_FIRST,
 )
-_qwen3 = partial(with_vision, tower_order=QWEN_TOWER_ORDER, undecayed=r"\.norm[12]\.")
-QWEN3_VL = _qwen3(_DENSE, "qwen3_vl", "Qwen3VLForConditionalGeneration", "qwen3_vl", _TOWER, _SECTIONS)
-QWEN3_VL_MOE = _qwen3(
+QWEN3_VL = with_vision(_DENSE, "qwen3_vl", "Qwen3VLForConditionalGeneration", "qwen3_vl", _TOWER, _SECTIONS)
+QWEN3_VL_MOE = with_vision(
     _SPARSE, "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", "qwen3_vl", _TOWER, _SECTIONS
 )
 
 QWEN3_5, QWEN3_5_MOE = (
-    _qwen3(
+    with_vision(
         text, name, f"{stem}ForConditionalGeneration", "qwen3_5", _TOWER, [position_sections((11, 11, 10))]
     )
     for text, name, stem in (

@@ -61,7 +61,6 @@ ROBERTA_PRELAYERNORM = with_robertas_heads(
             Rule("encoder.layer.{}.intermediate.LayerNorm", "layers.{}.mlp.norm"),
             Rule("LayerNorm", "final_norm"),
         ],
-        embedding_order="token_type_embeddings LayerNorm position_embeddings dense",
         embedding_norm=True,
     )
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 from reloom.families.models import bailing
 from reloom.families.models.deepseek import GLM4_MOE
-from reloom.families.tables import latent, orders
+from reloom.families.tables import latent
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.mixtures import first_dense_layers, grouped_routing, shared_experts
 from reloom.model.config import Config, Key, Setting, Usually
@@ -46,7 +46,6 @@ _MOE = decoder_family(
     bailing.LAYER,
     _DEFAULTS,
     outside=bailing.OUTSIDE,
-    parameter_order=orders.EXPERTS_FIRST,
     **latent.BIASED_SIGMOID,
 )
 SARVAM_MOE = replace(
@@ -59,7 +58,6 @@ _MLA = latent.latent_family(
     "DeepseekV3",
     _experts(8),
     _MLA_DEFAULTS,
-    parameter_order=orders.EXPERTS_FIRST,
     **latent.BIASED_SIGMOID,
 )
 SARVAM_MLA = replace(_MLA, classes={"SarvamMLAForCausalLM": {"lm_head"}, **_MLA.classes}, respelt=_respelt)

@@ -1,6 +1,5 @@
 """Seed-OSS."""
 
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.model.config import Key
 
@@ -13,5 +12,4 @@ SEED_OSS = decoder_family(
         Key("mlp_bias", "mlp_bias", default=False),
     ],
     defaults={"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 524288},
-    parameter_order=orders.DENSE,
 )

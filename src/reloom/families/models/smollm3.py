@@ -4,7 +4,6 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.families.models.qwen import ATTENTION_BIAS
-from reloom.families.tables import orders
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.windows import FULL, SLIDING, layer_types, window_on
 from reloom.model.config import Config, Derived, Fields, Key, setting
@@ -48,5 +47,4 @@ SMOLLM3 = decoder_family(
         Key("mlp_bias", "mlp_bias", default=False),
     ],
     defaults={"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True},
-    parameter_order=orders.DENSE,
 )

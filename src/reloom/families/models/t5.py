@@ -101,8 +101,6 @@ def _t5_family(model_type: str, stem: str, former_class: str, *settings: Setting
             *settings,
         ],
         schema=_SCHEMA,
-        parameter_order="""shared encoder decoder block final_layer_norm layer SelfAttention EncDecAttention
-            DenseReluDense layer_norm q k v o relative_attention_bias wi wi_0 wi_1 wo lm_head""",
         stale=["decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"],
     )
 

@@ -19,9 +19,6 @@ OLDER_NAMES = {
     "lm_head": "language_model.lm_head",
     "model.": "",
 }
-QWEN_TOWER_ORDER = """visual embeddings position_embedding patch_embed pos_embed blocks merger deepstack_merger_list
-    norm1 norm2 attn ln_q mlp qkv proj post_projection_norm norm linear_fc1 linear_fc2 gate_proj up_proj down_proj
-    post_conv_layernorm downsample post_layernorm"""
 _TIED = "tie_word_embeddings"
 _IN_MEMORY = "model.language_model."
 _OF_BOTH = ("bos_token_id", "eos_token_id", "pad_token_id", "attention_dropout")
@@ -35,8 +32,6 @@ def with_vision(
     rules: Sequence[Rule],
     settings: Sequence[Setting] = (),
     *,
-    tower_order: str,
-    undecayed: str = "",
     live: Sequence[Rule] = (),
     stored: Mapping[str, str] = {},
     tied: bool = False,
@@ -122,6 +117,4 @@ def with_vision(
         quantised={name: [*spared, *towers] for name, spared in text.quantised.items()},
         respelt=respelt,
         text=text,
-        tower_order=tower_order,
-        undecayed=undecayed,
     )

@@ -12,7 +12,7 @@ from reloom.families.live_names import unwrapped
 from reloom.layouts.one_save import MIXED_FILES
 from reloom.layouts.optimizers import adam, live
 from reloom.layouts.optimizers.attaching import with_hf_state
-from reloom.layouts.optimizers.order import trainer_groups
+from reloom.layouts.optimizers.order import order_of
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.remarks import Remarks
@@ -30,7 +30,7 @@ _FLAGS = ("should_epoch_stop", "should_evaluate", "should_log", "should_save", "
 def _groups(model: Model) -> list[list[str]]:
     if model.structure is None or model.family is None:
         raise ReloomError(f"Trainer's {_OPTIMIZER} numbers the parameters, and {model.obstacle}")
-    return trainer_groups(live.parameters(model), model.family)
+    return order_of(model, live.parameters(model)).trainer_groups()
 
 
 def with_trainer_state(model: Model, folder: Location, ledger: Ledger) -> Model:
