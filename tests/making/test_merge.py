@@ -78,11 +78,11 @@ def test_each_method_from_sources_in_other_layouts(family, tmp_path, method, rec
     against = {"base": base} if reference in (task_arithmetic, ties) else {}
     sources = [tmp_path / "run", *tuned[1:]]
     reloom.merge(sources, tmp_path / "out", method=method, weights=weights, check=True, **against)
-    terms, got = [tensors_in(folder) for folder in (*against.values(), *tuned)], tensors_in(tmp_path / "out")
+    *terms, got = (loaded(folder).state_dict() for folder in (*against.values(), *tuned, tmp_path / "out"))
+    assert {tensor.dtype for tensor in tensors_in(tmp_path / "out").values()} == {dtype}
     assert got.keys() == terms[0].keys()
     for name, tensor in got.items():
         wanted = reference([each[name].double() for each in terms], weights)
-        assert tensor.dtype == dtype
         # Half a step of the dtype is what rounding once allows.
         torch.testing.assert_close(tensor.double(), wanted, rtol=torch.finfo(dtype).eps * 0.501, atol=1e-6)
 

@@ -6,7 +6,7 @@ import reloom
 from benchmarks.synthetic import hf_shapes, write_hf
 from tests.frameworks.cluster.objects import objects, same
 from tests.frameworks.cluster.test_ray import cluster  # noqa: F401
-from tests.resilience.helpers import Stop, weights
+from tests.resilience.helpers import weights
 
 CONFIG = {
     "model_type": "llama",
@@ -39,12 +39,12 @@ def sources(s3, tmp_path_factory):
 def test_the_same_bytes(cluster, s3, prefix, sources, tmp_path, name):  # noqa: F811
     def stop_early(step, done, total):
         if step == "Writing" and done > total / 4:
-            raise Stop
+            raise KeyboardInterrupt
 
     (folders, urls), call = sources, CALLS[name]
     call(*folders, tmp_path / "wanted", workers=1)
     assert call(*urls, prefix, dry_run=True).files and not s3.find(prefix)
-    with pytest.raises(Stop):
+    with pytest.raises(KeyboardInterrupt):
         call(*urls, prefix, check=True, progress=stop_early)
     call(*urls, prefix, check=True, resume=True, ray=cluster.address)
     written, wanted = objects(s3, prefix), weights(tmp_path / "wanted")

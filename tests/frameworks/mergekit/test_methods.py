@@ -10,10 +10,9 @@ import pytest
 import torch
 
 import reloom
-from tests.files import tensors_in
 from tests.frameworks.environments import ENVIRONMENTS
 from tests.making.conftest import moved
-from tests.models import saved
+from tests.models import loaded, saved
 
 RECIPES = ("llama", "phi3", "qwen3_moe")
 # Each has reloom's keywords, and mergekit's method, weights and parameters.
@@ -76,7 +75,7 @@ def test_the_same_values(merged, recipe, method):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_dare_has_the_same_statistics(merged, recipe):
     def change_in(name):
-        base, tensors = tensors_in(merged / recipe / "base"), tensors_in(merged / recipe / name)
+        base, tensors = (loaded(merged / recipe / each).state_dict() for each in ("base", name))
         return torch.cat([(tensors[key] - base[key]).flatten() for key in sorted(base)])
 
     def statistics(name):

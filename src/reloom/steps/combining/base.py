@@ -11,7 +11,7 @@ from reloom.tensor.dtypes import FLOAT32, Array, DType
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.sums import weighted_sum
 
-# These are the roles that transformers stores as one tensor, each with its terms. A base's term comes first.
+# These are the roles that transformers holds as one tensor, each with its terms. A base's term comes first.
 Group: TypeAlias = Mapping[str, Sequence[Tensor]]
 
 

@@ -39,7 +39,7 @@ def combine(sources: Sequence[Model], base: Model | None, recipe: Recipe, labels
         judge_tokens(model, lead, pair, bool(base) and not number, remarks)
         include_remarks(remarks, model.remarks, labels[number])
     weights, checks = dict(lead.weights), list[Check]()
-    for roles in stored_together(lead):
+    for roles in held_together(lead):
         group = {role: [model.weights[role] for model in models] for role in roles}
         if all(term == terms[0] for terms in group.values() for term in terms):
             continue  # They are the same bytes, as where adapters leave their base alone.
@@ -89,11 +89,11 @@ def alike(models: Sequence[Model]) -> list[Model]:
     return list(map(as_in_memory, models))
 
 
-def stored_together(model: Model) -> list[Sequence[str]]:
-    """A method that measures a tensor measures the one that transformers stores, as other tools do."""
+def held_together(model: Model) -> list[Sequence[str]]:
+    """A method that measures a tensor measures the one that transformers holds in memory, as mergekit does."""
     if not (model.family and model.structure):
         return [[role] for role in model.weights]
-    groups = [binding.used_roles for binding in model.family.schema.bind(model.structure, "hf")]
+    groups = [binding.used_roles for binding in model.family.live_schema.bind(model.structure, "hf")]
     return [roles for roles in groups if roles]
 
 
