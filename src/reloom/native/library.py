@@ -44,6 +44,12 @@ def load(name: str | None = None) -> Library:
     return bind(name, _open(name))
 
 
+def small_library(name: str) -> ctypes.CDLL | None:
+    """Loads one of `build.SMALL_LIBRARIES`, if it was built and this CPU runs it."""
+    path = build.library_path(build.LIBRARIES, name)
+    return ctypes.CDLL(str(path)) if path.exists() and instruction_sets() else None
+
+
 def bind(name: str, kernels: ctypes.CDLL) -> Library:
     for function in kernels.reloom_memory, kernels.reloom_run:
         function.argtypes, function.restype = [ctypes.POINTER(abi.Call)], ctypes.c_int64

@@ -9,8 +9,9 @@ from reloom.errors import ReloomError, some
 from reloom.quant.base import Encoded, Form, Format, Recipe, Scheme, Stored, Tensors
 from reloom.quant.mxfp4 import GROUP, Fp4Codes, Fp4Scales, Mxfp4, groups_in
 from reloom.quant.projections import usual_projections
-from reloom.quant.scaling import LARGEST_FP8, STEP, Fp8Rounder, FromWeights, magnitudes, scales_for
+from reloom.quant.scaling import LARGEST_FP8, FromWeights, magnitudes, round_to_fp8, scales_for
 from reloom.tensor.boxes import Shape
+from reloom.tensor.compiled import Scales
 from reloom.tensor.computed import Dequantised, cast, in_whole_bands
 from reloom.tensor.dtypes import (
     BFLOAT16,
@@ -136,19 +137,14 @@ class Fp8Codes(FromWeights):
 
     def fill(self, out: Array) -> None:
         needed, (height, width), (rows, columns) = self._needed(), self.scheme.block, self.shape
-        above, before, step = self.starts[0] % height, self.starts[1] % width, max(1, STEP // columns)
-        blocks, rounder = (
-            np.arange(before, before + columns) // width,
-            Fp8Rounder((min(step, rows), columns)),
-        )
+        above, before, squares = self.starts[0] % height, self.starts[1] % width, np.zeros(2)
         for top in range(0, needed.shape[0], height):
             values = needed.narrow(0, top, min(top + height, needed.shape[0])).read()
-            rounder.divisors[:] = self.scheme.scales(values, self.name).astype(FLOAT32)[blocks]
-            stop = min(top + len(values), above + rows)
-            for row in range(max(top, above), stop, step):
-                part = values[row - top : min(row + step, stop) - top, before : before + columns]
-                rounder.round(part, bits(out)[row - above : row - above + len(part)])
-        self._note(rounder.error, rounder.length)
+            scales = Scales(self.scheme.scales(values, self.name), width, before)
+            first, stop = max(top, above), min(top + len(values), above + rows)
+            part = values[first - top : stop - top, before : before + columns]
+            round_to_fp8(bits(out)[first - above : stop - above], part, scales, squares)
+        self._note(*squares)
 
 
 def _ending_of(weight: str, names: Container[str]) -> str:

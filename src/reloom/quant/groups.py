@@ -4,8 +4,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from reloom.quant.scaling import LARGEST_FP8, STEP, Fp8Rounder, FromWeights, magnitudes, scales_for
+from reloom.quant.scaling import (
+    LARGEST_FP8,
+    STEP,
+    FromWeights,
+    in_steps,
+    magnitudes,
+    round_to_fp8,
+    scales_for,
+)
+from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape
+from reloom.tensor.compiled import Scales
 from reloom.tensor.computed import Dequantised, round_into
 from reloom.tensor.dtypes import FLOAT32, Array, bits
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
@@ -42,6 +52,8 @@ class ScaledRows(Dequantised):
             table, skip = every_byte.view(self.codes.dtype).astype(FLOAT32), 0
         for top in range(0, rows, step := max(1, STEP // columns)):
             codes, scales = (tensor.narrow(0, top, min(top + step, rows)).read() for tensor in inputs)
+            if compiled.from_fp8(out[top : top + step], codes, Scales(scales, width, left % width)):
+                continue
             values = table.take(bits(codes).view(np.uint8), axis=0).reshape(len(codes), -1)[
                 :, skip : skip + columns
             ]
@@ -112,32 +124,18 @@ class GroupCodes(FromWeights):
 
     def fill(self, out: Array) -> None:
         values, scales = (tensor.read() for tensor in self.inputs())
-        rows, columns = (groups - groups[0] for groups in self._groups())
-        step = min(len(values), max(1, STEP // values.shape[1]))
-        rounder = (_Int4Rounder if self._each > 1 else Fp8Rounder)((step, values.shape[1]))
-        for top in range(0, len(values), step):
-            part = values[top : top + step]
-            rounder.divisors[: len(part)] = (
-                scales[rows[top : top + step]].astype(FLOAT32).take(columns, axis=1)
-            )
-            rounder.round(part, bits(out)[top : top + step])
-        self._note(rounder.error, rounder.length)
+        rows, width, squares = self._groups()[0], self.block[1], np.zeros(2)
+        by_row = Scales(scales[rows - rows[0]], width, self.starts[1] * self._each % width)
+        (_round_to_int4 if self._each > 1 else round_to_fp8)(bits(out), values, by_row, squares)
+        self._note(*squares)
 
 
-class _Int4Rounder:
-    def __init__(self, shape: Shape) -> None:
-        self.divisors = np.empty(shape, FLOAT32)
-        self.error = self.length = 0.0
-
-    def round(self, values: Array, out: Array) -> None:
-        exact, divisors = values.astype(FLOAT32), self.divisors[: len(values)]
+def _round_to_int4(out: Array, values: Array, scales: Scales, squares: Array) -> None:
+    for rows, exact, divisors in in_steps(values, scales):
         with np.errstate(all="ignore"):
             rounded = np.rint(exact / divisors)
             lost = rounded * divisors - exact
-            self.error, self.length = (
-                self.error + float(np.vdot(lost, lost)),
-                self.length + float(np.vdot(exact, exact)),
-            )
-        codes = np.zeros((len(values), out.shape[1] * PER_WORD), np.uint8)
-        codes[:, : values.shape[1]] = rounded + 8
-        out[...] = (codes[:, ::2] | codes[:, 1::2] << 4).view("<u4")
+            squares += np.vdot(lost, lost), np.vdot(exact, exact)
+        codes = np.zeros((len(exact), out.shape[1] * PER_WORD), np.uint8)
+        codes[:, : exact.shape[1]] = rounded + 8
+        out[rows] = (codes[:, ::2] | codes[:, 1::2] << 4).view("<u4")

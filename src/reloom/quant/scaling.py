@@ -1,13 +1,15 @@
 """The arithmetic that the quantised formats share. Codes and scales come from the weights alone, in any order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from reloom.errors import ReloomError
+from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape
+from reloom.tensor.compiled import Scales
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT32, FLOAT64, Array, DType, bits
 from reloom.tensor.lazy import Tensor
@@ -67,36 +69,42 @@ class FromWeights(Tensor):
         return cast(needed, FLOAT32, self.name) if needed.dtype == FLOAT64 else needed
 
 
-class Fp8Rounder:
-    """Rounds by adding a power of two that is so large that the sum keeps only FP8's bits. That is faster than a
-    table, and leaves the rounded value at hand, so that the error costs little."""
+def round_to_fp8(out: Array, values: Array, scales: Scales, squares: Array) -> None:
+    """Adds the squared lengths of the error and of the values to `squares`.
 
-    def __init__(self, shape: Shape) -> None:
-        self._buffers = np.empty((5, *shape), FLOAT32)
-        self.divisors, self._buffers[4] = self._buffers[3], 2.0**-6  # below this, FP8's steps stay the same
-        self.error = self.length = 0.0
-
-    def round(self, values: Array, out: Array) -> None:
-        scaled, large, total, divisors, least = self._buffers[:, : len(values)]
+    It rounds by adding a power of two that is so large that the sum keeps only FP8's bits. That is faster than a
+    table, and leaves the rounded value at hand, so that the error costs little.
+    """
+    if compiled.to_fp8(out, values, scales, squares):
+        return
+    for rows, exact, divisors in in_steps(values, scales):
         with np.errstate(all="ignore"):
-            np.copyto(scaled, values)
-            self.length += float(np.vdot(scaled, scaled))
-            signs = np.signbit(scaled).view(np.uint8)
-            np.abs(scaled, out=scaled)
-            scaled /= divisors
-            exponents = bits(np.maximum(scaled, least, out=large))
+            scaled = np.abs(exact) / divisors
+            large = np.maximum(scaled, np.float32(2.0**-6))  # Below this, FP8's steps stay the same.
+            exponents = bits(large)
             exponents >>= 23
-            # 2 ** 20 times the value's power of two, with that power's first code in the lowest bits.
+            # This is 2 ** 20 times the value's power of two, with that power's first code in the lowest bits.
             exponents *= (1 << 23) + 8
             exponents += (20 << 23) - 121 * 8
-            np.add(scaled, large, out=total)
-            np.copyto(out, bits(total), casting="unsafe")
-            signs *= 0x80
-            out |= signs
+            total = scaled + large
+            out[rows] = bits(total).astype(np.uint8) | np.signbit(exact).view(np.uint8) * np.uint8(0x80)
             total -= large
             total -= scaled
             total *= divisors
-            self.error += float(np.vdot(total, total))
+            squares += np.vdot(total, total), np.vdot(exact, exact)
+
+
+def in_steps(values: Array, scales: Scales) -> Iterator[tuple[slice, Array, Array]]:
+    """Gives a few rows at a time, in float32, with the scale of each value."""
+    groups = (np.arange(values.shape[1]) + scales.skip) // scales.width
+    table = np.atleast_2d(scales.values).astype(FLOAT32)
+    for top in range(0, len(values), step := max(1, STEP // values.shape[1])):
+        rows = slice(top, top + step)
+        yield (
+            rows,
+            values[rows].astype(FLOAT32),
+            (table[rows] if len(table) > 1 else table).take(groups, axis=1),
+        )
 
 
 def measured_error(codes: Sequence[Tensor]) -> float | None:

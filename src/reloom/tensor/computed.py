@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from reloom.errors import ReloomError
+from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape, cover, slices
 from reloom.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, bits
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor, Zeros
@@ -99,16 +100,18 @@ class Dequantised(Rounded):
         bands = range(top // height, (top + rows - 1) // height + 1)
         all_scales = self.scales.window((bands[0], first), (len(bands), last + 1 - first)).read()
         for band, scales in zip(bands, all_scales.astype(FLOAT32), strict=True):
+            start, stop = max(top, band * height), min(top + rows, (band + 1) * height)
+            codes = self.codes.window((start, left), (stop - start, columns)).read()
+            target = out[start - top : stop - top]
+            if compiled.from_fp8(target, codes, compiled.Scales(scales, width, left % width)):
+                continue
             # A block has only 256 possible results, so they are computed once and looked up.
             with np.errstate(all="ignore"):
                 products = (scales.reshape(-1, 1) * every_code).reshape(-1)
                 table = products.astype(self.dtype)
                 may_overflow = (np.isinf(table) & np.isfinite(products)).any()  # some codes are always NaN
-            start, stop = max(top, band * height), min(top + rows, (band + 1) * height)
-            codes = bits(self.codes.window((start, left), (stop - start, columns)).read())
-            target = out[start - top : stop - top]
             for row in range(0, stop - start, step):
-                indices = codes[row : row + step] + table_starts
+                indices = bits(codes[row : row + step]) + table_starts
                 if may_overflow:
                     round_into(target[row : row + step], products[indices], self.name)
                 else:
@@ -122,6 +125,8 @@ def in_whole_bands(matrix: Tensor, height: int, most: int) -> int:
 
 
 def round_into(out: Array, values: Array, name: str) -> None:
+    if compiled.cast(out, values):
+        return
     with np.errstate(all="ignore"):
         if values.dtype == FLOAT64 and out.itemsize < 4:
             narrowed = np.empty(values.shape, FLOAT32)  # torch rounds twice, by way of float32

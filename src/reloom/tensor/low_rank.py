@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape, cover, slices
 from reloom.tensor.computed import Rounded, cast, in_whole_bands, round_into
 from reloom.tensor.dtypes import FLOAT32, Array
@@ -46,26 +47,30 @@ class Merged(Rounded):
 
     def fill(self, out: Array) -> None:
         gains = None if self.magnitudes is None else self._gains_for(self.magnitudes)
-        for starts, sums in self._sums(self.starts, self.shape):
+        for starts, update, stored in self._cells(self.starts, self.shape):
+            target = out[slices((starts[0] - self.starts[0], starts[1] - self.starts[1]), update.shape)]
+            if gains is None and compiled.add(target, update, stored):
+                continue
+            sums = _sum(update, stored)
             if gains is not None:
                 with np.errstate(all="ignore"):
                     sums *= gains[slices(starts, sums.shape)]
-            inside = (starts[0] - self.starts[0], starts[1] - self.starts[1])
-            round_into(out[slices(inside, sums.shape)], sums, self.name)
+            round_into(target, sums, self.name)
 
     def _gains_for(self, magnitudes: Tensor) -> Array:
         if not self._gains:
             axis, squares = int(self.by_column), np.zeros(magnitudes.shape)
             with np.errstate(all="ignore"):
-                for starts, sums in self._sums((0, 0), self.base.shape):
+                for starts, update, stored in self._cells((0, 0), self.base.shape):
+                    sums = _sum(update, stored)
                     place = slice(starts[axis], starts[axis] + sums.shape[axis])
                     squares[place] += np.square(sums).sum(1 - axis)
                 gains = (_floats(magnitudes) / np.sqrt(squares)).astype(FLOAT32)
             self._gains.append(np.expand_dims(gains, 1 - axis))
         return np.broadcast_to(self._gains[0], self.base.shape)
 
-    def _sums(self, starts: Shape, sizes: Shape) -> Iterator[tuple[Shape, Array]]:
-        """Gives each cell of the grid, as far as it lies in this window, with where it starts."""
+    def _cells(self, starts: Shape, sizes: Shape) -> Iterator[tuple[Shape, Array, Array]]:
+        """Gives where each cell of the grid starts, its update and its base, as far as it lies in this window."""
         (top, first), bottom, last = starts, starts[0] + sizes[0], starts[1] + sizes[1]
         rights = [
             (start, stop, cell, _floats(self.right.narrow(1, cell, min(cell + _COLUMNS, self.base.shape[1]))))
@@ -82,9 +87,7 @@ class Merged(Rounded):
                     stored = base[row - upper : end - upper, start - first : stop - first]
                     with np.errstate(all="ignore"):
                         update = lefts[band - origin : band - origin + _ROWS] @ right
-                        sums = update[row - band : end - band, start - cell : stop - cell]
-                        np.add(sums, stored, out=sums, dtype=FLOAT32, casting="unsafe")
-                    yield (row, start), sums
+                    yield (row, start), update[row - band : end - band, start - cell : stop - cell], stored
 
     def update_and_error(self) -> tuple[float, float, float]:
         """Gives the squared lengths of the update, of the error and of the sums, in the first rows of this window."""
@@ -122,6 +125,11 @@ class Sum(Rounded):
 def _cells(start: int, stop: int, step: int) -> list[tuple[int, int, int]]:
     """Gives a range cut at the multiples of `step`: where each part starts and stops, and where its cell starts."""
     return [(max(at, start), min(at + step, stop), at) for at in range(start - start % step, stop, step)]
+
+
+def _sum(update: Array, stored: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(np.add(update, stored, out=update, dtype=FLOAT32, casting="unsafe"))
 
 
 def _floats(tensor: Tensor) -> Array:

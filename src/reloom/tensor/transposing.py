@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
+from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape
 from reloom.tensor.buffers import new_buffer
 from reloom.tensor.dtypes import Array, DType, bits
@@ -62,4 +63,6 @@ def _fill(matrix: Matrix, targets: Sequence[_Target]) -> None:
                 start, stop = max(left, column), min(left + reach, column + len(out))
                 if start < stop:
                     wanted = bits(values)[:, start - left : stop - left]
-                    out[start - column : stop - column, top : top + band] = wanted.T
+                    target = out[start - column : stop - column, top : top + band]
+                    if not compiled.transpose(target, wanted):
+                        target[...] = wanted.T
