@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from reloom.errors import ReloomError
+from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape, cover, dense_strides, slices
 from reloom.tensor.computed import Rounded, cast, has_infinity, round_into
 from reloom.tensor.dtypes import FLOAT32, FLOAT64, Array, DType
@@ -62,9 +63,11 @@ class Combined(Rounded):
             place = Place(self.terms[0].shape, tuple(map(int.__add__, self.starts, starts)), sizes)
             with np.errstate(all="ignore"):
                 values = self.rule(blocks_at(self.terms, place), place, wide)
+            if compiled.cast(target := out[slices(starts, sizes)] if self.shape else out, values):
+                continue
             if has_infinity(values):
                 self._mend(values, place)
-            round_into(out[slices(starts, sizes)] if self.shape else out, values, self.name)
+            round_into(target, values, self.name)
 
     def _mend(self, values: Array, place: Place) -> None:
         """An infinity that all terms share, as in a mask, stays. Any other would spread into the result."""

@@ -73,6 +73,8 @@ def weighted_sum(
         return False
     if not all(each.flags.c_contiguous and each.shape == out.shape for each in (out, *terms)):
         return False
+    if len({term.dtype for term in terms}) > 1:
+        terms = [term.astype(FLOAT32, copy=False) for term in terms]
     ends = (out if out.dtype == FLOAT32 else None, None if out.dtype == FLOAT32 else out, before)
     return bool(
         kernels.reloom_weighted_sum(

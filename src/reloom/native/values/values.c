@@ -1,5 +1,5 @@
 // Casts, sums, FP8 and transposes of a conversion's blocks. ../../tensor/compiled.py calls these.
-// Each gives the bits that its NumPy form does, so nothing here may fuse a product into a sum.
+// Each gives the bits that its NumPy form does, so the compiler may not fuse a product into a sum.
 // One that meets NaN or infinity says so, and leaves that block to NumPy, which words the refusal.
 #include <stdint.h>
 #include <string.h>
@@ -10,7 +10,7 @@
 #define EXPORTED __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 
-enum { LANES = 8 };
+enum { LANES = 8, AT_ONCE = 4 };
 enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 };
 
 typedef float Floats __attribute__((vector_size(32)));
@@ -188,35 +188,64 @@ EXPORTED int reloom_to_fp8(
     return FOR_KIND(in->kind, to_fp8, *out, *in, *scales, squares, rows, columns);
 }
 
-enum { PIECE = 512 };  // So many sums stay in the nearest cache while each term is added.
+typedef double Doubles __attribute__((vector_size(32)));
+typedef float Quarter __attribute__((vector_size(16)));
 
-INLINE int weigh(int kind, double *restrict sums, const char *term, double weight, int is_first, int64_t count) {
-    float values[PIECE];
-    EACH_VECTOR(0, count, { store((char *)(values + at), FLOAT32, LANES, load(term + at * size_of(kind), kind, lanes)); });
-    if (is_first)
-        for (int64_t at = 0; at < count; at++) sums[at] = values[at] * weight;
-    else
-        for (int64_t at = 0; at < count; at++) sums[at] += values[at] * weight;
+#ifdef __x86_64__
+INLINE Doubles plus(Doubles sum, Quarter x, double weight) {  // The product is exact, so it may be fused.
+    return (Doubles)_mm256_fmadd_pd(_mm256_cvtps_pd((__m128)x), _mm256_set1_pd(weight), (__m256d)sum);
+}
+#else
+INLINE Doubles plus(Doubles sum, Quarter x, double weight) { return sum + __builtin_convertvector(x, Doubles) * weight; }
+#endif
+
+INLINE Doubles doubles_at(const double *at, int64_t count) {
+    Doubles x = {0};
+    memcpy(&x, at, count * sizeof *at);
+    return x;
+}
+
+INLINE void put_doubles(double *at, int64_t count, Doubles x) { memcpy(at, &x, count * sizeof *at); }
+
+INLINE void put_floats(float *at, int64_t count, Doubles x) {
+    Quarter rounded = __builtin_convertvector(x, Quarter);
+    memcpy(at, &rounded, count * sizeof *at);
+}
+
+INLINE int weighted_sum(
+    int kind, float *out, double *after, const double *before, const Matrix *terms, const double *weights,
+    int64_t count, double scale, int64_t length
+) {
+    EACH_VECTOR(0, length, {
+        const int64_t lower = lanes < 4 ? lanes : 4, upper = lanes - lower;
+        // Adding to a negative zero changes nothing, not even the sign of a zero.
+        Doubles low = -(Doubles){0}, high = low;
+        if (before) low = doubles_at(before + at, lower), high = doubles_at(before + at + lower, upper);
+        for (int64_t n = 0; n < count; n++) {
+            Floats x = load(terms[n].start + at * size_of(kind), kind, lanes);
+            low = plus(low, (Quarter){x[0], x[1], x[2], x[3]}, weights[n]);
+            high = plus(high, (Quarter){x[4], x[5], x[6], x[7]}, weights[n]);
+        }
+        if (after) {
+            put_doubles(after + at, lower, low), put_doubles(after + at + lower, upper, high);
+        } else {
+            put_floats(out + at, lower, low * scale), put_floats(out + at + lower, upper, high * scale);
+        }
+    });
     return 1;
 }
 
-// It adds weighted terms of one row to `before`, if there is one. The sums go to `after`, or else times `scale` to `out`.
+// It adds weighted terms of one kind to `before`, if there is one. The sums go to `after`, or times `scale` to `out`.
 EXPORTED int reloom_weighted_sum(
     float *out, double *after, const double *before, const Matrix *terms, const double *weights, int64_t count,
     double scale, int64_t length
 ) {
-    double sums[PIECE];
-    for (int64_t first = 0; first < length; first += PIECE) {
-        int64_t size = length - first < PIECE ? length - first : PIECE;
-        if (before) memcpy(sums, before + first, size * sizeof *sums);
-        for (int64_t n = 0; n < count; n++) {
-            const char *term = terms[n].start + first * size_of(terms[n].kind);
-            FOR_KIND(terms[n].kind, weigh, sums, term, weights[n], !before && !n, size);
-        }
-        if (after) memcpy(after + first, sums, size * sizeof *sums);
-        else for (int64_t at = 0; at < size; at++) out[first + at] = sums[at] * scale;
-    }
-    return 1;
+    if (count != AT_ONCE) return FOR_KIND(terms->kind, weighted_sum, out, after, before, terms, weights, count, scale, length);
+    // Copies of a known length can stay in registers.
+    Matrix own[AT_ONCE];
+    double factors[AT_ONCE];
+    memcpy(own, terms, sizeof own), memcpy(factors, weights, sizeof factors);
+    return FOR_KIND(own->kind, weighted_sum, out, after, before, own, factors, AT_ONCE, scale, length);
 }
 
 typedef uint32_t Four __attribute__((vector_size(16)));
