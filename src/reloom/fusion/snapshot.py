@@ -1,6 +1,7 @@
 """Tells whether a program that was built from some modules still describes them.
 
-Describing takes a fifth of a short call. Checking takes far less, because each of its loops runs inside `map`.
+Describing takes a fifth of a short call. Checking takes far less: the modules are checked in one native call, and
+each loop over the tensors runs inside `map`.
 """
 
 import operator
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from reloom.kernels.operands import Operands
 from reloom.kernels.private import CHILDREN, HOOKS, PARAMETERS, PRE_HOOKS, address_of
+from reloom.kernels.watch_list import WatchList
 from reloom.kernels.weight_changes import Audit
 
 _ALWAYS = ("training", "forward")
@@ -24,40 +26,43 @@ class Snapshot:
     """It holds no tensor, so a weight that is moved or replaced is freed as usual."""
 
     def __init__(self, modules: Iterable[nn.Module], operands: Operands) -> None:
-        self.modules = list(modules)
-        states = list(map(vars, self.modules))
-        settings = [(state, name) for state in states for name in _SETTINGS if name in state]
-        settings += [(state, name) for state in states for name in _ALWAYS]
-        self.settings = tuple(zip(*settings, strict=True))
-        self.hooks = [state[name] for state in states for name in (HOOKS, PRE_HOOKS)]
-        self.children = [state[CHILDREN] for state in states if state[CHILDREN]]
-        self.old_children = list(map(dict.copy, self.children))
-        slots = [(state[PARAMETERS], name) for state in states for name in state[PARAMETERS]]
+        self.watched, slots = WatchList(operands.library), []
+        for module in modules:
+            state = vars(module)
+            self.watched.type_of(module)
+            for name in (*_ALWAYS, *filter(state.__contains__, _SETTINGS)):
+                self.watched.entry(state, name)
+            for name in HOOKS, PRE_HOOKS:
+                self.watched.size(state[name])
+            if children := state[CHILDREN]:
+                self.watched.size(children)
+            for name in children:
+                self.watched.entry(children, name)
+            for name, value in state[PARAMETERS].items():
+                if value is None:
+                    self.watched.entry(state[PARAMETERS], name)
+                else:
+                    slots.append((state[PARAMETERS], name))
         self.slots = tuple(zip(*slots, strict=True))
 
-        values, copied = self._parameters(), {id(weight) for weight, _ in operands.copied}
-        self.is_tensor = [value is not None for value in values]
-        self.is_copied = [id(value) in copied for value in values]
+        tensors, copied = self._parameters(), {id(weight) for weight, _ in operands.copied}
+        self.is_copied = [id(tensor) in copied for tensor in tensors]
         self.copies = [weakref.ref(copy) for _, copy in operands.copied]
         self.audit = Audit([copy.record for _, copy in operands.copied])
-        self.structure, self.facts = self._structure(values), _facts(list(compress(values, self.is_tensor)))
+        self.types, self.facts = list(map(type, tensors)), _facts(tensors)
 
     def memory(self) -> object | None:
         """Gives what keeps the program's memory alive during a call, or None if anything has changed."""
-        values = self._parameters()
-        if self._structure(values) != self.structure or self.children != self.old_children:
+        tensors = self._parameters()
+        if not self.watched.holds() or list(map(type, tensors)) != self.types:
             return None
-        tensors, copies = list(compress(values, self.is_tensor)), list(map(operator.call, self.copies))
-        storages = list(map(Tensor.untyped_storage, tensors))
+        storages, copies = list(map(Tensor.untyped_storage, tensors)), list(map(operator.call, self.copies))
         if _facts(tensors) != self.facts or None in copies:
             return None
-        return (storages, copies) if self.audit.passes(list(compress(values, self.is_copied))) else None
+        return (storages, copies) if self.audit.passes(list(compress(tensors, self.is_copied))) else None
 
     def _parameters(self) -> list[Any]:
         return list(map(dict.get, *self.slots))
-
-    def _structure(self, values: list[Any]) -> list[object]:
-        return [*map(type, self.modules + values), *map(len, self.hooks), *map(dict.get, *self.settings)]
 
 
 def _facts(tensors: list[Tensor]) -> list[list[Any]]:

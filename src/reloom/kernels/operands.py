@@ -87,6 +87,7 @@ class Operands:
         formats = {None: self.own_format, "bf16": abi.BFLOAT16, "int8": abi.INT8}
         self.format = formats[rounds_to(library, precision)]
         self.adds_pairs = self.format == abi.INT8 and library.name in ADD_PAIRS
+        self.library = library
         self.alive: list[object] = []
         self.copied: list[tuple[Tensor, _Copy]] = []
 

@@ -17,6 +17,7 @@ class Library(NamedTuple):
     is_amd: bool
     memory: Callable[[abi.Call], int]
     run: Callable[[abi.Call], int]  # It returns 1 if there is more to do. ctypes releases the GIL meanwhile.
+    facts_hold: Callable[..., int]  # It looks at Python's objects, and so keeps the GIL.
     note: str | None = None  # It says why better kernels were passed over.
 
 
@@ -54,7 +55,11 @@ def bind(name: str, kernels: ctypes.CDLL) -> Library:
     for function in kernels.reloom_memory, kernels.reloom_run:
         function.argtypes, function.restype = [ctypes.POINTER(abi.Call)], ctypes.c_int64
     traits = bool(kernels.reloom_has_fast_bfloat16()), bool(kernels.reloom_is_amd())
-    return Library(name, *traits, kernels.reloom_memory, kernels.reloom_run)
+    word = ctypes.c_void_p
+    facts_hold = ctypes.PYFUNCTYPE(ctypes.c_int, word, ctypes.c_int64, word, word)(
+        ("reloom_facts_hold", kernels)
+    )
+    return Library(name, *traits, kernels.reloom_memory, kernels.reloom_run, facts_hold)
 
 
 def _open(name: str) -> ctypes.CDLL:

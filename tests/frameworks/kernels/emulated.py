@@ -67,4 +67,4 @@ def emulated_library(name, command, monkeypatch):
         for start, size in {regions[step.argument] for step in steps if step.kind == abi.STORE}:
             ctypes.memmove(start, answer[offsets[start, size] :][:size], size)
 
-    return Library(name, name == "neon_mmla", False, lambda call: 0, run)
+    return Library(name, name == "neon_mmla", False, lambda call: 0, run, lambda *facts: 0)
