@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -201,6 +202,10 @@ def test_added_tokens_take_the_place_of_padding(hf_folder, tmp_path):
     before, after = tensors_in(source)[EMBEDDING], tensors_in(tmp_path / "out")[EMBEDDING]
     assert (after != before).any(1).nonzero().flatten().tolist() == [45]
     torch.testing.assert_close(after[45], before[old.encode("loom cloth")].mean(0))
+    grown = shutil.copytree(source, tmp_path / "grown")
+    trained_tokenizer(grown, 45, added=[*(f"<{n}>" for n in range(56)), "loom cloth"])
+    reloom.edit(grown, tmp_path / "in-place", vocab_size=102)
+    assert torch.equal(tensors_in(tmp_path / "in-place")[EMBEDDING][101], after[45])
     with pytest.raises(reloom.ReloomError, match="has the token 44") as refusal:
         reloom.edit(source, tmp_path / "no", vocab_size=44)
     assert refusal.value.accept == ["tokens"]

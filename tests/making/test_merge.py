@@ -187,7 +187,12 @@ def test_sources_that_differ_are_refused_by_name(family, hf_folder, tmp_path):
     trained_tokenizer(b, 50, specials=("<pad>", "</s>", "<s>"))
     with editing_json(a / "config.json") as config:
         config["rms_norm_eps"] = 0.5
+    for folder in (a, b):
+        (folder / "modules.json").write_text('[{"path": "2_Dense"}]')
+        (folder / "2_Dense").mkdir()
+        (folder / "2_Dense/model.safetensors").write_text(folder.name)
     both = refusal()
+    assert "2_Dense/model.safetensors differs" in str(both)
     assert both.accept == ["source-settings", "source-tokens"]
     assert "norm_eps is 0.5" in str(both) and "The token 1 is '<s>' against '</s>'" in str(both)
     with editing_tensors(b) as tensors:

@@ -28,6 +28,8 @@ def describe(drift: "Drift", most: int | None) -> None:
             rows.append([f"{rest:,} more (--all)", *[""] * len(heading)])
     say("\nDrift from A to B, where Moved is |B - A| / |A|")
     say_table([*rows, [""] * (len(heading) + 1), ["All", *_cells(drift.total, has_base)]], indent="  ")
+    if drift.not_compared:
+        say(f"\nNot measured, as the shapes do not fit: {printable(some(drift.not_compared))}")
     if drift.rows_compared:
         count = next(iter(drift.rows_compared.values()))
         say(

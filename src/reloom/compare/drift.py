@@ -11,6 +11,7 @@ import numpy as np
 
 from reloom.compare.heat_map import heat_map
 from reloom.compare.sweep import TASK_BYTES
+from reloom.errors import ReloomError
 from reloom.model.model import Model
 from reloom.model.token_matching import Vocabulary
 from reloom.storage.local import keeping_files_open
@@ -48,6 +49,7 @@ class Drift:
     by_kind: dict[str, Movement]
     cells: dict[str, dict[str, Movement]]  # by layer, and then by kind
     rows_compared: dict[str, int]  # of each tensor whose vocabulary was resized or reordered
+    not_compared: list[str]  # Their shapes differ, or the base lacks them.
 
     def svg(self) -> str:
         """Gives a heat map of `cells`. It needs the `plot` extra."""
@@ -72,10 +74,14 @@ def drift_between(
         name: [side[name] for side in tensors] for name in tensors[0] if all(name in t for t in tensors)
     }
     matched = _on_shared_tokens(models, shared)
+    fitting = {
+        name: sides for name, sides in (shared | matched).items() if len({s.shape for s in sides}) == 1
+    }
+    if not fitting:
+        raise ReloomError("No tensor has one shape in all of these models, so there is no drift to measure.")
     parts = [
         _Part(name, [side.window(*box) for side in sides])
-        for name, sides in (shared | matched).items()
-        if len({side.shape for side in sides}) == 1
+        for name, sides in fitting.items()
         for box in cover(sides[0].shape, 0, sides[0].size, TASK_BYTES // 4)
     ]
     found, done, total = {}, 0, sum(part.sides[0].nbytes for part in parts)
@@ -101,7 +107,8 @@ def drift_between(
         by_layer=by_layer,
         by_kind=summed(lambda cell: cell[1]),
         cells=in_layers,
-        rows_compared={name: sides[0].shape[0] for name, sides in matched.items()},
+        rows_compared={name: sides[0].shape[0] for name, sides in matched.items() if name in fitting},
+        not_compared=[name for name in tensors[0] if name in tensors[1] and name not in fitting],
     )
 
 

@@ -83,9 +83,6 @@ class Architecture:
     # Settings that change the arithmetic and that have no field here.
     other: Mapping[str, Any] = field(default_factory=dict)
 
-    def is_sparse(self, layer: int) -> bool:
-        return self.experts > 0 and min(layer, self.layers - 1) not in self.dense_layers
-
 
 def flat_view(structure: Structure) -> Architecture:
     windows = structure.each("window")

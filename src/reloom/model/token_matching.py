@@ -1,6 +1,7 @@
 """Finds the tokens of one vocabulary in another by their text, whichever way each spells spaces and bytes."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -19,8 +20,9 @@ _SPACE = "\u2581"  # as SentencePiece spells it
 
 
 class Vocabulary:
-    def __init__(self, tokens: Tokens) -> None:
-        self.tokens, self.texts = tokens, tokens.texts
+    def __init__(self, tokens: Tokens, rows: float = math.inf) -> None:
+        """Tokens that were added past the model's `rows` are left out."""
+        self.tokens, self.texts = tokens, {n: text for n, text in tokens.texts.items() if n < rows}
         definition = tokens.content("tokenizer.json")
         added = [mapping(token).get("id") for token in listed(definition.get("added_tokens"))]
         added += tokens.content("added_tokens.json").values()
@@ -92,9 +94,13 @@ class Vocabulary:
             )
         # Dropout would split the same text in several ways.
         model = {key: value for key, value in mapping(definition.get("model")).items() if key != "dropout"}
+        added = [
+            token
+            for token in listed(definition.get("added_tokens"))
+            if mapping(token).get("id") in self.texts
+        ]
+        own = {"model": model, "added_tokens": added, "padding": None, "truncation": None}
         try:
-            return Tokenizer.from_str(
-                json.dumps(definition | {"model": model, "padding": None, "truncation": None})
-            )
+            return Tokenizer.from_str(json.dumps(definition | own))
         except Exception as error:  # The library raises nothing narrower.
             raise ReloomError(f"The source's tokenizer.json cannot be read: {error}") from None

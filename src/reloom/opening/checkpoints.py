@@ -103,8 +103,7 @@ class Opening:
         ledger.drop_globs, ledger.spare_globs = tuple(self.drop), tuple(self.spare_drop)
         ledger.pick = self.pick or ledger.pick
         with noting_files() as files, keeping_files_open():
-            may_borrow = self.base is not None and layout.borrows_tower and not self.shares_base
-            base = self._lender(source) if may_borrow else None
+            base = self._lender(source) if self.base is not None and layout.borrows_tower else None
             own = _tokens_in(*layout.companion_folders(source.path), source.root)
             request, inherited, folders = self._request(layout, source, own, base)
             found = layout.read(source.path, request, ledger)
@@ -179,21 +178,25 @@ class Opening:
         keeps_config = not request.given and all(key.endswith("_token_id") for key in request.overrides)
         judge_names(model, was_loadable and not self.drop, was_loadable and keeps_config)
 
-    def _lender(self, source: Source) -> Model:
+    def _lender(self, source: Source) -> Model | None:
         assert self.base is not None
         lender = Opening(download=self.download, is_base=True).model(self.base)
-        if not (lender.family and lender.family.text):
-            raise _needs_no_base(source)
-        return lender
+        if lender.family and lender.family.text:
+            return lender
+        if self.shares_base:
+            return None
+        raise _needs_no_base(source)
 
     def _whole(self, model: Model, lender: Model | None, ledger: Ledger) -> Model:
         if self.optimizer and model.training is None:
             raise ReloomError(f"reloom reads no optimizer state from the layout {model.source.layout}.")
-        if self.base is None or self.shares_base:
+        if self.base is None:
             return model
         if not lender or not any(
             tensor is lender.weights.get(role) for role, tensor in model.weights.items()
         ):
+            if self.shares_base:
+                return model
             raise _needs_no_base(model.source)
         model.remarks.note(f"The run has no vision tower, so that of {lender.source.name} is taken.")
         model.remarks.changes += lender.remarks.changes

@@ -12,9 +12,8 @@ _KEPT_IN_FLOAT32 = ("selection.bias", "e_score_correction_bias", "expert_bias")
 
 
 def cast_weights(model: Model, target: Target) -> Model:
-    if (
-        dtype := target.dtype or target.layout.dtype
-    ) is None or model.training:  # There it names the dtype of the working copy.
+    dtype = target.dtype or target.layout.dtype
+    if dtype is None or model.training:  # There it names the dtype of the working copy.
         return model
     tensors, changed, kept = dict(model.weights), set[str](), 0
     for role, tensor in model.weights.items():

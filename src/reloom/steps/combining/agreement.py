@@ -7,7 +7,8 @@ from reloom.errors import ReloomError, some
 from reloom.families.setting_differences import setting_differences
 from reloom.model.model import Model
 from reloom.model.remarks import Difference, Remarks
-from reloom.model.tokens import GENERATION_CONFIG, listed, mapping
+from reloom.model.tokens import GENERATION_CONFIG, listed, mapping, parsed
+from reloom.tensor.checks import same_bits
 
 SOURCE_SETTINGS = Difference(
     "source-settings",
@@ -46,6 +47,12 @@ def _settings(model: Model, lead: Model) -> Iterator[str]:
         # Classifiers whose labels lie in another order have rows that mean other things.
         if each.arithmetic or (each.name == "id2label" and _is_named(each.a) and _is_named(each.b)):
             yield f"{each.name} is {each.a!r:.80} against {each.b!r:.80}."
+    # sentence-transformers keeps its pooling, and its dense layers' weights, in folders that only travel.
+    for name in sorted(model.companions.keys() & lead.companions.keys()):
+        pair = model.companions[name], lead.companions[name]
+        is_of_a_module = "/" in name and name.endswith(("/config.json", ".safetensors", ".bin"))
+        if is_of_a_module and not same_bits(*pair) and (parsed(pair[0]) or 0) != parsed(pair[1]):
+            yield f"{name} differs."
 
 
 def _is_named(labels: object) -> bool:

@@ -22,13 +22,14 @@ _MAY_GO = ("bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens", "b
 
 def with_vocabulary(model: Model, size: int | None, tokenizer: Tokens | None) -> Model:
     structure = structure_for(model, "--tokenizer" if tokenizer else "--vocab-size")
-    old_size, old = structure["vocab_size"], Vocabulary(model.tokens)
-    named = min(max(old.texts, default=old_size) + 1, old_size)  # The rows after these are padding.
+    old = Vocabulary(model.tokens, old_size := structure["vocab_size"])
+    named = max(old.texts, default=old_size - 1) + 1  # The rows after these are padding.
     if tokenizer is None:
         assert size
-        pieces = [[n] if n < old_size else [] for n in range(size)]
+        own = Vocabulary(model.tokens)  # It may have gained tokens already.
+        pieces = [[n] if n < old_size else _pieces(old, own, n) for n in range(size)]
         moved = {n: n for n in range(min(size, old_size))}
-        if size <= (last := max(old.texts, default=-1)) and size < old_size:
+        if size <= (last := max(own.texts, default=-1)) and size < old_size:
             model.remarks.differ(
                 TOKENS, f"The tokenizer has the token {last:,}, and --vocab-size leaves {size:,} rows."
             )
@@ -57,20 +58,24 @@ def _matched(
     if needed > (size or MAX_VOCABULARY):
         limit = f"--vocab-size is {size:,}" if size else f"the limit is {MAX_VOCABULARY:,}"
         raise ReloomError(f"The tokenizer needs {needed:,} rows, and {limit}.")
-    same = {n: twin for n, twin in new.ids_in(old).items() if twin < old_size}
+    same = new.ids_in(old)
     # A tokenizer that only gains tokens leaves the padding that the model has.
-    only_gains = all(same.get(n) == n for n in old.texts if n < old_size)
+    only_gains = all(same.get(n) == n for n in old.texts)
 
     def pieces_of(number: int) -> list[int]:
         if number in same:
             return [same[number]]
-        if number in new.texts:
-            return [n for n in old.pieces_of(new.bytes_of(number), number in new.added) if n < old_size]
-        return [number] if only_gains and number < old_size else []
+        is_padding = only_gains and number < old_size and number not in new.texts
+        return [number] if is_padding else _pieces(old, new, number)
 
     pieces = list(map(pieces_of, range(size or max(needed, old_size if only_gains else 0))))
     moved = {n: n for n in range(min(len(pieces), old_size)) if only_gains and n not in new.texts}
     return pieces, moved | {twin: n for n, twin in same.items()} | {n: n for n in same if same[n] == n}
+
+
+def _pieces(old: Vocabulary, new: Vocabulary, number: int) -> list[int]:
+    found = old.pieces_of(new.bytes_of(number), number in new.added) if number in new.texts else []
+    return [piece for piece in found if piece in old.texts]
 
 
 def _sizes(structure: Structure, size: int) -> dict[str, Any]:
