@@ -35,12 +35,18 @@ INSTRUCTION_SETS = {
     },
 }
 FLAGS = "-std=gnu11 -O2 -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -fvisibility=hidden -fPIC"
+# A conversion's libraries are each one file, for the plainest instruction set. A fused product would change their bits.
+SMALL_LIBRARIES = {name: Path(__file__).with_name(name) / f"{name}.c" for name in ("values", "k_quants")}
+SMALL_FLAGS = {"x86_64": "-ffp-contract=off -mavx2 -mfma -mf16c", "aarch64": "-ffp-contract=off"}
 
 
 def library_path(folder: Path, name: str) -> Path:
     """The name holds a digest of the sources, so that a library left from other sources is never loaded."""
-    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))
-    digest = hashlib.sha256(sources + f"{FLAGS}{INSTRUCTION_SETS}".encode())
+    if name in SMALL_LIBRARIES:
+        paths, flags = [SMALL_LIBRARIES[name]], str(SMALL_FLAGS)
+    else:
+        paths, flags = sorted(SOURCES.glob("*.[ch]")), str(INSTRUCTION_SETS)
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths) + f"{FLAGS}{flags}".encode())
     return folder / f"{name}-{digest.hexdigest()[:12]}.so"
 
 
@@ -59,15 +65,18 @@ def build(folder: Path = LIBRARIES) -> str | None:
     """Builds all that the compiler can. Returns why the kernels will not run, or None."""
     folder.mkdir(exist_ok=True)
     sets = INSTRUCTION_SETS.get(MACHINE, {}) if os.name == "posix" else {}
-    targets = {name: library_path(folder, name) for name in ("cpu", *sets)}
+    targets = {name: library_path(folder, name) for name in ("cpu", *sets, *SMALL_LIBRARIES)}
     for old in {*folder.glob("*.so"), folder / FAILURE} - {*targets.values()}:
         old.unlink(missing_ok=True)
 
     def attempt(name: str) -> str | None:
-        sources = kernel_sources() if name in sets else [SOURCES / "cpu.c"]
+        if name in SMALL_LIBRARIES:
+            sources, flags = [SMALL_LIBRARIES[name]], SMALL_FLAGS[MACHINE]
+        else:
+            sources, flags = kernel_sources() if name in sets else [SOURCES / "cpu.c"], sets.get(name, "")
         try:
             if not targets[name].exists():
-                compile_to(targets[name], sources, f"-shared {sets.get(name, '')}")
+                compile_to(targets[name], sources, f"-shared {flags}")
         except OSError as error:
             return f"no C compiler was found ({error})"
         except subprocess.CalledProcessError as error:
