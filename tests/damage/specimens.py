@@ -17,6 +17,7 @@ import yaml
 import reloom
 from reloom.compare.inspection import describe
 from reloom.containers.dcp import read_dcp
+from reloom.containers.gguf import Gguf, gguf_parts, read_splits
 from reloom.containers.inert import Global, Object
 from reloom.containers.numpy_pickle import array_record
 from reloom.containers.oneflow import oneflow_files, read_oneflow
@@ -29,6 +30,7 @@ from reloom.containers.tf_messages import message, parse
 from reloom.containers.torch_file import flatten, read_torch_file
 from reloom.layouts.shards import read_shards
 from reloom.opening.checkpoints import Opening
+from reloom.quant.ggml import F32, Q8_0, encode
 from reloom.storage.location import Location
 from reloom.tensor.output import OutputFile
 from reloom.tensor.stored import from_array
@@ -133,6 +135,15 @@ def _oneflow_file(folder):
     return lambda at: (read_oneflow(at / "f"), [])
 
 
+def _gguf(folder):
+    blocks = encode(from_array(np.ones((2, 1, 32), np.float32)), Q8_0, "")
+    keys = {"a": 1, "b": 0.5, "c": "x", "d": ["y", "z"], "e": np.array([True]), "general.alignment": 32}
+    # The last tensor fills its alignment, since a file is whole without the padding after it.
+    tensors = {"q": blocks, "f": encode(from_array(np.ones((2, 4), np.float32)), F32, "")}
+    write_files(folder, [OutputFile("f.gguf", gguf_parts(Gguf(keys, tensors)))])
+    return lambda at: ({name: t.values(name) for name, t in read_splits(at / "f.gguf").tensors.items()}, [])
+
+
 def _json(folder):
     (folder / "f.json").write_text('{"a": [1, 2.5e3, null, true], "b": {"c": "\\u00e9"}}')
     return _without_tensors(lambda at: json_bytes(read_json(at / "f.json")))
@@ -162,6 +173,7 @@ CONTAINERS = {
     "oneflow-pickled": _oneflow_pickled,
     "oneflow-named": _oneflow_named,
     "oneflow-file": _oneflow_file,
+    "gguf": _gguf,
     "json": _json,
     "yaml": _yaml,
 }
