@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -34,3 +35,10 @@ def hf_folder(_recipes_folder, tmp_path):
         return shutil.copytree(_recipes_folder / recipe, tmp_path / recipe)
 
     return copy_of
+
+
+def pytest_collection_finish():
+    """torch and transformers are a million objects, which each full collection of garbage would scan."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
