@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
 
@@ -22,25 +23,26 @@ from reloom.cli.writing import WithLayoutOptions
 from reloom.errors import ReloomError
 
 _OF_PRINTING = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
+_WRITERS = (convert, merge, edit, extract)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    command.__name__: command for command in (*_WRITERS, inspect, diff, verify, layouts, fusable)
+}
 
-app = typer.Typer(
-    help="Move a transformer's weights between frameworks' layouts, and prove it is the same model.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for writer in (convert, merge, edit, extract):
-    app.command(cls=WithLayoutOptions)(writer)
-for command in (
-    inspect,
-    diff,
-    verify,
-    layouts,
-    fusable,
-):
-    app.command()(command)
+
+def _app(first_word: str) -> typer.Typer:
+    """It has only the command that is named, as building each takes some milliseconds."""
+    app = typer.Typer(
+        help="Move a transformer's weights between frameworks' layouts, and prove it is the same model.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_before_any_command)
+    for command in [_COMMANDS[first_word]] if first_word in _COMMANDS else _COMMANDS.values():
+        app.command(cls=WithLayoutOptions if command in _WRITERS else None)(command)
+    return app
 
 
 def _say_version(is_asked: bool) -> None:
@@ -51,7 +53,6 @@ def _say_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _before_any_command(
     version: Annotated[
         bool,
@@ -84,7 +85,7 @@ def main() -> None:
 def _run() -> int:
     """Gives the exit status. Python and typer both use 1 for any failure, and here it means "different" alone."""
     try:
-        app()
+        _app("".join(sys.argv[1:2]))()
     except SystemExit as stop:
         cause = stop.__context__
         if isinstance(cause, OSError):

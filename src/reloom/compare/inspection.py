@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, fields
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from reloom.compare.finite_values import examine
@@ -118,16 +120,19 @@ def _saves(run: Location, opened: str | None, is_sound: bool) -> list[dict[str, 
     ]
 
 
+_name_of = cache(attrgetter("name"))  # NumPy works a dtype's name out each time.
+
+
 def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     dtypes: Counter[str] = Counter()
     for tensor in tensors.values():
-        dtypes[tensor.dtype.name] += tensor.size
+        dtypes[_name_of(tensor.dtype)] += tensor.size
     nbytes = sum(tensor.nbytes for tensor in tensors.values())
     return {"parameters": dtypes.total(), "bytes": nbytes, "dtypes": dict(dtypes.most_common())}
 
 
 def _entry(tensor: Tensor, stored_as: Iterable[str]) -> dict[str, Any]:
-    return {"shape": list(tensor.shape), "dtype": tensor.dtype.name, "stored_as": list(stored_as)}
+    return {"shape": list(tensor.shape), "dtype": _name_of(tensor.dtype), "stored_as": list(stored_as)}
 
 
 def describe(model: Model) -> dict[str, Any]:

@@ -6,7 +6,7 @@ Python's pickler spells every chunk's records alike, so a pattern finds each, an
 import io
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from reloom.containers.inert import Object
@@ -36,6 +36,9 @@ class Place(NamedTuple):
     is_transformed: bool = False
 
 
+_place = partial(tuple.__new__, Place)  # It takes half the time of the constructor.
+
+
 class Places(list[Place]):
     """Stands for so many entries of `storage_data`."""
 
@@ -56,6 +59,7 @@ class _RecordMachine(Machine):
     def __init__(self, data: bytes, where: object) -> None:
         super().__init__(io.BytesIO(data), where, lambda call: call)
         self.data, self.noted = data, 0
+        self.number = lru_cache(1 << 16)(_number)  # Every rank has the same offsets and lengths.
         self.part, self.starts_in, self.file_in = (
             cache(self._part),
             cache(self._starts_in),
@@ -108,7 +112,7 @@ class _RecordMachine(Machine):
         return at
 
     def _places(self, at: int) -> int:
-        places, part, number = Places(), self.part, _number
+        places, part, number = Places(), self.part, self.number
         while found := _PLACE.match(self.data, at):
             index, key, rest, storage, offset, last, length = found.groups()
             is_spelt = key[0] == 0x8C
@@ -117,7 +121,7 @@ class _RecordMachine(Machine):
             starts, file = self.starts_in(index, rest), self.file_in(storage, last)
             if starts is None or file is None:
                 break
-            places.append(Place(name := part(key), starts, file, number(offset), number(length)))
+            places.append(_place((name := part(key), starts, file, number(offset), number(length), False)))
             if is_spelt:
                 self.memo[self.noted + 2] = name
             self.noted += _NOTED_IN_PLACE + is_spelt

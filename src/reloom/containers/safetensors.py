@@ -68,10 +68,10 @@ def read_safetensors(file: Location) -> Safetensors:
                 tensor = stored(file, 8 + length + start, checked_shape(shape, file), _DTYPES[label])
             case _:
                 raise ReloomError(f"{file}: the header's entry for {name} is malformed.")
-        if stop != start + tensor.nbytes:
+        if stop != (end := start + tensor.nbytes):
             raise ReloomError(f"{file}: the offsets of {name} do not match its shape {list(tensor.shape)}.")
         tensors[name] = tensor
-        ranges.append((start, start + tensor.nbytes, name))
+        ranges.append((start, end, name))
     _require_back_to_back(file, ranges, size - 8 - length)
     return Safetensors(tensors, metadata if isinstance(metadata, dict) else {})
 

@@ -1,7 +1,7 @@
 """A model as reloom holds it: a structure, and lazy tensors by role."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -34,6 +34,12 @@ class _ByRole(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._roles)
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._roles.items()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._roles.values()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,7 @@ class Tensor(ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return prod(self.shape) * self.dtype.itemsize
 
     @property
     def block_bytes(self) -> int:
