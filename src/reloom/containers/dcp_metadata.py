@@ -59,7 +59,7 @@ class _RecordMachine(Machine):
     def __init__(self, data: bytes, where: object) -> None:
         super().__init__(io.BytesIO(data), where, lambda call: call)
         self.data, self.noted = data, 0
-        self.number = lru_cache(1 << 16)(_number)  # Every rank has the same offsets and lengths.
+        self.number_in = lru_cache(1 << 16)(_number)  # Every rank has the same offsets and lengths.
         self.part, self.starts_in, self.file_in = (
             cache(self._part),
             cache(self._starts_in),
@@ -112,7 +112,7 @@ class _RecordMachine(Machine):
         return at
 
     def _places(self, at: int) -> int:
-        places, part, number = Places(), self.part, self.number
+        places, part, number = Places(), self.part, self.number_in
         while found := _PLACE.match(self.data, at):
             index, key, rest, storage, offset, last, length = found.groups()
             is_spelt = key[0] == 0x8C
