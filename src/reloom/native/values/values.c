@@ -9,6 +9,7 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
 
 enum { LANES = 8, AT_ONCE = 4 };
 enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 };
@@ -85,28 +86,28 @@ INLINE int is_in_range(Integers peak, int kind) {
 }
 
 // The body sees `at` and `lanes`. It is compiled apart for whole vectors, where `lanes` is a constant.
-#define EACH_VECTOR(first, stop, ...)                                            \
-    do {                                                                         \
-        int64_t at = first;                                                      \
+#define EACH_VECTOR(first, stop, ...) \
+    do { \
+        int64_t at = first; \
         for (const int64_t lanes = LANES; at + LANES <= (stop); at += LANES) __VA_ARGS__ \
-        if (at < (stop)) {                                                       \
-            const int64_t lanes = (stop) - at < LANES ? (stop) - at : LANES;     \
-            __VA_ARGS__                                                          \
-        }                                                                        \
+        if (at < (stop)) { \
+            const int64_t lanes = (stop) - at < LANES ? (stop) - at : LANES; \
+            __VA_ARGS__ \
+        } \
     } while (0)
 
 // The body sees `first`, `stop` and `scale`, for each run of a row that has one scale.
-#define EACH_GROUP(scales, row, columns, ...)                                                     \
-    for (int64_t group = 0, first = 0, stop; first < columns; group++, first = stop) {            \
-        const float scale = ((const float *)((scales).start + row * (scales).stride))[group];     \
-        stop = (group + 1) * (scales).width - (scales).skip;                                      \
-        stop = stop < columns ? stop : columns;                                                   \
-        __VA_ARGS__                                                                               \
+#define EACH_GROUP(scales, row, columns, ...) \
+    for (int64_t group = 0, first = 0, stop; first < columns; group++, first = stop) { \
+        const float scale = ((const float *)((scales).start + row * (scales).stride))[group]; \
+        stop = (group + 1) * (scales).width - (scales).skip; \
+        stop = stop < columns ? stop : columns; \
+        __VA_ARGS__ \
     }
 
-#define FOR_KIND(kind, function, ...)                        \
-    (kind == FLOAT32    ? function(FLOAT32, __VA_ARGS__)     \
-     : kind == BFLOAT16 ? function(BFLOAT16, __VA_ARGS__)    \
+#define FOR_KIND(kind, function, ...) \
+    (kind == FLOAT32    ? function(FLOAT32, __VA_ARGS__) \
+     : kind == BFLOAT16 ? function(BFLOAT16, __VA_ARGS__) \
                         : function(FLOAT16, __VA_ARGS__))
 
 INLINE int scaled(int to, int from, Matrix out, Matrix in, Matrix scales, int64_t rows, int64_t columns) {
@@ -196,7 +197,9 @@ INLINE Doubles plus(Doubles sum, Quarter x, double weight) {  // The product is 
     return (Doubles)_mm256_fmadd_pd(_mm256_cvtps_pd((__m128)x), _mm256_set1_pd(weight), (__m256d)sum);
 }
 #else
-INLINE Doubles plus(Doubles sum, Quarter x, double weight) { return sum + __builtin_convertvector(x, Doubles) * weight; }
+INLINE Doubles plus(Doubles sum, Quarter x, double weight) {
+    return sum + __builtin_convertvector(x, Doubles) * weight;
+}
 #endif
 
 INLINE Doubles doubles_at(const double *at, int64_t count) {
@@ -221,7 +224,7 @@ INLINE int weighted_sum(
         // Adding to a negative zero changes nothing, not even the sign of a zero.
         Doubles low = -(Doubles){0}, high = low;
         if (before) low = doubles_at(before + at, lower), high = doubles_at(before + at + lower, upper);
-        for (int64_t n = 0; n < count; n++) {
+        _Pragma("GCC unroll 4") for (int64_t n = 0; n < count; n++) {
             Floats x = load(terms[n].start + at * size_of(kind), kind, lanes);
             low = plus(low, (Quarter){x[0], x[1], x[2], x[3]}, weights[n]);
             high = plus(high, (Quarter){x[4], x[5], x[6], x[7]}, weights[n]);
@@ -240,7 +243,8 @@ EXPORTED int reloom_weighted_sum(
     float *out, double *after, const double *before, const Matrix *terms, const double *weights, int64_t count,
     double scale, int64_t length
 ) {
-    if (count != AT_ONCE) return FOR_KIND(terms->kind, weighted_sum, out, after, before, terms, weights, count, scale, length);
+    if (count != AT_ONCE)
+        return FOR_KIND(terms->kind, weighted_sum, out, after, before, terms, weights, count, scale, length);
     // Copies of a known length can stay in registers.
     Matrix own[AT_ONCE];
     double factors[AT_ONCE];
@@ -257,17 +261,17 @@ typedef uint32_t Four __attribute__((vector_size(16)));
 #endif
 
 // Interleaving the two halves of a square's rows, as often as halving its side takes, transposes it.
-#define TRANSPOSE_SQUARE(Vector, SIDE, LOW, HIGH)                                            \
-    Vector a[SIDE], b[SIDE];                                                                 \
-    for (int n = 0; n < SIDE; n++) memcpy(a + n, source + n * in.stride, 16);                \
-    for (int pass = 1; pass < SIDE; pass *= 2) {                                             \
-        for (int n = 0; n < SIDE / 2; n++) {                                                 \
-            b[2 * n] = SHUFFLED(Vector, a[n], a[n + SIDE / 2], UNPACKED LOW);                \
-            b[2 * n + 1] = SHUFFLED(Vector, a[n], a[n + SIDE / 2], UNPACKED HIGH);           \
-        }                                                                                    \
-        memcpy(a, b, sizeof a);                                                              \
-    }                                                                                        \
-    for (int n = 0; n < SIDE; n++) memcpy(target + n * out.stride, a + n, 16);
+#define TRANSPOSE_SQUARE(Vector, SIDE, PASSES, LOW, HIGH) \
+    Vector a[SIDE], b[SIDE]; \
+    UNROLLED for (int n = 0; n < SIDE; n++) memcpy(a + n, source + n * in.stride, 16); \
+    UNROLLED for (int pass = 0; pass < PASSES; pass++) { \
+        UNROLLED for (int n = 0; n < SIDE / 2; n++) { \
+            b[2 * n] = SHUFFLED(Vector, a[n], a[n + SIDE / 2], UNPACKED LOW); \
+            b[2 * n + 1] = SHUFFLED(Vector, a[n], a[n + SIDE / 2], UNPACKED HIGH); \
+        } \
+        memcpy(a, b, sizeof a); \
+    } \
+    UNROLLED for (int n = 0; n < SIDE; n++) memcpy(target + n * out.stride, a + n, 16);
 #define UNPACKED(...) __VA_ARGS__
 
 INLINE void transpose(int size, Matrix out, Matrix in, int64_t rows, int64_t columns) {
@@ -277,9 +281,9 @@ INLINE void transpose(int size, Matrix out, Matrix in, int64_t rows, int64_t col
             const char *source = in.start + row * in.stride + column * size;
             char *target = out.start + column * out.stride + row * size;
             if (size == 2) {
-                TRANSPOSE_SQUARE(Halves, 8, (0, 8, 1, 9, 2, 10, 3, 11), (4, 12, 5, 13, 6, 14, 7, 15))
+                TRANSPOSE_SQUARE(Halves, 8, 3, (0, 8, 1, 9, 2, 10, 3, 11), (4, 12, 5, 13, 6, 14, 7, 15))
             } else {
-                TRANSPOSE_SQUARE(Four, 4, (0, 4, 1, 5), (2, 6, 3, 7))
+                TRANSPOSE_SQUARE(Four, 4, 2, (0, 4, 1, 5), (2, 6, 3, 7))
             }
         }
     for (int64_t row = 0; row < rows; row++)
