@@ -48,7 +48,7 @@ class Conversion:
             {name: keywords.pop(name) for name in names if name in keywords} for names in (READING, _RUNNING)
         )
         target = target_for(to, **keywords)
-        unmerged = None if running.get("change") else target.layout.adapter
+        unmerged = None if running.get("change") else target.unmerged
         opening = Opening(**reading, download=not running.get("dry_run"), unmerged=unmerged)
         return cls(opening=opening, target=target, workers=checked_workers(workers), **running)
 

@@ -1,6 +1,7 @@
 """Every layout, in the order in which they are tried on a source."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
@@ -66,7 +67,10 @@ def declared_options() -> dict[str, tuple[Option, list[str]]]:
     found: dict[str, tuple[Option, list[str]]] = {}
     for layout in LAYOUTS.values():
         for option in layout.options:
-            found.setdefault(option.name, (option, []))[1].append(layout.name)
+            shown, takers = found.get(option.name, (option, []))
+            if option.help not in shown.help:
+                shown = replace(shown, help=f"{shown.help} {option.help}")
+            found[option.name] = shown, [*takers, layout.name]
     return found
 
 

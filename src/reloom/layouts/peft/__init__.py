@@ -2,6 +2,8 @@
 
 from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
+from reloom.layouts.options import choice
+from reloom.layouts.peft.engines import ENGINES
 from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, read, recognise
 from reloom.layouts.peft.writing import write
 
@@ -12,6 +14,7 @@ PEFT = Layout(
     recognise=recognise,
     read=read,
     write=write,
+    options=[choice("for_", tuple(ENGINES), "Who will serve an adapter: vllm or sglang.")],
     adapter="alone",
     marks=[ADAPTER_CONFIG],
     files=[ADAPTER_CONFIG, *ADAPTER_FILES],

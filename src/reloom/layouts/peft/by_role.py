@@ -16,7 +16,7 @@ from reloom.tensor.computed import cast
 from reloom.tensor.lazy import Tensor, concat
 from reloom.tensor.weaving import weave
 
-_FORM = "0.19.0"  # the peft from which on a stack of experts has this form
+FORM = "0.19.0"  # the peft from which on a stack of experts has this form
 
 
 def tabled(base: Model) -> tuple[Structure, Family]:
@@ -58,7 +58,7 @@ def adapter_of(
         if not any(role in factors for role in binding.roles):
             continue
         if binding.rule.stacked or binding.roles[0].endswith(".moe.router.weight"):  # these are no nn.Linear
-            parameters[binding.name] = _stack(binding, [factors.get(role) for role in binding.roles])
+            parameters[binding.name] = stacked(binding, [factors.get(role) for role in binding.roles])
         else:
             parts_of = [factors.get(role) for role in binding.roles]
             modules[_unswapped(binding).name.removesuffix(".weight")] = fused(
@@ -78,7 +78,7 @@ def adapter_of(
         "target_parameters": list(parameters) or None,
         "use_dora": any(own.magnitudes for own in factors.values()),
         "fan_in_fan_out": has_conv1d,
-        "peft_version": _FORM,
+        "peft_version": FORM,
     }
     return Lora(AdapterConfig.stating(**keys, **stated, **_patterns(sizes)), updates, replaced)
 
@@ -96,12 +96,13 @@ def _rows(binding: Binding) -> list[int]:
     return [slot.shape[0] for slot in binding.slots]
 
 
-def _stack(binding: Binding, parts: Sequence[Factors | None]) -> Factors:
+def stacked(binding: Binding, parts: Sequence[Factors | None], least_rank: int = 0) -> Factors:
     """An expert has neighbouring rows of `down`, but the experts take turns in the columns of `up`."""
     rows, each = _rows(binding), len(binding.slots)
     groups = [parts[first : first + each] for first in range(0, len(parts), each)]
     found = [fused(group, rows, binding.turns) if any(group) else None for group in groups]
     widest = max(filter(None, found), key=lambda factors: factors.rank)
+    widest = widest.padded(max(widest.rank, least_rank))
     if widest.magnitudes:
         raise ReloomError(f"peft has no DoRA for {binding.name}, which is no linear layer.")
     experts = [

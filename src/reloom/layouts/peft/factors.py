@@ -1,10 +1,14 @@
 """A low-rank update of one matrix, and of a matrix that packs the rows of several. No value is changed."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from reloom.errors import ReloomError, some
+from reloom.model.remarks import Remarks
 from reloom.tensor.checks import same_bits
+from reloom.tensor.computed import affine, cast
+from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Tensor, Zeros, concat
 from reloom.tensor.weaving import unweave, weave
 
@@ -41,6 +45,24 @@ class Factors:
 def alpha_for(scale: float, rank: int) -> float:
     alpha = float(f"{scale * rank:.14g}")
     return int(alpha) if alpha.is_integer() else alpha
+
+
+def of_one_scale(named: Mapping[str, Factors], remarks: Remarks) -> Mapping[str, Factors]:
+    scales = Counter(factors.scale for factors in named.values())
+    dtypes = {tensor.dtype for factors in named.values() for tensor in (factors.down, factors.up)}
+    if len(scales) == len(dtypes) == 1:
+        return named
+    [(usual, _)] = scales.most_common(1)
+    remarks.change("the factors brought to one scale and one dtype, in float32")
+    return {
+        name: replace(
+            factors,
+            down=cast(factors.down, FLOAT32, name),
+            up=affine(factors.up, name, factors.scale / usual, dtype=FLOAT32),
+            scale=usual,
+        )
+        for name, factors in named.items()
+    }
 
 
 def fused(parts: Sequence[Factors | None], rows: Sequence[int], turns: int) -> Factors:

@@ -35,7 +35,12 @@ PARAMETERS = ("gate_up_proj", "gate_up_proj_bias", "up_proj", "down_proj", "down
 
 
 def schema_for(adapter: Lora, family: Family) -> Schema:
-    """Gives the stored names, with the experts fused as transformers 5 holds them if the adapter is for those."""
+    """Gives the stored names, or those in memory where the adapter is for matrices that transformers 5 fuses."""
+    stored = {rule.roles for rule in family.schema.rules}
+    repacked = (rule for rule in family.live_rules if not rule.stacked and rule.roles not in stored)
+    endings = tuple(rule.name.rpartition("}")[2] for rule in repacked if len(rule.roles) > 1)
+    if any(update.module.endswith(endings) for update in adapter.updates):
+        return family.live_schema
     if not adapter.config.keys.get("target_parameters"):
         return family.schema
     return Schema(*family.schema.rules, *(rule for rule in family.live_rules if rule.stacked))

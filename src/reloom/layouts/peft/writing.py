@@ -1,14 +1,18 @@
 """An adapter that stays unmerged: as a model whose tensors have peft's names, and as peft's files."""
 
 from collections import Counter
+from dataclasses import replace
 
 from reloom.containers.safetensors import safetensors_parts
 from reloom.containers.text import json_bytes
 from reloom.errors import ReloomError
 from reloom.layouts.base import Options, Written
-from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, PREFIX
+from reloom.layouts.peft.engines import ENGINES, Engine
+from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, PREFIX, adapter_from
+from reloom.layouts.peft.serving import for_engine
 from reloom.model.blocks.mamba2 import Mamba2
-from reloom.model.lora import Lora
+from reloom.model.ledger import Ledger
+from reloom.model.lora import AdapterConfig, Lora
 from reloom.model.model import Model
 from reloom.model.remarks import Remarks
 from reloom.tensor.output import OutputFile
@@ -37,11 +41,30 @@ def unmerged(adapter: Lora, base: Model | None) -> Model:
     )
 
 
+def adapter_in(model: Model) -> Lora:
+    """Undoes `unmerged`."""
+    ledger = Ledger()
+    ledger.add(model.weights)
+    return adapter_from(ledger, AdapterConfig(model.config))
+
+
+def _served(model: Model, engine: Engine, remarks: Remarks) -> Model:
+    assert model.base
+    served = unmerged(for_engine(adapter_in(model), model.base, engine, remarks), model.base)
+    origins = {
+        name: tuple(stored for own in names for stored in model.origins.get(own, ()))
+        for name, names in served.origins.items()
+    }
+    return replace(model, weights=served.weights, config=served.config, origins=origins)
+
+
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
+    if options.for_:
+        model = _served(model, ENGINES[options.for_], remarks)
     structure = model.base.structure if model.base else None
     if structure and structure.has(Mamba2) and any(".out_proj.lora_" in name for name in model.weights):
         raise ReloomError("peft loads no adapter on a Mamba layer's out_proj. Merge this one, with --to hf.")
-    if model.config.get("target_parameters"):
+    if model.config.get("target_parameters") and not options.for_:
         remarks.note(
             "Experts and routers are adapted as `target_parameters`, which needs transformers 5 and peft 0.19."
         )

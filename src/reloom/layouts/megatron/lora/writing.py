@@ -1,7 +1,7 @@
 """Writes an adapter for Megatron-Bridge or ms-swift, which have one rank and one alpha, and adapt fused matrices."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -23,18 +23,14 @@ from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG
 from reloom.layouts.megatron.settings.caveats import STOCK_BUILDER
 from reloom.layouts.megatron.settings.consumers import CONSUMERS
 from reloom.layouts.peft.by_role import factors_by_role, tabled
-from reloom.layouts.peft.factors import Factors, alpha_for, fused
-from reloom.layouts.peft.reading import adapter_from
-from reloom.layouts.peft.writing import unmerged
+from reloom.layouts.peft.factors import Factors, alpha_for, fused, of_one_scale
+from reloom.layouts.peft.writing import adapter_in, unmerged
 from reloom.layouts.shards import DEFAULT_SHARD_BYTES
-from reloom.model.ledger import Ledger
-from reloom.model.lora import AdapterConfig, Lora
+from reloom.model.lora import Lora
 from reloom.model.model import Model
 from reloom.model.packing import Binding
 from reloom.model.remarks import Remarks
 from reloom.model.vision import VISION
-from reloom.tensor.computed import affine, cast
-from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Tensor, mosaic
 from reloom.tensor.output import OutputFile
 
@@ -54,7 +50,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
             code="usage",
         )
     structure, is_swift = tabled(base)[0], who == "ms-swift"
-    by_role = _of_one_scale(factors_by_role(_plain_adapter(model), base), remarks)
+    by_role = of_one_scale(factors_by_role(_plain_adapter(model), base), remarks)
     bindings = [
         binding
         for binding in schema(structure, is_local=False, is_dist=True).bind(structure, "megatron")
@@ -117,9 +113,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
 
 
 def _plain_adapter(model: Model) -> Lora:
-    ledger = Ledger()
-    ledger.add(model.weights)
-    adapter = adapter_from(ledger, AdapterConfig(model.config))
+    adapter = adapter_in(model)
     others = [name for u in adapter.updates for part, name in u.names.items() if part not in ("A", "B")]
     if others := others + [stored for stored, _ in adapter.whole.values()]:
         raise ReloomError(
@@ -127,24 +121,6 @@ def _plain_adapter(model: Model) -> Lora:
             "Merge this one, with --to megatron."
         )
     return adapter
-
-
-def _of_one_scale(by_role: Mapping[str, Factors], remarks: Remarks) -> Mapping[str, Factors]:
-    scales = Counter(factors.scale for factors in by_role.values())
-    dtypes = {tensor.dtype for factors in by_role.values() for tensor in (factors.down, factors.up)}
-    if len(scales) == len(dtypes) == 1:
-        return by_role
-    [(usual, _)] = scales.most_common(1)
-    remarks.change("the factors brought to one scale and one dtype, in float32")
-    return {
-        role: replace(
-            factors,
-            down=cast(factors.down, FLOAT32, role),
-            up=affine(factors.up, role, factors.scale / usual, dtype=FLOAT32),
-            scale=usual,
-        )
-        for role, factors in by_role.items()
-    }
 
 
 def _target(binding: Binding) -> str:
