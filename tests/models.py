@@ -132,7 +132,7 @@ _GEMMA3 = _GEMMA | {"sliding_window_pattern": 3, "rope_local_base_freq": 300.0}
 _GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
 _FEW_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 
-IMAGE, VIDEO, IMAGE_START, IMAGE_END = 100, 99, 98, 97
+IMAGE, VIDEO, IMAGE_START, IMAGE_END, SOUND = 100, 99, 98, 97, 96
 _IMAGE_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO}
 _QWEN_TOKENS = _IMAGE_TOKENS | {"vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
 _TOWER = {"hidden_size": 16, "intermediate_size": 28, "patch_size": 2}
@@ -211,6 +211,19 @@ _V4 |= {
 _V4 |= {"num_nextn_predict_layers": 0, "rms_norm_eps": 1e-6}
 _DEEPSTACK = _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
 _WIDE = {"head_dim": 24}
+_GEMMA4_DENSE = _GEMMA4 | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 102}
+_GEMMA4_DENSE |= {"rms_norm_eps": 1e-6, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_GEMMA4_EXPERTS = _GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+_GEMMA4_EXPERTS |= {"moe_intermediate_size": 20, "hidden_size_per_layer_input": 0, "rms_norm_eps": 1e-5}
+_GEMMA4_TOWER = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+_GEMMA4_TOWER |= {"head_dim": 12, "pooling_kernel_size": 2, "position_embedding_size": 7}
+_BOTH_WAYS = {"use_bidirectional_attention": "vision"}
+_CONFORMER = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 10}
+_CONFORMER |= {"subsampling_conv_channels": [8, 3], "conv_kernel_size": 3, "attention_chunk_size": 2}
+_M3 = _HEADS | {"dense_intermediate_size": 44, "shared_intermediate_size": 28, "swiglu_limit": 0.9}
+_M3 |= {"num_local_experts": 6, "num_experts_per_tok": 2, "moe_layer_freq": [0, 1, 1, 1]}
+_M3 |= {"partial_rotary_factor": 0.5, "index_n_heads": 2, "index_head_dim": 6, "index_block_size": 8}
+_M3["layer_types"] = ["full_attention", "indexed_attention"] * 2
 
 # Megatron-Bridge builds these, and Megatron-LM cannot.
 BRIDGE_RECIPES = {
@@ -231,17 +244,26 @@ BRIDGE_RECIPES = {
     "falcon_h1-unnormed": ("FalconH1ForCausalLM", _FALCON | {"tie_word_embeddings": True, "mamba_d_conv": 3}),
     "t5-untied": ("T5ForConditionalGeneration", _T5_1_1),
     "mt5-deeper": ("MT5ForConditionalGeneration", _T5_1_1 | {"num_decoder_layers": 4}),
-    "gemma4_text": (
-        "Gemma4ForCausalLM",
-        _GEMMA4
-        | {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 102, "rms_norm_eps": 1e-6}
-        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text": ("Gemma4ForCausalLM", _GEMMA4_DENSE),
+    "gemma4_text-experts": ("Gemma4ForCausalLM", _GEMMA4_EXPERTS),
+    "gemma4": _vision(
+        "Gemma4",
+        _GEMMA4_DENSE | _BOTH_WAYS | {"pad_token_id": 3},
+        _GEMMA4_TOWER | {"use_clipped_linears": True},
+        audio_config=_CONFORMER,
+        audio_token_id=SOUND,
+        **_IMAGE_TOKENS,
     ),
-    "gemma4_text-experts": (
-        "Gemma4ForCausalLM",
-        _GEMMA4
-        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 20}
-        | {"hidden_size_per_layer_input": 0, "rms_norm_eps": 1e-5},
+    "gemma4-experts": _vision(
+        "Gemma4", _GEMMA4_EXPERTS | _BOTH_WAYS, _GEMMA4_TOWER | {"standardize": True}, **_IMAGE_TOKENS
+    ),
+    "minimax_m3_vl": _vision(
+        "MiniMaxM3Sparse",
+        _M3,
+        _IMAGE_TOWER,
+        image_token_index=IMAGE,
+        video_token_index=VIDEO,
+        projector_hidden_size=22,
     ),
     "deepseek_v4": ("DeepseekV4ForCausalLM", _V4),
     "gemma": ("GemmaForCausalLM", _HEADS),
@@ -291,7 +313,7 @@ BRIDGE_RECIPES = {
         tie_word_embeddings=False,
     ),
 }
-_CENTRED_NORM = re.compile(r"(Qwen3_5(Moe)?|Gemma[23]?)RMSNorm|NemotronLayerNorm1P")
+_CENTRED_NORM = re.compile(r"(Qwen3_5(Moe)?|Gemma[23]?|MiniMaxM3VL)RMSNorm|NemotronLayerNorm1P")
 
 # These have tests of their own, in tests/hf/test_families.py and tests/megatron/test_families.py.
 MEGATRON_RECIPES = {
@@ -354,6 +376,12 @@ def build(recipe, class_name=None, **settings):
     model = randomised(class_name or default_class, **(defaults | settings))
     if recipe == "t5-untied":  # transformers 5 unties a T5 only as it loads one
         model.lm_head.weight = torch.nn.Parameter(model.shared.weight.flip(0, 1))
+    if recipe in (
+        "gemma4",
+        "gemma4-experts",
+    ):  # Its scores are not scaled, and sharp ones would magnify rounding.
+        for name, parameter in model.named_parameters():
+            parameter.data *= 0.3 if name.endswith("q_norm.weight") else 1
     for module in model.modules() if recipe in MORE_RECIPES else ():
         if _CENTRED_NORM.fullmatch(
             type(module).__name__
@@ -371,7 +399,9 @@ def randomised(class_name, model_type=None, **settings):
     model = model_class(config).eval()
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
+        if name.endswith(("put_min", "put_max")):  # These bounds clip some of a tower's values.
+            tensor.copy_((1 + torch.rand((), generator=generator)) * (1 if name.endswith("max") else -1))
+        elif tensor.is_floating_point():
             is_scale = tensor.ndim == 1 and name.endswith(
                 ("weight", "layer_scalar", "router.scale", "expert_scale")
             )
@@ -418,6 +448,10 @@ def loaded(folder):
         folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not any(info.values()), info
+    for (
+        parameter
+    ) in model.parameters():  # In a mapped file they lie at any offset, which changes the rounding.
+        parameter.data = parameter.data.clone()
     return model.eval()
 
 
@@ -436,6 +470,8 @@ def inputs_for(config):
         return {"input_ids": tokens, "pixel_values": pixels, "token_type_ids": is_image}
     if config.model_type == "mistral3":
         return {"input_ids": tokens, "pixel_values": pixels, "image_sizes": torch.tensor([[8, 8]] * 2)}
+    if config.model_type == "gemma4":
+        return _inputs_for_gemma4(config, tokens, generator)
     patches, grid = torch.randn(32, 24, generator=generator), torch.tensor([[1, 4, 4]] * 2)
     return {
         "input_ids": tokens,
@@ -443,6 +479,18 @@ def inputs_for(config):
         "image_grid_thw": grid,
         "mm_token_type_ids": is_image,
     }
+
+
+def _inputs_for_gemma4(config, tokens, generator):
+    """With an audio tower, each row also has a sound of two tokens."""
+    places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).expand(2, -1, -1)
+    inputs = {"pixel_values": torch.rand(2, 16, 12, generator=generator), "image_position_ids": places}
+    if config.audio_config:
+        tokens[tokens == SOUND] -= 1
+        tokens[:, 9:11] = SOUND
+        inputs["input_features"] = torch.randn(2, 8, 8, generator=generator)
+        inputs["input_features_mask"] = torch.ones(2, 8, dtype=torch.bool)
+    return inputs | {"input_ids": tokens, "mm_token_type_ids": (tokens == IMAGE).long()}
 
 
 @torch.no_grad()

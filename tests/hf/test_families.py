@@ -26,9 +26,7 @@ _MAMBA_TRAINING = {"time_step_min", "time_step_max", "time_step_floor", "rescale
 _MAMBA_KERNELS = {"use_mamba_kernels", "chunk_size", "mamba_ssm_cache_dtype", "residual_in_fp32"}
 _UNREAD = {
     "expand",
-    "attention_bias",
     "sliding_window",
-    "mamba_proj_bias",
     "n_shared_experts",
     "num_logits_to_keep",
 }
@@ -41,10 +39,11 @@ IGNORED_BY_ITS_CODE = {
         "num_logits_to_keep",
         "mamba_expand",
     },  # the last is read, and mamba_d_ssm written
+    # The tower ignores the first two, and the last is an id.
+    "gemma4": {"attention_bias", "max_position_embeddings", "eoa_token_index"},
     "gpt_neox": {"is_decoder"},
     "hy_v3": {"enable_moe_fp32_combine"},  # a precision
-    # The last two add or remove tensors, which then do not fit the table.
-    "nemotron_h": _MAMBA_TRAINING | _MAMBA_KERNELS | _UNREAD | {"use_bias", "use_conv_bias"},
+    "nemotron_h": _MAMBA_TRAINING | _MAMBA_KERNELS | _UNREAD,
     **{model_type: {"head_dim"} for model_type in ("deepseek_v2", "deepseek_v32", "glm_moe_dsa")},
 }
 
@@ -53,10 +52,14 @@ def config_class(model_type):
     return transformers.CONFIG_MAPPING["deepseek_v3" if model_type == "kimi_k2" else model_type]
 
 
+def default_config(model_type):
+    # transformers cannot run DeepSeek-V2 without the first, and gives Gemma 4 no tower unasked.
+    stated = {"deepseek_v2": {"num_experts_per_tok": 6}, "gemma4": {"vision_config": {}, "audio_config": {}}}
+    return config_class(model_type)(**stated.get(model_type, {}))
+
+
 def complete_config(model_type):
-    # transformers cannot run DeepSeek-V2 without this one.
-    stated = {"num_experts_per_tok": 6} if model_type == "deepseek_v2" else {}
-    return FAMILIES[model_type].respelt(config_class(model_type)(**stated).to_dict())
+    return FAMILIES[model_type].respelt(default_config(model_type).to_dict())
 
 
 @pytest.mark.parametrize("recipe", RECIPES | MORE_RECIPES)
@@ -104,6 +107,7 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
         "mimo_v2_flash",
         "sarvam_moe",
         "deepseek_v4",
+        "minimax_m3_vl",
     ],
 )
 def test_a_model_whose_names_in_memory_differ_is_filled(recipe, hf_folder):
@@ -143,11 +147,13 @@ def test_no_setting_of_transformers_is_overlooked(model_type):
     unmapped = own_fields(config_class(model_type)) - family.keys
     if family.text:
         config, tower = (
-            config_class(model_type)(),
+            default_config(model_type),
             TOWERS[family.structure(complete_config(model_type))["vision"]],
         )
         unmapped |= own_fields(type(config.text_config)) - family.text.keys
         unmapped |= own_fields(type(config.vision_config)) - {*tower.config, "rope_parameters"}
+        if "audio_config" in tower.links:
+            unmapped |= own_fields(type(config.audio_config)) - {*tower.links["audio_config"]}
     unmapped -= IGNORED_BY_ITS_CODE.get(model_type, set())
     assert [key for key in unmapped if not NOT_ARITHMETIC.fullmatch(key)] == []
 
@@ -157,7 +163,7 @@ def test_an_absent_key_means_what_it_means_to_transformers(model_type):
     family, complete = FAMILIES[model_type], complete_config(model_type)
     wanted, compared = family.structure(complete), 0
     keys = family.keys & complete.keys() - {"num_nextn_predict_layers", "num_mtp_layers", "text_config"}
-    configs = {key: without(complete, key) for key in keys - {"vision_config"}}
+    configs = {key: without(complete, key) for key in keys - {"vision_config", "audio_config"}}
     # Mistral 3's default is a published model, and not its parts' own defaults.
     for part in ("text_config", "vision_config") if family.text and model_type != "mistral3" else ():
         configs |= {

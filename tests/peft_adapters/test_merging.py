@@ -57,6 +57,7 @@ CASES = {
     "transposed experts": ("gpt_oss", {"target_parameters": EXPERTS, "sizes": {"intermediate_size": 24}}),
     "a tower's patches": ("qwen3_vl", {"target_modules": ["q_proj", "proj"]}),
     "dora on them": ("gemma3", {"target_modules": ["q_proj", "patch_embedding"], "use_dora": True}),
+    "fused in memory": ("minimax_m3_vl", {"target_modules": ["q_proj", "gate_up_proj", "down_proj", "fc1"]}),
     "t5": ("t5", {"target_modules": ["q", "wo"]}),
 }  # fmt: skip
 

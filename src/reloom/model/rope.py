@@ -41,6 +41,13 @@ def with_yarn_type(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def with_rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
+    """Adds transformers 5's spelling. For a family that was published so, mlx-lm reads no other."""
+    config = with_yarn_type(config)
+    beside = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    return config | {"rope_parameters": (config.get("rope_scaling") or {"rope_type": "default"}) | beside}
+
+
 def yarn_magnitude(factor: float, mscale: float) -> float:
     return 1.0 + 0.1 * mscale * math.log(factor) if factor > 1 else 1.0
 

@@ -30,7 +30,8 @@ MAX_EXPERTS = 1 << 20  # in all layers together
 MAX_HEADS = 1 << 18  # likewise
 
 LAYER_COUNTS = ("layers", "decoder_layers", "prediction_layers")
-_OF_NO_BLOCK = ("other", "text_extras", "vision_extras")  # These carry keys of the source's own config.
+# These carry keys of the source's own config.
+_OF_NO_BLOCK = ("other", "text_extras", "vision_extras", "audio_extras")
 
 
 @dataclass(frozen=True)

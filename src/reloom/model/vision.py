@@ -8,6 +8,7 @@ from reloom.model.blocks.base import Slot, linear
 
 Sizes: TypeAlias = Mapping[str, Any]
 VISION = "vision."  # goes before the roles of a tower
+AUDIO = "audio_config"  # It is among the links of a model that may have an audio tower too.
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class VisionTower:
     links: Mapping[str, Any]  # those of the whole model's config that do
     slots: Callable[[Sizes], Iterator[Slot]]
     model_type: str = ""  # where the whole model's does not imply it
+    rope_theta: float = 10000.0
 
 
 def _norm(name: str, size: int, bias: bool = False) -> Iterator[Slot]:
@@ -109,10 +111,8 @@ def _glm4v(sizes: Sizes) -> Iterator[Slot]:
     yield from _gated("merger", out, sizes["intermediate_size"])
 
 
-def _siglip(sizes: Sizes) -> Iterator[Slot]:
-    size, inner, patch = sizes["hidden_size"], sizes["intermediate_size"], sizes["patch_size"]
-    yield from _convolution("tower.embeddings.patch_embedding", size, sizes["num_channels"], patch, patch)
-    yield from linear("tower.embeddings.position_embedding", (sizes["image_size"] // patch) ** 2, size)
+def _clip_layers(sizes: Sizes) -> Iterator[Slot]:
+    size, inner = sizes["hidden_size"], sizes["intermediate_size"]
     yield from _repeated(
         "tower.encoder.layers",
         sizes["num_hidden_layers"],
@@ -122,6 +122,13 @@ def _siglip(sizes: Sizes) -> Iterator[Slot]:
         linear("mlp.fc1", inner, size, bias=True),
         linear("mlp.fc2", size, inner, bias=True),
     )
+
+
+def _siglip(sizes: Sizes) -> Iterator[Slot]:
+    size, patch = sizes["hidden_size"], sizes["patch_size"]
+    yield from _convolution("tower.embeddings.patch_embedding", size, sizes["num_channels"], patch, patch)
+    yield from linear("tower.embeddings.position_embedding", (sizes["image_size"] // patch) ** 2, size)
+    yield from _clip_layers(sizes)
     yield from _norm("tower.post_layernorm", size, bias=True)
     yield from _norm("projector.norm", size)
     yield from linear("projector.output", sizes["text_size"], size)
@@ -151,6 +158,77 @@ def _pixtral(sizes: Sizes) -> Iterator[Slot]:
     yield from linear("projector.linear_2", text, text, sizes["multimodal_projector_bias"])
 
 
+def _clipped(name: str, outputs: int, inputs: int, sizes: Sizes) -> Iterator[Slot]:
+    yield from linear(f"{name}.linear", outputs, inputs)
+    bounds = ("input_min", "input_max", "output_min", "output_max") if sizes["use_clipped_linears"] else ()
+    yield from (Slot(f"{name}.{bound}", (), trained=False) for bound in bounds)
+
+
+def _gemma4(sizes: Sizes) -> Iterator[Slot]:
+    size, inner, head = sizes["hidden_size"], sizes["intermediate_size"], sizes["head_dim"]
+    queries, keys = head * sizes["num_attention_heads"], head * sizes["num_key_value_heads"]
+    linears = {"self_attn.q": (queries, size), "self_attn.k": (keys, size), "self_attn.v": (keys, size)}
+    linears |= {"self_attn.o": (size, queries), "mlp.down": (size, inner)}
+    linears |= {"mlp.gate": (inner, size), "mlp.up": (inner, size)}
+    norms = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+    yield from linear("vision_tower.patch_embedder.input_proj", size, 3 * sizes["patch_size"] ** 2)
+    yield Slot(
+        "vision_tower.patch_embedder.position_embedding_table", (2, sizes["position_embedding_size"], size)
+    )
+    yield from _repeated(
+        "vision_tower.encoder.layers",
+        sizes["num_hidden_layers"],
+        *(_clipped(f"{name}_proj", *shape, sizes) for name, shape in linears.items()),
+        *(_norm(f"self_attn.{part}_norm", head) for part in "qk"),
+        *(_norm(f"{place}_layernorm", size) for place in norms),
+    )
+    for name in ("std_bias", "std_scale") if sizes["standardize"] else ():
+        yield Slot(f"vision_tower.{name}", (size,), trained=False)
+    yield from linear("embed_vision.embedding_projection", sizes["text_size"], size)
+    if audio := sizes[AUDIO]:
+        yield from (replace(slot, role=f"audio_tower.{slot.role}") for slot in _conformer(audio))
+        yield from linear("embed_audio.embedding_projection", sizes["text_size"], audio["output_proj_dims"])
+
+
+def _conformer(sizes: Sizes) -> Iterator[Slot]:
+    size, (first, second) = sizes["hidden_size"], sizes["subsampling_conv_channels"]
+    head = size // sizes["num_attention_heads"]
+    width, feeds = head * sizes["num_attention_heads"], ("feed_forward1", "feed_forward2")
+    linears = {f"self_attn.{part}_proj": (width, size) for part in "qkv"} | {"self_attn.post": (size, size)}
+    linears |= {"lconv1d.linear_start": (2 * size, size), "lconv1d.linear_end": (size, size)}
+    norms = ["lconv1d.pre_layer_norm", "lconv1d.conv_norm", "norm_pre_attn", "norm_post_attn", "norm_out"]
+    for feed in feeds:
+        linears |= {f"{feed}.ffw_layer_1": (4 * size, size), f"{feed}.ffw_layer_2": (size, 4 * size)}
+        norms += [f"{feed}.pre_layer_norm", f"{feed}.post_layer_norm"]
+    for name, outputs, inputs in (("layer0", first, 1), ("layer1", second, first)):
+        yield from _convolution(f"subsample_conv_projection.{name}.conv", outputs, inputs, 3, 3, bias=False)
+        yield from _norm(f"subsample_conv_projection.{name}.norm", outputs)
+    yield from linear("subsample_conv_projection.input_proj_linear", size, first // 4 * second)
+    yield from _repeated(
+        "layers",
+        sizes["num_hidden_layers"],
+        *(_clipped(name, *shape, sizes) for name, shape in linears.items()),
+        linear("self_attn.relative_k_proj", width, size),
+        [Slot("self_attn.per_dim_scale", (head,))],
+        _convolution("lconv1d.depthwise_conv1d", size, 1, sizes["conv_kernel_size"], bias=False),
+        *(_norm(name, size) for name in norms),
+    )
+    yield from linear("output_proj", sizes["output_proj_dims"], size, bias=True)
+
+
+def _minimax(sizes: Sizes) -> Iterator[Slot]:
+    size, text, middle = sizes["hidden_size"], sizes["text_size"], sizes["projector_hidden_size"]
+    kernel = (sizes["temporal_patch_size"], sizes["patch_size"], sizes["patch_size"])
+    yield from _convolution(
+        "tower.embeddings.patch_embedding", size, sizes["num_channels"], *kernel, bias=False
+    )
+    yield from _norm("tower.pre_layrnorm", size, bias=True)
+    yield from _clip_layers(sizes)
+    for name, inputs in (("projector", size), ("merger", text * sizes["spatial_merge_size"] ** 2)):
+        yield from linear(f"{name}.linear_1", middle, inputs, bias=True)
+        yield from linear(f"{name}.linear_2", text, middle, bias=True)
+
+
 def _token_ids(**ids: int) -> dict[str, int]:
     return {f"{name}_token_id": number for name, number in ids.items()}
 
@@ -160,6 +238,11 @@ _QWEN = _VIDEO | {"num_heads": 16, "out_hidden_size": 3584}
 _QWEN3 = _QWEN | {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
 _QWEN_TOKENS = _token_ids(image=151655, video=151656, vision_start=151652, vision_end=151653)
 _TANH = {"hidden_act": "gelu_pytorch_tanh"}
+_CONFORMER = {"hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 8, "hidden_act": "silu"}
+_CONFORMER |= {"subsampling_conv_channels": [128, 32], "conv_kernel_size": 5, "output_proj_dims": 1536}
+_CONFORMER |= {"attention_chunk_size": 12, "attention_context_left": 13, "attention_context_right": 0}
+_CONFORMER |= {"attention_logit_cap": 50.0, "attention_invalid_logits_value": -1e9, "residual_weight": 0.5}
+_CONFORMER |= {"use_clipped_linears": True, "rms_norm_eps": 1e-6, "gradient_clipping": 1e10}
 
 TOWERS = {
     "qwen2_5_vl": VisionTower(
@@ -231,5 +314,23 @@ TOWERS = {
         | {"multimodal_projector_bias": False, "spatial_merge_size": 2},
         _pixtral,
         "pixtral",
+    ),
+    "gemma4": VisionTower(
+        {"num_hidden_layers": 16, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+        | {"num_key_value_heads": 12, "head_dim": 64, "hidden_activation": "gelu_pytorch_tanh"}
+        | {"patch_size": 16, "pooling_kernel_size": 3, "position_embedding_size": 10240, "rms_norm_eps": 1e-6}
+        | {"use_clipped_linears": False, "standardize": False}
+        | {"default_output_length": 280},  # vLLM cannot do without this one.
+        {**_token_ids(image=258880, video=258884, audio=258881), AUDIO: _CONFORMER},
+        _gemma4,
+        "gemma4_vision",
+        rope_theta=100.0,
+    ),
+    "minimax": VisionTower(
+        {"num_hidden_layers": 32, "hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 16}
+        | {"num_channels": 3, "patch_size": 14, "temporal_patch_size": 2, "spatial_merge_size": 2}
+        | {"image_size": 2016, "hidden_act": "gelu", "layer_norm_eps": 1e-5},
+        {"image_token_index": 200025, "video_token_index": 200026, "projector_hidden_size": 6144},
+        _minimax,
     ),
 }

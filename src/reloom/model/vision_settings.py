@@ -5,9 +5,8 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.model.config import Config, Fields, setting
 from reloom.model.structure import MAX_LAYERS
-from reloom.model.vision import TOWERS
+from reloom.model.vision import AUDIO, TOWERS
 
-_ROPE_THETA = 10000.0  # of every tower that rotates
 _LAYER_LISTS = ("vision_feature_layer", "fullatt_block_indexes", "deepstack_visual_indexes")
 
 
@@ -19,22 +18,35 @@ def section(config: Config, key: str) -> Config:
 
 
 def vision_settings(tower: str, config: Config) -> Fields:
-    inner = section(config, "vision_config")
-    own = {key: _value(inner, key, default) for key, default in TOWERS[tower].config.items()}
-    if (depth := own.get("depth") or own["num_hidden_layers"]) > MAX_LAYERS:
-        raise ReloomError(f"The vision tower has {depth:,} layers; the limit is {MAX_LAYERS:,}.")
-    theta = setting({**inner, **section(inner, "rope_parameters")}, "rope_theta", float, _ROPE_THETA)
-    if theta != _ROPE_THETA:
+    inner, usual = section(config, "vision_config"), TOWERS[tower].rope_theta
+    own = _tower_keys(inner, TOWERS[tower].config)
+    theta = setting({**inner, **section(inner, "rope_parameters")}, "rope_theta", float, usual)
+    if theta != usual:
         own["rope_theta"] = theta
     links = {key: _value(config, key, default) for key, default in TOWERS[tower].links.items()}
     return {"vision": tower, "vision_config": own, "vision_links": links}
 
 
+def _tower_keys(config: Config, defaults: Config) -> dict[str, Any]:
+    own = {key: _value(config, key, default) for key, default in defaults.items()}
+    if (depth := own.get("depth") or own["num_hidden_layers"]) > MAX_LAYERS:
+        raise ReloomError(f"A tower has {depth:,} layers; the limit is {MAX_LAYERS:,}.")
+    return own
+
+
 def _value(config: Config, key: str, default: Any) -> Any:
+    if key == AUDIO:
+        return None if config.get(key) is None else _tower_keys(section(config, key), default)
     value = default if config.get(key) is None else config[key]
-    if key not in _LAYER_LISTS:
-        return setting({key: value}, key, type(default), 0 if "_token_i" in key else None)
-    layers = list(value) if isinstance(value, list | tuple) else [value]
-    if len(layers) > MAX_LAYERS or not all(type(layer) is int for layer in layers):
-        raise ReloomError(f"The setting {key} must list layers of the vision tower.")
-    return value if type(value) is type(default) is int else layers
+    listed = list(value) if isinstance(value, list | tuple) else [value]
+    if key in _LAYER_LISTS:
+        if len(listed) > MAX_LAYERS or not all(type(layer) is int for layer in listed):
+            raise ReloomError(f"The setting {key} must list layers of the vision tower.")
+        return value if type(value) is type(default) is int else listed
+    if isinstance(default, list):
+        if len(listed) != len(default):
+            raise ReloomError(f"The setting {key} must list {len(default)} sizes.")
+        return [setting({key: size}, key, int) for size in listed]
+    if type(default) is float and default < 0 and type(value) in (int, float) and value < 0:
+        return -setting({key: -value}, key, float)
+    return setting({key: value}, key, type(default), 0 if "_token_i" in key or default == 0 else None)

@@ -1,5 +1,7 @@
 """The families that only Bridge builds, and those that it saves in a form of its own, held to Bridge itself."""
 
+import re
+
 import pytest
 import tokenizers
 import torch
@@ -29,6 +31,11 @@ def eager(folder):
     model = loaded(folder)
     model.set_attn_implementation("eager")  # the only one that caps attention's scores
     return model
+
+
+def in_text(recipe, **settings):
+    text = BRIDGE_RECIPES[recipe][1].get("text_config")
+    return {"text_config": text | settings} if text else settings
 
 
 def overrides_for(recipe, tp):
@@ -187,14 +194,14 @@ def test_control_bridge_cannot_load_its_own_falcon_on_two_ranks(tmp_path):
         judged("falcon_h1", imported(source, "falcon_h1"), model, tp=2)
 
 
-@pytest.mark.parametrize("recipe", ["gemma4_text", "gemma4_text-experts"])
-def test_what_bridge_saved_of_gemma_4_is_the_model_in_bfloat16(recipe, tmp_path):
-    source = saved(tmp_path / "hf", recipe, vocab_size=128)  # which Bridge does not pad
+@pytest.mark.parametrize("recipe", ["gemma4_text", "gemma4_text-experts", "gemma4", "minimax_m3_vl"])
+def test_what_bridge_saved_in_bfloat16_is_the_rounded_model(recipe, tmp_path):
+    source = saved(tmp_path / "hf", recipe, **in_text(recipe, vocab_size=128))  # Bridge does not pad that.
     reloom.convert(source, tmp_path / "rounded", dtype="bf16")
     with editing_tensors(source) as tensors:  # Bridge wants the norms that transformers ignores
-        for layer in (4, 5) if recipe == "gemma4_text" else ():
-            tensors[f"model.layers.{layer}.self_attn.k_norm.weight"] = torch.ones(8 if layer == 4 else 12)
-    report = reloom.convert(imported(source, recipe), tmp_path / "back")
+        for name in [name for name in tensors if re.search(r"layers\.[45]\.self_attn\.q_norm", name)]:
+            tensors.setdefault(name.replace("q_norm", "k_norm"), torch.ones_like(tensors[name]))
+    report = reloom.convert(imported(source, recipe), tmp_path / "back", dtype="bf16")
     assert [warning for warning in report.warnings if "Megatron lacks" in warning] == []
     assert reloom.diff(tmp_path / "back", tmp_path / "rounded").equal
 
@@ -205,3 +212,14 @@ def test_deepseek_v4_with_enough_tokens_for_its_longest_summaries(hf_folder, tmp
     tokens = torch.randint(3, 101, (1, 140), generator=torch.Generator().manual_seed(4))
     got = bridge_outputs(tmp_path / "out", {"input_ids": tokens}, ep=2)["logits"]
     assert (got[..., :101] - model(tokens).logits).abs().max() < TOLERANCE
+
+
+def test_control_bridge_runs_no_index_of_minimax_m3(tmp_path):
+    recipe = "minimax_m3_vl"
+    source = saved(tmp_path / "hf", recipe, **in_text(recipe, index_block_size=2, index_topk_blocks=2))
+    with pytest.raises(reloom.ReloomError, match="framework-gap"):
+        reloom.convert(source, tmp_path / "out", "megatron")
+    reloom.convert(source, tmp_path / "out", "megatron", accept=["framework-gap"])
+    assert error(recipe, judged(recipe, tmp_path / "out", model := eager(source)), model) > 100 * TOLERANCE
+    (tmp_path / "out/reloom.json").unlink()
+    assert reloom.diff(source, tmp_path / "out").equal

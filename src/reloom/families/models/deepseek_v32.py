@@ -1,5 +1,6 @@
 """DeepSeek-V3.2 and GLM-5, whose attention is sparse."""
 
+from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
@@ -9,6 +10,7 @@ from reloom.families.tables.windows import layer_types
 from reloom.model.blocks.sparse_attention import SparseAttention
 from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
 from reloom.model.layering import per_layer
+from reloom.model.rope import with_rope_parameters
 from reloom.model.structure import Structure
 
 _INDEXED = ("indexed_attention", "deepseek_sparse_attention")
@@ -49,9 +51,9 @@ def _read_borrowing(config: Config, fields: Fields) -> Fields:
 
 
 def _write_borrowing(structure: Structure) -> dict[str, Any]:
-    return {
-        "indexer_types": ["shared" if borrowed else "full" for borrowed in structure.each("index_borrowed")]
-    }
+    kinds = ["shared" if borrowed else "full" for borrowed in structure.each("index_borrowed")]
+    # vLLM reads only the second.
+    return {"indexer_types": kinds, "index_topk_pattern": "".join(kind[0].upper() for kind in kinds)}
 
 
 DEEPSEEK_V32 = latent.latent_family(
@@ -62,7 +64,7 @@ DEEPSEEK_V32 = latent.latent_family(
     **_FIXED,
 )
 
-GLM_MOE_DSA = latent.latent_family(
+_GLM = latent.latent_family(
     "glm_moe_dsa",
     "GlmMoeDsa",
     [
@@ -75,3 +77,4 @@ GLM_MOE_DSA = latent.latent_family(
     index_rope_interleaved=True,
     **_FIXED,
 )
+GLM_MOE_DSA = replace(_GLM, as_written=with_rope_parameters)

@@ -35,6 +35,7 @@ _FAMILY = decoder_family(
         compressed_attention.SETTINGS,
         latent.PREDICTION_LAYERS,
         Usually("norm_topk_prob", True, stated=True),
+        Usually("topk_method", "noaux_tc", stated=True),  # Without it, vLLM builds no router bias.
         *(Usually(key, False) for key in ("attention_bias", "mlp_bias")),
     ],
     defaults={"num_key_value_heads": 1, "head_dim": 512, "max_position_embeddings": 1048576}

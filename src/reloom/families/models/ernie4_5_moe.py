@@ -41,7 +41,7 @@ ERNIE4_5_MOE = decoder_family(
         shared_experts("moe_num_shared_experts", 2, may_lack=True),
         Derived((_FIRST, _LAST, _STEP), _read_layers, _write_layers),
         Usually("moe_norm_min", 1e-12),
-        Usually("use_bias", False),
+        Usually("use_bias", False, stated=True),
     ],
     layer=[
         Rule(f"mlp.{_BIAS}", "moe.selection.bias", as_row=True, also=(f"mlp.gate.{_BIAS}",)),

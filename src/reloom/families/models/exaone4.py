@@ -32,7 +32,10 @@ def _read_layers(config: Config, fields: Fields) -> Fields:
 
 def _write_layers(structure: Structure) -> dict[str, Any]:
     windows = structure.each("window")
+    kinds = "".join("L" if window else "G" for window in windows)
+    period = next(size for size in range(1, len(kinds) + 1) if kinds.startswith(kinds[size:]))
     return {
+        _PERIOD: kinds[:period] if any(windows) else None,  # SGLang and mlx-lm read this alone.
         "sliding_window": max(windows) or (None if any(structure.each("rotated")) else 4096),
         "layer_types": [SLIDING if window else FULL for window in windows],
     }

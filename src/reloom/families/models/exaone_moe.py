@@ -5,9 +5,10 @@ from dataclasses import replace
 from reloom.families.live_names import FUSED_EXPERTS
 from reloom.families.models import exaone4
 from reloom.families.tables import exaone_prediction, latent
-from reloom.families.tables.decoder import MLP, decoder_family
+from reloom.families.tables.decoder import MLP, decoder_family, restated
 from reloom.families.tables.delta_net import PREDICTION
 from reloom.families.tables.mixtures import grouped_routing, mlp_layer_types, shared_experts
+from reloom.model.blocks.experts import Experts
 from reloom.model.config import Key, Usually
 from reloom.model.packing import Rule
 from reloom.model.schema import within
@@ -23,6 +24,7 @@ _FAMILY = decoder_family(
         *grouped_routing(groups=1, top_groups=1, scale=2.5),
         shared_experts("num_shared_experts", 1),
         mlp_layer_types(dense_layers=1),
+        restated("is_moe_layer", lambda structure: [feed is Experts for feed in structure.each("feed")]),
         Key("num_nextn_predict_layers", "prediction_layers", default=0),
         exaone_prediction.SETTINGS,
         Usually("scoring_func", "sigmoid"),

@@ -81,6 +81,7 @@ GEMMA2 = with_output_norms(
         window_by_layer_types(4096, lambda layer: FULL if layer % 2 else SLIDING),
         Key("attn_logit_softcapping", "attention_cap", default=50.0, null=0.0),
         Key("final_logit_softcapping", "logit_cap", default=30.0, null=0.0),
+        Derived((), lambda config, fields: {}, activation("hidden_act").write),  # SGLang reads this too.
     ],
     {},
 )

@@ -1,6 +1,7 @@
 """GPT-2."""
 
 from reloom.families.tables.classic import BIASES, EQUAL_HEADS
+from reloom.families.tables.decoder import restated
 from reloom.model.config import Key, Usually
 from reloom.model.family import DENSE, Family
 from reloom.model.packing import Pack, Rule
@@ -32,6 +33,7 @@ GPT2 = Family(
         EQUAL_HEADS,
         Key("n_inner", "ffn_size", default=lambda fields: 4 * fields["hidden_size"]),
         Key("n_positions", "max_positions", default=1024, also="max_position_embeddings"),
+        restated("n_ctx", lambda structure: structure["max_positions"]),
         Key("activation_function", "activation", default="gelu_new"),
         Key("layer_norm_epsilon", "norm_eps", default=1e-5),
         Key("scale_attn_weights", "scaled_attention", default=True),

@@ -2,10 +2,10 @@
 
 from reloom.families.live_names import FUSED_EXPERTS
 from reloom.families.models.qwen import ATTENTION_BIAS
-from reloom.families.tables.decoder import MLP, decoder_family
+from reloom.families.tables.decoder import MLP, decoder_family, restated
 from reloom.families.tables.latent import PREDICTION_INPUTS
 from reloom.families.tables.mixtures import mlp_layer_types, shared_experts
-from reloom.model.config import Key
+from reloom.model.config import Key, Usually
 from reloom.model.packing import Rule
 from reloom.model.schema import within
 
@@ -22,6 +22,9 @@ HY_V3 = decoder_family(
         Key("num_nextn_predict_layers", "prediction_layers", default=0),
         shared_experts("num_shared_experts", 1),
         mlp_layer_types(dense_layers=1, obeys_count=False),
+        # Serving engines obey these; transformers has only the usual values.
+        *(Usually(key, True, stated=True) for key in ("route_norm", "qk_norm")),
+        restated("expert_hidden_dim", lambda structure: structure["expert_size"]),
     ],
     layer=[
         Rule("mlp.router.gate", "moe.router"),

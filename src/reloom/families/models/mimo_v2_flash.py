@@ -22,7 +22,7 @@ _FAMILY = decoder_family(
         Key("attention_bias", "qkv_bias", default=False),
         mimo_attention.SETTINGS,
         *latent.USUAL_ROUTING[:2],
-        Usually("n_shared_experts", 0),
+        Usually("n_shared_experts", None, 0, stated=True),
         Usually("rope_scaling"),
     ],
     layer=[

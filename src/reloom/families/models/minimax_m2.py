@@ -35,6 +35,7 @@ MINIMAX_M2 = decoder_family(
         Usually("use_routing_bias", True, stated=True),
         Usually("use_qk_norm", True, stated=True),
         Usually("qk_norm_type", "per_layer", stated=True),
+        Usually("shared_intermediate_size", 0, stated=True),
         Usually("sliding_window"),
     ],
     layer=[*mixtral.LAYER, Rule("block_sparse_moe.e_score_correction_bias", "moe.selection.bias")],

@@ -1,10 +1,12 @@
 """Ministral 3, whose queries may grow with their position."""
 
+from dataclasses import replace
 from typing import Any
 
 from reloom.families.tables.decoder import decoder_family
 from reloom.families.tables.windows import window_on_every_layer
 from reloom.model.config import Config, Derived, Fields, Usually, setting
+from reloom.model.rope import with_rope_parameters
 from reloom.model.structure import Structure
 
 _BETA, _SPAN = "llama_4_scaling_beta", "original_max_position_embeddings"
@@ -21,7 +23,9 @@ def _read_growth(config: Config, fields: Fields) -> Fields:
 
 
 def _write_growth(structure: Structure) -> dict[str, Any]:
-    return {"rope_scaling": {**(structure["rope_scaling"] or {}), _BETA: structure["query_growth"]}}
+    growth = structure["query_growth"]
+    for_vllm = {"beta": growth, _SPAN: structure["query_growth_span"]} if growth else None
+    return {"rope_scaling": {**(structure["rope_scaling"] or {}), _BETA: growth}, "llama_4_scaling": for_vllm}
 
 
 def _read_theta(config: Config, fields: Fields) -> Fields:
@@ -31,9 +35,10 @@ def _read_theta(config: Config, fields: Fields) -> Fields:
 
 GROWTH = Derived((), _read_growth, _write_growth)
 
-MINISTRAL3 = decoder_family(
+_FAMILY = decoder_family(
     "ministral3",
     "Ministral3",
     [window_on_every_layer(), Usually("layer_types"), GROWTH, Derived((), _read_theta)],
     defaults=DEFAULTS | {"num_key_value_heads": 8, "rope_scaling": _YARN},
 )
+MINISTRAL3 = replace(_FAMILY, as_written=with_rope_parameters)

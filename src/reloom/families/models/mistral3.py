@@ -10,7 +10,7 @@ from reloom.families.tables.vision import OLDER_NAMES, with_vision
 from reloom.families.tables.windows import window_on_every_layer
 from reloom.model.config import Config, Derived, Fields, Usually, setting
 from reloom.model.packing import Rule
-from reloom.model.rope import with_flat_rope
+from reloom.model.rope import with_flat_rope, with_rope_parameters
 from reloom.model.structure import Structure
 
 
@@ -41,7 +41,7 @@ _TEXT = decoder_family(
 )
 
 MISTRAL3 = with_vision(
-    replace(_TEXT, respelt=_with_defaults),
+    replace(_TEXT, respelt=_with_defaults, as_written=with_rope_parameters),
     "mistral3",
     "Mistral3ForConditionalGeneration",
     "pixtral",

@@ -1,6 +1,7 @@
 """Qwen3.5 without its vision tower, dense and with experts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from reloom.families.models.qwen import ATTENTION_BIAS, SHARED_EXPERT
@@ -10,6 +11,7 @@ from reloom.model.blocks.experts import Experts
 from reloom.model.config import Key, Setting
 from reloom.model.family import Family
 from reloom.model.packing import Pack, Rule
+from reloom.model.rope import with_rope_parameters
 
 _LAYER = [
     *SHARED_EXPERT,
@@ -20,6 +22,11 @@ _LAYER = [
 ]
 
 
+def _as_written(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers keeps DeltaNet's state in float32, and vLLM does so only if the config says it."""
+    return with_rope_parameters(config) | {"mamba_ssm_dtype": config.get("mamba_ssm_dtype", "float32")}
+
+
 def _family(model_type: str, stem: str, settings: Sequence[Setting], **more: Any) -> Family:
     shared = [
         ATTENTION_BIAS,
@@ -27,7 +34,8 @@ def _family(model_type: str, stem: str, settings: Sequence[Setting], **more: Any
         position_sections(),
         Key("mtp_num_hidden_layers", "prediction_layers", default=0, quiet=True),
     ]
-    return delta_net.family(model_type, stem, [*shared, *settings], _LAYER, **more)
+    family = delta_net.family(model_type, stem, [*shared, *settings], _LAYER, **more)
+    return replace(family, as_written=_as_written)
 
 
 QWEN3_5_TEXT = _family("qwen3_5_text", "Qwen3_5", [], defaults={"num_key_value_heads": 4, "head_dim": 256})

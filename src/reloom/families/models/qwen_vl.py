@@ -2,7 +2,7 @@
 
 from reloom.errors import Unmapped
 from reloom.families.models import qwen, qwen3_5
-from reloom.families.tables.decoder import decoder_family, position_sections
+from reloom.families.tables.decoder import decoder_family, position_sections, restated
 from reloom.families.tables.vision import with_vision
 from reloom.model.config import Config, Derived, Fields, Key
 from reloom.model.packing import Pack, Rule
@@ -52,6 +52,7 @@ _SPARSE = decoder_family(
     [
         *(row for row in qwen.experts(normalised=True) if "norm_topk_prob" not in row.keys),
         qwen.ATTENTION_BIAS,
+        restated("norm_topk_prob", lambda structure: True),
         Key("num_experts_per_tok", "experts_per_token", default=4),
         Derived((), _require_oblong_experts),
     ],

@@ -1,7 +1,7 @@
 """What the Llama-like families share."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -98,6 +98,11 @@ def decoder_family(
         parameter_order=parameter_order,
         quantised=quantised,
     )
+
+
+def restated(key: str, value: Callable[[Structure], Any]) -> Setting:
+    """Serving engines read this key, where transformers reads another or none. It is written to agree."""
+    return Derived((), lambda config, fields: {}, lambda structure: {key: value(structure)})
 
 
 def stored_under(prefix: str, family: Family) -> Family:

@@ -1,6 +1,6 @@
 """Nemotron-H's experts, which have no gate and may work on a narrow latent."""
 
-from reloom.families.tables.decoder import MLP
+from reloom.families.tables.decoder import MLP, restated
 from reloom.families.tables.mixtures import grouped_routing
 from reloom.model.config import Key, Setting
 from reloom.model.packing import Rule
@@ -12,6 +12,7 @@ KEYS: list[Setting] = [
     Key("moe_intermediate_size", "expert_size", default=7688),
     Key("moe_shared_expert_intermediate_size", "shared_expert_size", default=7688),
     Key("moe_latent_size", "expert_latent_size", default=0, null=0),
+    restated("n_shared_experts", lambda structure: 1),
     *grouped_routing(groups=1, top_groups=1, scale=1.0),
 ]
 

@@ -67,3 +67,19 @@ SETTINGS: list[Setting] = [
         ],
     ),
 ]
+
+_BOTH_WAYS = "use_bidirectional_attention"
+
+
+def _read_beside_towers(config: Config, fields: Fields) -> Fields:
+    filler = setting(config, "pad_token_id", int, 0) if fields.get("layer_input_size") else 0
+    return {"vision_both_ways": config.get(_BOTH_WAYS) == "vision", "vision_filler": filler}
+
+
+def _write_beside_towers(structure: Structure) -> dict[str, Any]:
+    filler = {"pad_token_id": structure["vision_filler"]} if structure["layer_input_size"] else {}
+    return filler | ({_BOTH_WAYS: "vision"} if structure["vision_both_ways"] else {})
+
+
+# These keys of the language model's config act only on what a tower gives it.
+BESIDE_TOWERS = Derived((), _read_beside_towers, _write_beside_towers)

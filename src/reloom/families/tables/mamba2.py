@@ -107,6 +107,9 @@ NEMOTRON_KEYS: list[Setting] = [
     Key("ssm_state_size", "mamba_state_size", default=128),
     Key("conv_kernel", "mamba_kernel", default=4, also="mamba_d_conv"),
     Usually("mamba_hidden_act", "silu"),
+    # mlx-lm has no defaults for these.
+    *(Usually(key, False, stated=True) for key in ("attention_bias", "mamba_proj_bias", "use_bias")),
+    Usually("use_conv_bias", True, stated=True),
     _no_limit("time_step_limit"),
     _no_limit("mamba_dt_limit"),
 ]

@@ -8,9 +8,10 @@ from typing import Any
 from reloom.model.config import Config, Derived, Fields, Setting, read_settings, setting, write_settings
 from reloom.model.family import TEXT_CONFIG, Family
 from reloom.model.packing import Rule
+from reloom.model.rope import with_yarn_type
 from reloom.model.schema import Schema, within
 from reloom.model.structure import Structure
-from reloom.model.vision import TOWERS, VISION
+from reloom.model.vision import AUDIO, TOWERS, VISION
 from reloom.model.vision_settings import section, vision_settings
 
 # As `stored`, for the families whose checkpoints hold a whole language model with its head.
@@ -64,9 +65,10 @@ def with_vision(
 
     def read(config: Config, fields: Fields) -> Fields:
         inner = section(config, TEXT_CONFIG)
-        # No block has these two settings. They carry the keys that change no arithmetic.
+        # No block has these settings. They carry the keys that change no arithmetic.
         carried = {"text_extras": {key: inner[key] for key in inner if key not in text_keys}}
         carried["vision_extras"] = dict(section(config, "vision_config"))
+        carried["audio_extras"] = dict(section(config, AUDIO))
         is_tied = setting(config, _TIED, bool, tied) or (text_may_tie and setting(inner, _TIED, bool, False))
         return (
             read_settings(rows, inner, fields) | vision_settings(tower, config) | carried | {"tied": is_tied}
@@ -76,6 +78,7 @@ def with_vision(
         extras, mapped = structure.settings, write_settings(rows, structure)
         if is_also_flat:  # transformers 4.57 then looks here for every key of the top
             mapped["architectures"] = [class_name]
+        links = structure["vision_links"] or {}
         named = {"model_type": TOWERS[tower].model_type} if TOWERS[tower].model_type else {}
         return {
             **(mapped if is_also_flat else {}),
@@ -85,7 +88,8 @@ def with_vision(
                 **extras.get("vision_extras", {}),
                 **(structure["vision_config"] or {}),
             },
-            **(structure["vision_links"] or {}),
+            **links,
+            **({AUDIO: extras.get("audio_extras", {}) | links[AUDIO]} if links.get(AUDIO) else {}),
             _TIED: structure.tied,
         }
 
@@ -116,5 +120,8 @@ def with_vision(
         copies={in_checkpoint(in_memory(name)): role for name, role in text.copies.items()},
         quantised={name: [*spared, *towers] for name, spared in text.quantised.items()},
         respelt=respelt,
+        as_written=lambda config: (
+            with_yarn_type(config) | {TEXT_CONFIG: text.as_written(config[TEXT_CONFIG])}
+        ),
         text=text,
     )

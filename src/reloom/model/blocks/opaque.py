@@ -15,6 +15,8 @@ class Opaque(Block):
     vision_config: Mapping[str, Any] | None = None
     vision_links: Mapping[str, Any] | None = None
     position_sections: tuple[int, ...] = ()  # of the text's rotary frequencies: for time, height and width
+    vision_both_ways: bool = False  # In the layers with a window, an image's tokens all see each other.
+    vision_filler: int = 0  # This token stands for an image's or a sound's in the inputs of each layer.
 
     def slots(self) -> Iterator[Slot]:
         sizes = {**(self.vision_config or {}), **(self.vision_links or {}), "text_size": self.hidden_size}

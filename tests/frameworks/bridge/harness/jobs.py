@@ -45,8 +45,9 @@ def outputs(checkpoint, hf_config, inputs, lenient, overrides):
         return {"logits": whole_vocabulary(model.eval()(tokens, tokens[:, :7], None, None, None))}
     if not hasattr(model, "language_model"):
         return run_pipeline([model], inputs)
-    # transformers wants to be told where the images are; Bridge finds them by their tokens.
-    logits = model.eval()(**{name: x for name, x in inputs.items() if not name.endswith("token_type_ids")})
+    # transformers wants to be told where the images are and how long the sounds; Bridge goes by their tokens.
+    told = ("token_type_ids", "input_features_mask")
+    logits = model.eval()(**{name: x for name, x in inputs.items() if not name.endswith(told)})
     return {"logits": whole_vocabulary(logits[0] if isinstance(logits, tuple) else logits)}
 
 

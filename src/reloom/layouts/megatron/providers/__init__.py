@@ -8,6 +8,7 @@ from reloom.layouts.megatron.providers import (
     gemma,
     gemma4,
     mimo,
+    minimax,
     t5,
     text,
     vision,
@@ -42,6 +43,9 @@ PROVIDERS = {
     "gemma4_dense": gemma4.DENSE,
     "gemma4_experts": gemma4.SPARSE,
     "deepseek_v4": deepseek_v4.DEEPSEEK_V4,
+    "gemma4_dense_towers": gemma4.DENSE_WITH_TOWERS,
+    "gemma4_experts_towers": gemma4.SPARSE_WITH_TOWERS,
+    "minimax_m3": minimax.MINIMAX_M3,
 }
 
 

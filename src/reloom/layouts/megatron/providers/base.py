@@ -23,6 +23,7 @@ class Provider:
     classes: Sequence[str] = ()  # its own, of which the first is written; none if it is a plain class
     with_experts: str = ""  # the class for a model that has experts, if that is another
     specs: Sequence[str] = ()  # its layer specs; with a plain class, the first is written
+    states_spec: bool = False  # The first spec is written, since its own class has another by default.
     fixed: Mapping[str, Any] = field(default_factory=dict)  # the settings that its code implies
     settings: Sequence[Setting] = ()  # rows that follow the tables', which do not see these rows' keys
     assumed: Config = field(default_factory=dict)  # args that the tables see in their place

@@ -1,9 +1,11 @@
-"""Gemma 4's two providers, which spell the same attention in two ways."""
+"""Gemma 4's two providers, which spell the same attention in two ways, without and with the towers."""
 
+from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.families.tables import sharing_attention as sharing
+from reloom.families.tables.layer_inputs import BESIDE_TOWERS
 from reloom.families.tables.windows import of_both_kinds
 from reloom.layouts.megatron.providers import gemma
 from reloom.layouts.megatron.providers.base import (
@@ -12,12 +14,16 @@ from reloom.layouts.megatron.providers.base import (
     require_unstretched,
     two_rotary_bases,
 )
-from reloom.layouts.megatron.providers.renaming import Renaming
+from reloom.layouts.megatron.providers.renaming import LANGUAGE_MODEL, Renaming
+from reloom.layouts.megatron.providers.vision import config_class, tower_row
 from reloom.model.blocks.layer_inputs import ClosingExperts, ClosingMlp
 from reloom.model.blocks.sharing_attention import SharingAttention
 from reloom.model.config import Config, Derived, Fields, Key, setting
 from reloom.model.layering import in_layer
+from reloom.model.packing import Rule
 from reloom.model.structure import Structure
+from reloom.model.vision import AUDIO, VISION
+from reloom.model.vision_settings import section
 
 # By setting, the fields for the layers without a window.
 _DENSE = {
@@ -127,3 +133,38 @@ SPARSE = Provider(
     only_for=["value_norm_eps"],
     numbers_layers=True,
 )
+
+
+def _write_beside_towers(structure: Structure) -> dict[str, Any]:
+    """Its text_config is read for the projections' size, the filler and the mask alone."""
+    text = config_class("gemma4", "Gemma4TextConfig") | {"hidden_size": structure["hidden_size"]}
+    audio = structure["vision_links"][AUDIO]
+    return {
+        "text_config": text | BESIDE_TOWERS.write(structure),
+        AUDIO: audio and config_class("gemma4", "Gemma4AudioConfig") | audio,
+    }
+
+
+_TOWERS = [
+    tower_row("gemma4", "gemma4", "Gemma4VisionConfig"),
+    Derived(
+        ("text_config", "vision_soft_tokens_per_image"),
+        lambda args, fields: BESIDE_TOWERS.read(section(args, "text_config"), fields),
+        _write_beside_towers,
+    ),
+]
+
+
+def _with_towers(text: Provider, provider: str, config: str) -> Provider:
+    return replace(
+        text,
+        classes=[f"gemma_vl.gemma4_vl_provider.{provider}", f"gemma_vl.gemma4_vl_config.{config}"],
+        fixed={**text.fixed, "vision": "gemma4"},
+        settings=[*text.settings, *_TOWERS],
+        tower=[Rule("", VISION)],
+        renaming=replace(_BY_WINDOW, prefix=LANGUAGE_MODEL),
+    )
+
+
+DENSE_WITH_TOWERS = _with_towers(DENSE, "Gemma4DenseVLProvider", "Gemma4DenseVLModelConfig")
+SPARSE_WITH_TOWERS = _with_towers(SPARSE, "Gemma4VLModelProvider", "Gemma4VLModelConfig")

@@ -33,11 +33,11 @@ _IDLE = tuple(
 )
 
 
-def _config_class(module: str, name: str) -> dict[str, str]:
+def config_class(module: str, name: str) -> dict[str, str]:
     return {"_target_": f"transformers.models.{module}.configuration_{module}.{name}"}
 
 
-def _tower(tower: str, module: str, name: str, spelt: Mapping[str, str] = {}, **fixed: Any) -> Setting:
+def tower_row(tower: str, module: str, name: str, spelt: Mapping[str, str] = {}, **fixed: Any) -> Setting:
     """`spelt` has Bridge's names for the links, where they differ. `fixed` keys of the tower are fixed in its code."""
     links = {key: spelt.get(key, key) for key in TOWERS[tower].links}
 
@@ -49,7 +49,7 @@ def _tower(tower: str, module: str, name: str, spelt: Mapping[str, str] = {}, **
 
     def write(structure: Structure) -> dict[str, Any]:
         own = {links[key]: value for key, value in structure["vision_links"].items()}
-        return own | {"vision_config": _config_class(module, name) | structure["vision_config"]}
+        return own | {"vision_config": config_class(module, name) | structure["vision_config"]}
 
     return Derived(("vision_config", *links.values(), *_IDLE), read, write)
 
@@ -102,14 +102,14 @@ _FIXED_WHEN_REBUILT: dict[str, Any] = {"hidden_act": None, "rope_parameters": No
 
 QWEN2_5_VL = _sectioned(
     "qwen2_5_vl",
-    _tower("qwen2_5_vl", "qwen2_5_vl", "Qwen2_5_VLVisionConfig"),
+    tower_row("qwen2_5_vl", "qwen2_5_vl", "Qwen2_5_VLVisionConfig"),
     classes=["qwen_vl.qwen25_vl_provider.Qwen25VLModelProvider"],
     tower=_WRAPPED,
 )
 
 QWEN3_VL = _sectioned(
     "qwen3_vl",
-    _tower("qwen3_vl", "qwen3_vl", "Qwen3VLVisionConfig", **_FIXED_WHEN_REBUILT),
+    tower_row("qwen3_vl", "qwen3_vl", "Qwen3VLVisionConfig", **_FIXED_WHEN_REBUILT),
     expert_layers(are_alike=True),
     classes=["qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider"],
     with_experts="qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider",
@@ -119,7 +119,7 @@ QWEN3_VL = _sectioned(
 
 QWEN3_5 = _sectioned(
     "qwen3_5",
-    _tower("qwen3_5", "qwen3_5", "Qwen3_5VisionConfig", **_FIXED_WHEN_REBUILT),
+    tower_row("qwen3_5", "qwen3_5", "Qwen3_5VisionConfig", **_FIXED_WHEN_REBUILT),
     expert_layers(are_alike=True),
     classes=[
         "qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider",
@@ -134,7 +134,7 @@ QWEN3_5 = _sectioned(
 
 GLM4V = _sectioned(
     "glm4v",
-    _tower("glm4v", "glm4v", "Glm4vVisionConfig"),
+    tower_row("glm4v", "glm4v", "Glm4vVisionConfig"),
     expert_layers(are_alike=False),
     classes=["glm_vl.glm_45v_provider.GLM45VModelProvider"],
     tower=_WRAPPED,
@@ -181,7 +181,7 @@ GEMMA3 = replace(
     renaming=_WITHIN,
     settings=[
         *gemma.GEMMA3.settings,
-        _tower("siglip", "siglip", "SiglipVisionConfig", _GEMMA_TOKENS),
+        tower_row("siglip", "siglip", "SiglipVisionConfig", _GEMMA_TOKENS),
         Derived(("vision_projector_config",), _read_projector, _write_projector),
     ],
     tower=[
@@ -211,7 +211,7 @@ def _write_mistral3(structure: Structure) -> dict[str, Any]:
     }
     text = {"model_type": "ministral3", "rope_parameters": rope}
     text |= {"hidden_size": structure["hidden_size"], "rms_norm_eps": structure["norm_eps"]}
-    config = {**_config_class("mistral3", "Mistral3Config"), **structure["vision_links"], "text_config": text}
+    config = {**config_class("mistral3", "Mistral3Config"), **structure["vision_links"], "text_config": text}
     config["vision_config"] = {"model_type": "pixtral", **structure["vision_config"]}
     return {"hf_config": config, "image_token_id": config["image_token_index"]}
 

@@ -50,7 +50,7 @@ def _layer_spec(args: Config) -> dict[str, Any]:
     """Bridge's default builds every layer alike."""
     by_layer = {"_partial_": True, "use_transformer_engine": True}
     provider = provider_of(args)
-    if provider.classes or pattern_in(args):  # which have their own
+    if (provider.classes and not provider.states_spec) or pattern_in(args):  # These have their own.
         return {}
     if provider.specs:
         spec = _named(f"{MODELS}.{provider.specs[0]}")

@@ -6,6 +6,7 @@ from reloom.layouts.bert_config import GELUS
 from reloom.layouts.megatron.providers import PROVIDER
 from reloom.layouts.megatron.settings.plain_form import NEW_IN_0_21
 from reloom.layouts.megatron.settings.training import CAPACITIES
+from reloom.model.blocks.indexed_attention import IndexedAttention
 from reloom.model.blocks.latent_attention import LatentAttention
 from reloom.model.blocks.layer_inputs import ClosingExperts, ClosingMlp
 from reloom.model.config import Config
@@ -57,6 +58,17 @@ def judge_gaps(structure: Structure, remarks: Remarks) -> None:
         remarks.differ(
             FRAMEWORK_GAP,
             "An image is longer than the window, which Megatron-Bridge applies within it and transformers does not.",
+        )
+    reach = structure["index_blocks"] * structure["index_block_size"]
+    if (
+        structure.has(IndexedAttention)
+        and any(structure.each("indexed"))
+        and reach < structure["max_positions"]
+    ):
+        remarks.differ(
+            FRAMEWORK_GAP,
+            f"Megatron-Bridge attends to every token, and transformers to the {reach:,} that an index chooses. "
+            "Sequences up to that length are computed alike.",
         )
     if structure.kind == "encoder" and structure["activation"] != "gelu":
         judge(

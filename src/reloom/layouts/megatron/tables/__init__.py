@@ -21,5 +21,11 @@ TABLES = (
         for module in (attention, latent_attention, sparse_attention, delta_net, mlp, experts, mamba2)
     ),
     # No flag builds these. A provider says which layers have them.
-    *(attention_and_mamba.TABLE, cross_attention.TABLE, *gemma4.TABLES, *deepseek_v4.TABLES),
+    *(
+        attention_and_mamba.TABLE,
+        cross_attention.TABLE,
+        attention.INDEXED,
+        *gemma4.TABLES,
+        *deepseek_v4.TABLES,
+    ),
 )

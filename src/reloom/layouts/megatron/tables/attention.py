@@ -5,6 +5,7 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.layouts.megatron.tables.base import Cut, Naming, Table, is_on, marked_layers, norm
 from reloom.model.blocks.attention import Attention
+from reloom.model.blocks.indexed_attention import IndexedAttention
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
 from reloom.model.layering import per_layer
 from reloom.model.packing import Pack, Rule
@@ -116,3 +117,5 @@ TABLE = Table(
     layers=Derived((), lambda args, fields: {"mixer": Attention}),
     cut_by=[("heads", "attention heads")],
 )
+# Its provider names the tensors of the index, which lie outside the layers.
+INDEXED = Table(block=IndexedAttention, rules=_rules, settings=TABLE.settings, cut_by=TABLE.cut_by)
