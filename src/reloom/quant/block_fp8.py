@@ -223,7 +223,9 @@ def _recipe(tensors: Tensors, spared: Sequence[str]) -> Recipe:
     chosen, left = usual_projections(tensors, spared)
     form = BlockFp8()
     scheme = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
-    lists = {"weight_block_size": list(form.block), "modules_to_not_convert": left}
+    # vLLM seeks each module's whole name. SGLang has other names within a tower, and finds the tower's own.
+    whole = sorted({glob.rstrip(".*") for glob in spared} - {*left})
+    lists = {"weight_block_size": list(form.block), "modules_to_not_convert": [*left, *whole]}
     return Recipe(dict.fromkeys(chosen, form), scheme | lists)
 
 

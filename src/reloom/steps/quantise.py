@@ -1,7 +1,7 @@
 """`--quantize` and `--like`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import mod
 
@@ -10,6 +10,7 @@ import numpy as np
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import hf_named, read_hf_names
+from reloom.families.own_names import placement_of
 from reloom.families.plugins import family_named
 from reloom.layouts.hf.reading import stored_tensors
 from reloom.model.config import Config
@@ -19,6 +20,7 @@ from reloom.model.remarks import Difference, Remarks
 from reloom.quant import RECIPES, SCHEME, dequantise, format_of
 from reloom.quant.base import Encoded, Quantised, Recipe, Tensors
 from reloom.quant.block_fp8 import BlockFp8
+from reloom.quant.projections import usual_projections
 from reloom.quant.scaling import measured_error
 from reloom.steps.base import Target
 from reloom.storage.location import Location
@@ -28,11 +30,13 @@ from reloom.tensor.lazy import Tensor
 
 MISREAD = Difference(
     "misread-form",
-    "Some loader misreads the quantised form: a short last block, NVFP4 experts, or FP8 experts in a stack.",
+    "Some loader misreads the quantised form: a short last block, NVFP4 experts, FP8 experts in a stack, "
+    "or a matrix that transformers splits or joins.",
     "Give `--quantize fp8` or `int4` instead, or accept it if your engine reads the form.",
 )
 
 _MAY_BE_SHARED = re.compile(r"(lm_head|.*\.[0-9]+\.(embed_tokens|shared_head\.head))\.weight")
+_REPACKED = "is split or joined as transformers loads it, which loses its scales. --quantize spares it."
 _SAMPLED_TENSORS = 512
 _SAMPLE = (128, 256)
 
@@ -44,10 +48,11 @@ def quantise(model: Model, target: Target) -> Model:
     if model.training:
         raise ReloomError("--optimizer keeps the master weights, so they cannot be quantised.", code="usage")
     plain, config = {name: tensor for name, (tensor, _) in hf_named(model).items()}, model.hf_config()
+    repacked = _repacked(model)
     recipe = (
         _recipe_like(like, method, plain)
         if like
-        else _usual_recipe(str(method), plain, config, model.remarks)
+        else _usual_recipe(str(method), plain, config, repacked, model.remarks)
     )
     if not recipe.forms:
         raise ReloomError("None of the model's tensors is one that this scheme quantises.")
@@ -63,9 +68,15 @@ def quantise(model: Model, target: Target) -> Model:
             )
         encoded[name] = form.among(plain).encode(name, tensor)
     for name, form in recipe.forms.items():
-        if misreading := form.misreading(name, plain[name].shape):
+        if misreading := _REPACKED if name in repacked else form.misreading(name, plain[name].shape):
             model.remarks.differ(MISREAD, f"{name} {misreading}")
             break
+    stored = [name for name in repacked if name in plain]
+    if len(stored) > len(repacked) - len(stored) and "pack" in str(recipe.scheme.get("format")):
+        model.remarks.differ(
+            MISREAD,
+            f"transformers 5.27 fails to join {stored[0]} in a model of 4 bits. It reads --quantize fp8.",
+        )
     if target.may_read:
         _record_error(recipe, plain, encoded, model.remarks)
     ledger = Ledger()
@@ -77,7 +88,25 @@ def quantise(model: Model, target: Target) -> Model:
     return replace(model, weights={role: weights[role] for role in model.weights}, quantised=quantised)
 
 
-def _usual_recipe(method: str, tensors: Tensors, config: Config, remarks: Remarks) -> Recipe:
+def _repacked(model: Model) -> list[str]:
+    """Names the matrices that transformers splits or joins as it loads them, before and after. Experts are not
+    among them, since it knows how to stack their scales."""
+    if model.structure and model.family:
+        if all(rule.stacked for rule in model.family.live_rules):
+            return []
+        stored, live = (
+            {roles: name for name, (_, roles) in hf_named(model, each).items()} for each in (False, True)
+        )
+        names = [(stored | live)[roles] for roles in stored.keys() ^ live.keys()]
+    else:
+        groups = placement.groups.values() if (placement := placement_of(model)) else ()
+        names = [name for group in groups for name in (*group.stored, *group.shapes)]
+    return sorted(name for name in names if name.endswith(".weight") and ".experts." not in name)
+
+
+def _usual_recipe(
+    method: str, tensors: Tensors, config: Config, repacked: Sequence[str], remarks: Remarks
+) -> Recipe:
     if family := family_named(model_type := config.get("model_type")):
         usual = family.quantised
     else:  # Without a table, a tower cannot be told from the language model.
@@ -87,7 +116,10 @@ def _usual_recipe(method: str, tensors: Tensors, config: Config, remarks: Remark
             f"reloom knows no form in which a {model_type} is loaded as {method}. "
             f"Use {' or '.join([*(f'--quantize {name}' for name in usual), '--like MODEL'])}."
         )
-    recipe = RECIPES[method](tensors, usual[kind])
+    if left := [name for name in usual_projections(tensors, usual[kind])[0] if name in repacked]:
+        remarks.note(f"transformers would lose the scales of {some(left, 1)}, so those are not quantised.")
+    spared = [*usual[kind], *(f"{name.removesuffix('.weight')}*" for name in repacked if left)]
+    recipe = RECIPES[method](tensors, spared)
     # Engines join query, key and value, and gate and up, and then lay one grid of blocks over the whole.
     for name, form in recipe.forms.items():
         if isinstance(form, BlockFp8) and any(map(mod, tensors[name].shape[-2:], form.block)):
@@ -95,7 +127,7 @@ def _usual_recipe(method: str, tensors: Tensors, config: Config, remarks: Remark
                 f"{name} is {list(tensors[name].shape)}, which blocks of {form.block[0]} do not fill. So that every "
                 "engine reads the model rightly, it gets a scale for each row, as with --quantize fp8-row."
             )
-            return RECIPES["fp8-row"](tensors, usual[kind])
+            return RECIPES["fp8-row"](tensors, spared)
     return recipe
 
 
