@@ -32,6 +32,7 @@ nav:
       - families.md
       - optimizer.md
       - quantised.md
+      - serving.md
       - live.md
       - making.md
       - proving.md

@@ -26,22 +26,17 @@ def train(steps):
         save_checkpoint(iteration, [model], None, None, 0)
 
 
-class Engine:
-    def load_weights(self, pairs):
-        self.norm = dict(pairs)["model.norm.weight"]
-
-
 def in_a_loop(code, folder):
     os.chdir(folder)
     chunks, optimizer, _ = set_up()
-    engine = Engine()
+    served = {}
     exec(
         code,
         {
             "chunks": chunks,
             "optimizer": optimizer,
-            "engine": engine,
+            "hand_over": served.update,
             "train_step": lambda: step(chunks[0], optimizer),
         },
     )
-    return engine.norm
+    return served["model.norm.weight"]

@@ -138,7 +138,7 @@ def test_preparing_the_next_stage(folder):
 
 
 def test_handing_over(folder):
-    [(_, code)] = blocks("docs/guides/hand-over-in-rl.md")
+    [(_, code), _] = blocks("docs/guides/hand-over-in-rl.md")  # tests/frameworks/engines runs the second.
     flags = reloom.convert(BASE, folder / "unused", "megatron", tp=3, dtype="fp32", dry_run=True).load_flags
     local = snapshot_download(
         BASE, allow_patterns=["*.json", "model.safetensors"]

@@ -1,0 +1,1 @@
+"""The judge's other half, which runs in the engines' own environment."""
