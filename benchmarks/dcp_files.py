@@ -16,13 +16,23 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.synthetic import hf_shapes
 from reloom.containers.dcp_writing import Chunked, dcp_files
-from reloom.layouts.optimizers.adam import group_record
-from reloom.model.training import MOMENTS, Group
+from reloom.layouts.optimizers.records import group_record
+from reloom.model.optimizers import ADAMW
+from reloom.model.training import Group
 from reloom.tensor.stored import from_array
 from tests.files import write_files
 
 RANKS = 8
-GROUP = group_record(Group(members=(), lr=1e-4, peak_lr=1e-4, betas=(0.9, 0.95), eps=1e-8, weight_decay=0.0))
+GROUP = group_record(
+    Group(
+        members=(),
+        optimizer=ADAMW,
+        lr=1e-4,
+        peak_lr=1e-4,
+        weight_decay=0.0,
+        own={"betas": (0.9, 0.95), "eps": 1e-8},
+    )
+)
 _ZIP_BYTES = 1577  # around a chunk's values
 
 
@@ -33,7 +43,7 @@ def _start(folder: Path, config) -> dict[str, torch.Size]:
 
 
 def _keys(name: str, with_state: bool) -> list[str]:
-    return [f"model.{name}", *(f"optim.state.{name}.{kind}" for kind in MOMENTS if with_state)]
+    return [f"model.{name}", *(f"optim.state.{name}.{kind}" for kind in ADAMW.moments if with_state)]
 
 
 def write_fsdp(folder: Path, config, with_state: bool) -> None:
@@ -106,7 +116,7 @@ def write_zero3(folder: Path, config) -> None:
     (folder / "latest").write_text(tag.name)
     header = {"module": dict.fromkeys(shapes, torch.empty(0)), "param_shapes": [shapes], "global_steps": 9}
     header |= {"buffer_names": [], "shared_params": {}}
-    moments = {"step": torch.tensor(9.0), **{kind: torch.rand(share) for kind in MOMENTS}}
+    moments = {"step": torch.tensor(9.0), **{kind: torch.rand(share) for kind in ADAMW.moments}}
     state = {"zero_stage": 3, "partition_count": RANKS}
     state["optimizer_state_dict"] = {"state": {0: moments}, "param_groups": [GROUP | {"params": [0]}]}
     for rank in range(RANKS):

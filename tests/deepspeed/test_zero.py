@@ -127,7 +127,7 @@ def test_older_key_layouts(stage, trim, one_map, saving, llama):
     as_in_2021(tag, one_map)
     for file in tag.glob(MODEL_FILE):  # so that the tied head cannot come from the module
         with editing(file) as header:
-            header["module"]["lm_head.weight"].zero_()
+            header["module"]["lm_head.weight"].nextafter_(torch.tensor(9.0))
     assert_reads_as(tag, llama)
 
 

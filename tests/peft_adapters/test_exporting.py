@@ -134,7 +134,7 @@ def test_refusals_name_their_cause(tmp_path):
             reloom.convert(source, out, to, **options)
 
     refused(base, "peft", "is a whole model")
-    refused(adapter, "peft", "no optimizer state", optimizer=True)
+    refused(adapter, "peft", "base is not recorded", optimizer=True)
     refused(adapter, "megatron-lora", "--for bridge, which loads it at any TP", base=base, tp=2)
     build("qwen2", hidden_size=36).save_pretrained(tmp_path / "wider")
     refused(adapter, "peft", "does not fit its base", base=tmp_path / "wider")

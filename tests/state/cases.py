@@ -47,5 +47,5 @@ def assert_has_the_state_of(name, folder, **reading):
     assert model.training.step == model.training.iteration == run["step"]
     for group in model.training.groups:
         assert np.allclose(
-            [group.lr, *group.betas, group.eps], [run["lr"], *run["betas"], run["eps"]], atol=0
+            [group.lr, *group.own["betas"], group.own["eps"]], [run["lr"], *run["betas"], run["eps"]], atol=0
         )

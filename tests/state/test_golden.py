@@ -78,16 +78,14 @@ def test_without_a_count_of_samples_megatron_needs_the_batch_size(tmp_path):
     held = reloom.convert(source, tmp_path / "a", "megatron", optimizer=True, accept=["schedule-restarts"])
     placed = reloom.convert(source, tmp_path / "b", "megatron", optimizer=True, global_batch_size=12)
     assert "--lr 0.00625 " in held.load_command
-    assert "--lr 0.01 " in placed.load_command and ["same peak and shape" in w for w in placed.warnings] == [
-        True
-    ]
+    assert "--lr 0.01 " in placed.load_command and "--use-checkpoint-opt-param-scheduler" in placed.load_flags
     assert "from step 3, after 36 samples" in run_main("inspect", tmp_path / "b")[1]
 
 
 def test_a_target_that_decays_other_weights_says_which(tmp_path):
     name = "fsdp-qwen3-tied-w3"
     message = differs(checkpoint(name), "weight-decay", optimizer=True, **unrecorded(name))
-    assert "Trainer does not decay layers.0.attention.norm.weight" in message
+    assert "Trainer does not decay model.layers.0.input_layernorm.weight" in message
     assert not reloom.convert(
         checkpoint(name), tmp_path / "dcp", "dcp", optimizer=True, **unrecorded(name)
     ).accepted

@@ -93,7 +93,8 @@ def test_adams_step_beside_another_of_trainers(name, step, tmp_path):
         state["global_step"] = step
     options = {"optimizer": True, **unrecorded(name)}
     assert f"of step {step}, but the optimizer has taken 3" in differs(run, "mixed-files", "dcp", **options)
-    (run / "scaler.pt").touch()  # Then the scheduler, which is at 3 too, shows that steps were skipped.
+    # With a scaler, the scheduler, which is at 3 too, shows that steps were skipped.
+    torch.save(torch.amp.GradScaler("cpu").state_dict(), run / "scaler.pt")
     assert bool(step < 3) == any("[mixed-files]" in w for w in warnings_of(run, **options))
 
 

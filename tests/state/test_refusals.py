@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reloom
-from tests.files import run_main, tensors_in
+from tests.files import run_main
 from tests.state.cases import checkpoint
 
 TRAINER = "state-trainer-llama"
@@ -33,7 +33,6 @@ def refused(source, message, to="dcp", **keywords):
 @pytest.mark.parametrize(
     ("make", "name"),
     [
-        (torch.optim.Muon, "Muon"),
         (torch.optim.Adafactor, "Adafactor"),
         (torch.optim.Adagrad, "keeps step, sum"),
         (lambda parameters: torch.optim.AdamW(parameters, amsgrad=True), "AMSGrad"),
@@ -53,11 +52,11 @@ def test_another_optimizer(make, name, trainer):
     [
         (lambda saved: saved["state"][0].update(absmax1=torch.ones(1)), "8-bit", "dcp"),
         (lambda saved: saved["state"][3].update(step=torch.tensor(2.0)), "one step .* 2, 3", "dcp"),
-        (lambda saved: saved["state"][1].update(exp_avg=torch.ones(3, 3)), "state for it has", "dcp"),
-        (lambda saved: saved["param_groups"][0]["params"].pop(), "Some were frozen", "dcp"),
+        (lambda saved: saved["state"][1].update(exp_avg=torch.ones(3, 3)), "shapes are not those", "dcp"),
+        (lambda saved: saved["param_groups"][0]["params"].pop(), "no group has", "dcp"),
         (lambda saved: saved["param_groups"][0].update(decoupled_weight_decay=False), "plain AdamW", "dcp"),
         (lambda saved: saved["param_groups"][1].update(eps=0.5), "differ in eps", "megatron"),
-        (lambda saved: saved["state"].pop(0), "no state for embedding.words.weight", "megatron"),
+        (lambda saved: saved["state"].pop(1), "no state for layers.0.attention.query", "megatron"),
     ],
 )
 def test_state_that_does_not_fit(change, message, to, trainer):
@@ -110,9 +109,3 @@ def test_check_reads_the_moments_back(tmp_path, monkeypatch):
     monkeypatch.setattr(live, "by_parameter", swapped)
     with pytest.raises(reloom.ReloomError, match=r"--check failed: exp_avg\."):
         reloom.convert(checkpoint(TRAINER), tmp_path / "out", "dcp", optimizer=True, check=True)
-
-
-def test_the_state_inside_a_lightning_file_is_named_and_not_taken_from_beside_it(trainer):
-    content = {"state_dict": tensors_in(trainer), "optimizer_states": [torch.load(trainer / "optimizer.pt")]}
-    torch.save(content, trainer / "last.ckpt")
-    refused(trainer / "last.ckpt", "under optimizer_states, as Lightning")

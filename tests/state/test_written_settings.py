@@ -5,7 +5,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import reloom
-from reloom.layouts.optimizers.adam import position_in
+from reloom.layouts.optimizers.records import position_in
 from tests.megatron.runs import load_written_file
 from tests.state.cases import checkpoint, described, unrecorded
 

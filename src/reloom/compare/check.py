@@ -21,7 +21,8 @@ def check_output(
 ) -> list[str]:
     """Raises ReloomError unless `folder` holds `model` bit for bit, and every checksum and every
     redundant copy, in it and in the source, is right. Returns warnings."""
-    base = source.base if layout.adapter == "with its base" else None
+    needs_base = layout.adapter == "with its base" or (source.is_adapter and model.training)
+    base = source.base if needs_base else None
     try:
         output = Opening(optimizer=bool(model.training), unmerged=layout.adapter, base=base).model(folder)
     except StorageError:

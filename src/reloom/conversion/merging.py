@@ -81,6 +81,10 @@ class Merging:
         opening = conversion.opening
         opening = replace(opening, unmerged=None, shares_base=True, drop=(), spare_drop=opening.drop)
         models = [each if isinstance(each, Model) else _opened(opening, each) for each in sources]
+        if opening.optimizer and any(model.source.is_adapter for model in models):
+            raise ReloomError(
+                "The state of a LoRA run belongs to its factors, which a merge does not keep.", code="usage"
+            )
         base = None
         if recipe.method.against_base and opening.base is not None:
             plain = replace(opening, from_=None, base=None, pick=None, optimizer=False, is_base=True)

@@ -26,6 +26,7 @@ GUESSED_SETTING = Difference(
 _GENERAL_KEYS = {"architectures", "model_type", "id2label", "label2id", "problem_type", "use_cache"}
 _GENERAL_KEYS |= {f"{token}_token_id" for token in ("bos", "eos", "pad", "sep", "decoder_start")}
 _SECTIONS = (TEXT_CONFIG, "vision_config")  # of a vision model's config
+_OF_OPTIMIZER, _OPTIMIZER_KEYS = "optimizer.", ("frozen", "by_head")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Request:
     """What a reader is asked for, and what is known of the model from outside its checkpoint."""
 
     overrides: Config = field(default_factory=dict)  # --set
+    of_optimizer: Config = field(default_factory=dict)  # --set optimizer.KEY
     given: Config = field(default_factory=dict)  # --config
     saved: Config = field(default_factory=dict)  # reloom.json
     tokens: Tokens = field(default_factory=Tokens)
@@ -50,7 +52,20 @@ class Request:
     unmerged: bool = False  # Of an adapter's save, only the adapter is wanted.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "overrides", mended(self.overrides))
+        overrides = mended(self.overrides)
+        own = {
+            key.removeprefix(_OF_OPTIMIZER): overrides.pop(key)
+            for key in list(overrides)
+            if key.startswith(_OF_OPTIMIZER)
+        }
+        for key in own:
+            if key not in _OPTIMIZER_KEYS:
+                known = " and ".join(_OF_OPTIMIZER + each for each in _OPTIMIZER_KEYS)
+                raise ReloomError(
+                    f"--set {_OF_OPTIMIZER}{key} is refused: --optimizer takes {known}.", code="usage"
+                )
+        object.__setattr__(self, "overrides", overrides)
+        object.__setattr__(self, "of_optimizer", {**self.of_optimizer, **own})
 
     def stated(self, key: str) -> Any:
         layers = (self.saved, self.given, self.overrides)

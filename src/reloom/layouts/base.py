@@ -44,6 +44,7 @@ class Adapter:
         default_factory=dict
     )  # the save's frozen weights, if they are not read
     own_keys: Sequence[str] = ()  # These keys of `--set` are the adapter's, and the rest its base's.
+    resumed: Callable[[Model], Model] | None = None  # It gives the unmerged adapter the run's training state.
 
 
 @dataclass(frozen=True, kw_only=True)

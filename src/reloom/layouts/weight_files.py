@@ -5,6 +5,13 @@ from typing import Any
 from reloom.containers.safetensors import is_safetensors, read_safetensors
 from reloom.containers.torch_file import flatten, read_torch_file
 from reloom.errors import ReloomError
+from reloom.layouts.averages import (
+    LIGHTNINGS_LIVE,
+    choose_in_lightning,
+    is_average,
+    tensors_within,
+    with_picked_average,
+)
 from reloom.model.ledger import Ledger
 from reloom.storage.location import Location
 from reloom.tensor.lazy import Tensor
@@ -12,12 +19,22 @@ from reloom.tensor.lazy import Tensor
 _STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
-def read_weights_file(file: Location, ledger: Ledger) -> dict[str, Tensor]:
+def read_weights_file(file: Location, ledger: Ledger, resumes: bool = False) -> dict[str, Tensor]:
+    """A run that `resumes` needs the weights that it trained, and not their average."""
     if file.name.endswith(".safetensors") or is_safetensors(file):
-        return read_safetensors(file).tensors
+        return with_picked_average(read_safetensors(file).tensors, ledger)
     saved = read_torch_file(file)
-    state = _state_dict(file, saved.content, ledger)
+    content, averages = saved.content, {}
+    if isinstance(content, dict) and LIGHTNINGS_LIVE in content:
+        choose_in_lightning(resumes, ledger)
+    elif isinstance(content, dict) and is_average(ledger.pick) and content.keys() & set(_STATE_KEYS):
+        averages = {
+            n: t for key in filter(is_average, content) for n, t in tensors_within(content[key], key).items()
+        }
+        content = {key: value for key, value in content.items() if not is_average(key)}
+    state = _state_dict(file, content, ledger)
     tensors = flatten(state, file, skip=lambda name: name.endswith("_extra_state"))
+    tensors = with_picked_average(tensors | averages, ledger, in_order=True)
     ledger.thorough_checks += saved.checksums(of=tensors.values())
     return tensors
 

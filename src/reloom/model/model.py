@@ -102,7 +102,7 @@ class Model:
 
     @property
     def moments(self) -> dict[str, Tensor]:
-        """Gives all of the optimizer's, each as `exp_avg.ROLE` or `exp_avg_sq.ROLE`."""
+        """Gives all of the optimizer's, each under its kind and its role, as in `exp_avg.ROLE`."""
         moments = self.training.moments if self.training else {}
         return {f"{kind}.{role}": tensor for kind, of in moments.items() for role, tensor in of.items()}
 

@@ -1,22 +1,20 @@
-"""The state of a run that Adam trains: what it takes, beside the weights, to make the next step."""
+"""The state of a run: what it takes, beside the weights, to make the next step."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.model.remarks import Difference, Remarks
+from reloom.model.optimizers import Optimizer
+from reloom.model.remarks import Difference
+from reloom.model.schedule import Schedule
 from reloom.tensor.dtypes import DType
 from reloom.tensor.lazy import Tensor
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 TRAINING_STATE = "training state"  # The reason for which any of it is left out begins so.
 
-WEIGHT_DECAY = Difference(
-    "weight-decay",
-    "The target decides for itself which weights decay, and would decay others than the run did.",
-    "Convert to `dcp` or `deepspeed-universal`, which keep the run's groups.",
-)
 TRAINING_SETTING = Difference(
     "training-setting",
     "With `--optimizer`, the output would go on training with another setting than the run had.",
@@ -27,82 +25,110 @@ TRAINING_SETTING = Difference(
 @dataclass(frozen=True, kw_only=True)
 class Group:
     members: tuple[str, ...]
+    optimizer: Optimizer
     lr: float  # of the next step
     peak_lr: float  # which the schedule scales
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float  # decoupled, as in AdamW
+    weight_decay: float  # It is decoupled, but in SGD.
+    own: Mapping[str, Any]  # the `settings` of its optimizer
+    kernel: Mapping[str, bool] = field(default_factory=dict)  # torch's `fused` and `foreach`
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "members"}
+        """Gives all that decides the update."""
+        rates = {"lr": self.lr, "peak_lr": self.peak_lr, "weight_decay": self.weight_decay}
+        return {"optimizer": self.optimizer, **rates, **self.own}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScale:
+    """The factor by which a run in float16 multiplies its loss, and which it doubles after `window` good steps."""
+
+    scale: float
+    good_steps: int = 0
+    window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """A model that has this has the master weights as its `weights`. A weight in no group is not trained."""
+    """A model that has this has the master weights as its `weights`. A weight in no group is frozen."""
 
-    moments: Mapping[str, Mapping[str, Tensor]]  # for each of MOMENTS, keyed as the weights are
+    moments: Mapping[str, Mapping[str, Tensor]]  # by kind, then by each member that has that kind
     groups: tuple[Group, ...]
-    step: int  # Adam's count, which corrects the moments' bias
+    step: int | None  # Adam's count, which corrects the moments' bias. Other optimizers keep none.
     iteration: int  # the schedule's position; it also counts steps that were skipped
     samples: int | None = None  # consumed so far
-    schedule: Mapping[str, Any] = field(default_factory=dict)  # its shape, which only Megatron records
+    micro_batch: int | None = None  # the samples in one pass of one rank
+    schedule: Schedule | None = None
+    megatron_schedule: Mapping[str, Any] = field(default_factory=dict)  # Its own record says more.
+    loss_scale: LossScale | None = None
+    matrices: frozenset[str] = frozenset()  # Each names a way in which Muon's matrices are not the roles.
     working_dtype: DType | None = None  # of the copy that the run computes with, if it keeps one
 
-    @property
-    def members(self) -> Mapping[str, Tensor]:
-        return self.moments[MOMENTS[0]]
+    @cached_property
+    def members(self) -> Mapping[str, Group]:
+        return {name: group for group in self.groups for name in group.members}
 
-    def renamed(self, names: Mapping[str, str]) -> "Training":
-        """Members that have no new name are left out."""
-        moments = {k: {names[n]: t for n, t in of.items() if n in names} for k, of in self.moments.items()}
-        groups = (replace(g, members=tuple(names[n] for n in g.members if n in names)) for g in self.groups)
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(dict.fromkeys(group.optimizer for group in self.groups if group.members))
+
+    def mapped(self, change: Callable[[str, Tensor], Tensor]) -> "Training":
+        """Applies `change` to every moment, with the name of its weight."""
+        moments = {
+            kind: {name: change(name, t) for name, t in of.items()} for kind, of in self.moments.items()
+        }
+        return replace(self, moments=moments)
+
+    def taken(self, sources: Mapping[str, str]) -> "Training":
+        """Gives each name of `sources` the state and the group of the member that it maps to, if that is one."""
+        moments = {
+            kind: {new: of[old] for new, old in sources.items() if old in of}
+            for kind, of in self.moments.items()
+        }
+        heirs: dict[str, list[str]] = {}
+        for new, old in sources.items():
+            heirs.setdefault(old, []).append(new)
+        groups = (
+            replace(group, members=tuple(new for old in group.members for new in heirs.get(old, ())))
+            for group in self.groups
+        )
         return replace(self, moments=moments, groups=tuple(groups))
 
-    def only(self, kept: Collection[str]) -> "Training":
-        return self.renamed({name: name for name in kept})
+    def only(self, kept: Iterable[str]) -> "Training":
+        return self.taken({name: name for name in kept})
 
-    def require(self, wanted: Collection[str], target: str) -> None:
-        if lacking := [name for name in wanted if name not in self.members]:
-            raise ReloomError(
-                f"The optimizer has no state for {some(lacking)}, and {target} needs it for every parameter."
-            )
+    def packed(
+        self,
+        parameters: Mapping[str, Collection[str]],
+        pack: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]],
+    ) -> "Training":
+        """Keys it by a framework's `parameters`, each of which lists its members. `pack` joins one kind of moment."""
+        numbers = {name: number for number, group in enumerate(self.groups) for name in group.members}
+        homes: list[list[str]] = [[] for _ in self.groups]
+        for name, parts in parameters.items():
+            if len(found := {numbers.get(part) for part in parts}) > 1:
+                raise ReloomError(f"{name} is one parameter, but the run did not train all its parts alike.")
+            if found and (number := found.pop()) is not None:
+                homes[number].append(name)
+        groups = tuple(replace(g, members=tuple(names)) for g, names in zip(self.groups, homes, strict=True))
+        moments = {}
+        for kind, of in self.moments.items():
+            joined = pack(of)
+            moments[kind] = {n: joined[n] for g in groups if kind in g.optimizer.moments for n in g.members}
+        return replace(self, moments=moments, groups=groups)
 
-    def regrouped(self, decays: Callable[[str], bool], target: str, remarks: Remarks) -> "Training":
-        """Puts it in the two groups of a framework that decides for itself which weights decay."""
-        groups = [group for group in self.groups if group.members]
-        rates = {group.weight_decay for group in groups} - {0.0}
-        uneven = [
-            name
-            for name, value in groups[0].settings.items()
-            if name != "weight_decay" and any(group.settings[name] != value for group in groups)
-        ]
-        if uneven := uneven + ["weight_decay"] * (len(rates) > 1):
-            raise ReloomError(
-                f"The run's parameter groups differ in {some(uneven)}, and {target} has one value for all. "
-                "dcp and deepspeed-universal keep the groups as they are."
-            )
-        rate = max(rates, default=0.0)
-        for had, words in ((True, "does not decay"), (False, "decays")):
-            moved = [n for g in groups if bool(g.weight_decay) == had for n in g.members if decays(n) != had]
-            if moved and rate:
-                remarks.differ(
-                    WEIGHT_DECAY,
-                    f"Unlike the run so far, {target} {words} {some(moved)}. "
-                    "--to dcp and --to deepspeed-universal keep the groups.",
-                )
-        return replace(
-            self,
-            groups=tuple(
-                replace(
-                    groups[0],
-                    members=tuple(name for name in self.members if decays(name) == does),
-                    weight_decay=rate * does,
-                )
-                for does in (True, False)
-            ),
-        )
+    def state_of(self, name: str) -> dict[str, Tensor]:
+        return {kind: self.moments[kind][name] for kind in self.members[name].optimizer.moments}
+
+    def require_optimizers(self, known: Collection[Optimizer], target: str) -> None:
+        if others := [each.name for each in self.optimizers if each not in known]:
+            raise ReloomError(f"reloom writes no state of {others[0]} for {target}. dcp takes any.")
+
+    def following(self, schedule: Schedule | None) -> "Training":
+        """Believes a recorded schedule only if it gives the rates that the groups have."""
+        share = schedule.share(self.iteration) if schedule else 0.0
+        fits = all(math.isclose(g.lr, g.peak_lr * share, rel_tol=1e-6) for g in self.groups if g.members)
+        return replace(self, schedule=schedule if fits else None)
 
     def differences(self, other: "Training") -> Iterator[tuple[str, Any, Any]]:
         """Compares all but the tensors. Groups count by what they do to each weight, whatever their order."""
@@ -110,15 +136,22 @@ class Training:
             ours, theirs = getattr(self, name), getattr(other, name)
             if ours != theirs and None not in (ours, theirs):
                 yield name, ours, theirs
-        if self.schedule and other.schedule:
-            for name, value in self.schedule.items():
-                if other.schedule.get(name) != value:
-                    yield name, value, other.schedule.get(name)
+        if self.loss_scale and other.loss_scale and self.loss_scale.scale != other.loss_scale.scale:
+            yield "loss scale", self.loss_scale.scale, other.loss_scale.scale
+        if self.matrices != other.matrices:
+            yield "matrices of Muon", sorted(self.matrices), sorted(other.matrices)
+        for name, value in self.megatron_schedule.items() if other.megatron_schedule else ():
+            if other.megatron_schedule.get(name) != value:
+                yield name, value, other.megatron_schedule.get(name)
         found: dict[tuple[str, Any, Any], list[str]] = {}
         for left, right in ((left, right) for left in self.groups for right in other.groups):
             if shared := sorted(set(left.members) & set(right.members)):
-                for name, value in left.settings.items():
-                    if value != right.settings[name]:
-                        found.setdefault((name, value, right.settings[name]), []).extend(shared)
+                ours, theirs = left.settings, right.settings
+                for name in (name for name in ours if name in theirs and ours[name] != theirs[name]):
+                    pair = (
+                        each.name if isinstance(each, Optimizer) else each
+                        for each in (ours[name], theirs[name])
+                    )
+                    found.setdefault((name, *pair), []).extend(shared)  # type: ignore[arg-type]
         for (name, ours, theirs), members in found.items():
             yield f"{name} of {some(members, 2)}", ours, theirs

@@ -7,6 +7,7 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.families.own_names import judge_names
 from reloom.families.request import Request
+from reloom.layouts.averages import is_average
 from reloom.layouts.base import Adapter, Layout, Unmerged
 from reloom.layouts.hf.folders import TRAINER_SAVE
 from reloom.layouts.hf.reading import WEIGHT_FILES
@@ -71,6 +72,13 @@ class Opening:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "drop", (self.drop,) if isinstance(self.drop, str) else tuple(self.drop))
+        if self.optimizer and is_average(self.pick):
+            raise ReloomError(
+                f"The optimizer's state belongs to the run's own weights, and not to --pick {self.pick}.",
+                code="usage",
+            )
+        if self.optimizer:  # A LoRA run's state is that of its factors, so they stay unmerged.
+            object.__setattr__(self, "unmerged", "with its base")
 
     def model(self, path: PathLike | Location, ledger: Ledger | None = None) -> Model:
         """A caller that gives its own `ledger` closes it itself."""
@@ -116,6 +124,8 @@ class Opening:
             if isinstance(found, Adapter):
                 model, base = self._adapted(found, layout, source, request, ledger)
                 inherited, source = Tokens(model.companions), replace(source, is_adapter=True)
+                if self.optimizer and found.resumed:
+                    model = found.resumed(replace(model, source=source))
             else:
                 model = self._whole(replace(found, source=source, remarks=ledger.remarks), base, ledger)
                 self._judge_names(model, request)
@@ -213,8 +223,10 @@ class Opening:
                 f"{source.path} is a PEFT adapter, so it cannot be the base of another. Merge it first, or name the "
                 "weights file of a model that lies beside it."
             )
-        if self.optimizer:
-            raise ReloomError("reloom reads no optimizer state from the save of an adapter.")
+        if self.optimizer and not adapter.resumed:
+            raise ReloomError(
+                f"reloom reads no optimizer state from this adapter of the layout {layout.name}."
+            )
         # Special ids wait for the merge, which may grow the vocabulary.
         of_base = {
             k: v

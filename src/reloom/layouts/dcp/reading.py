@@ -1,5 +1,6 @@
 """Reads a transformers model from a distributed checkpoint, however the training script nested it."""
 
+from dataclasses import replace
 from functools import partial
 
 from reloom.containers.dcp import METADATA, read_dcp
@@ -7,6 +8,7 @@ from reloom.containers.dcp_safetensors import SHARD, read_sharded_safetensors
 from reloom.errors import ReloomError
 from reloom.families.hf_names import read_hf_names
 from reloom.families.request import Request
+from reloom.layouts.averages import LIGHTNINGS_LIVE
 from reloom.layouts.base import Adapter
 from reloom.layouts.dcp.folders import (
     TRAINER_MODEL,
@@ -18,8 +20,9 @@ from reloom.layouts.dcp.folders import (
 from reloom.layouts.dcp.keys import read_keys, training_in, under_keys
 from reloom.layouts.nearby_config import config_near
 from reloom.layouts.one_save import judge_dcp
-from reloom.layouts.optimizers.adam import no_state
+from reloom.layouts.optimizers.adapters import with_named_state
 from reloom.layouts.optimizers.attaching import with_state
+from reloom.layouts.optimizers.records import no_state
 from reloom.layouts.optimizers.trainer import with_position
 from reloom.layouts.peft.in_saves import saved_adapter
 from reloom.model.ledger import Ledger
@@ -27,7 +30,7 @@ from reloom.model.model import Model
 from reloom.model.training import Training
 from reloom.storage.location import Location
 
-_OF_AN_AVERAGE = ("ema", "ema_model", "model_ema", "ema_state_dict")
+_BESIDE_AN_AVERAGE = ("ema", "ema_model", "model_ema", "ema_state_dict", LIGHTNINGS_LIVE)
 _NESTS = ("app", "state", "checkpoint", "state_dict", "model_state_dict", "model_state", "module", "model")
 
 
@@ -43,11 +46,12 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
             state = (
                 _trainer_state(folder, ledger) if folder.name == TRAINER_MODEL else training_in(dcp, folder)
             )
-            state = under_keys(state, dcp.tensors, folder)
+            state = under_keys(state, [*ledger.tensors, *ledger.remarks.dropped], folder)
     if not ledger.tensors:
         raise ReloomError(f"{folder} holds no weights.")
     if adapter := saved_adapter(request, ledger):
-        return adapter
+        resumed = partial(with_named_state, state=state, ledger=ledger) if state else None
+        return replace(adapter, resumed=resumed)
     root = recognise(path) or folder
     own = [each for each in automodel_folders(path) if (each / "config.json").is_file()]
     stored, config = dict(ledger.tensors), config_near([*own, root, root.parent], request, ledger)
@@ -75,7 +79,7 @@ def _trainer_state(folder: Location, ledger: Ledger) -> Training:
 
 
 def unnest(ledger: Ledger) -> None:
-    nests = (*_NESTS, *_OF_AN_AVERAGE)
+    nests = (*_NESTS, *_BESIDE_AN_AVERAGE)
     while nest := next((n for n in nests if all(key.startswith(f"{n}.") for key in ledger.tensors)), None):
         for key in sorted(ledger.tensors, key=len):
             ledger.replace([key], {key.removeprefix(f"{nest}."): ledger.tensors[key]})

@@ -1,11 +1,14 @@
-"""Writes what `get_state_dict` gives for a transformers model and its AdamW, as {"model": ..., "optim": ...}."""
+"""Writes what `get_state_dict` gives for a transformers model and its optimizers, as {"model": ..., "optim": ...}."""
 
+from dataclasses import replace
 from typing import Any
 
 from reloom.containers.dcp_writing import Chunked, dcp_files
 from reloom.containers.text import json_bytes
 from reloom.layouts.base import Options, Written
-from reloom.layouts.optimizers import adam, live
+from reloom.layouts.optimizers import live, loss_scales, muon, notes, records
+from reloom.layouts.optimizers.own_names import in_memory
+from reloom.layouts.peft.reading import ADAPTER_CONFIG
 from reloom.layouts.shards import DEFAULT_SHARD_BYTES
 from reloom.model.model import Model
 from reloom.model.remarks import Remarks
@@ -17,16 +20,26 @@ _CHUNK_BYTES = 64 << 20  # a rank loads the whole of each chunk that it needs a 
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
+    model = in_memory(model) if model.training else model
     named = live.state_dict(model)
     tensors = {f"model.{name}": tensor for name, (tensor, _) in named.items()}
     objects: dict[str, Any] = {}
-    if model.training:
-        adam.note_resuming(model.training, "the training script", remarks)
-        model = live.within_transformers(model, remarks)
+    if source := model.training:
+        model = live.with_muon_of(muon.TORCH, live.within_transformers(model, remarks), remarks)
         training = live.by_parameter(model)
+        # Each optimizer's groups stand together, as `get_state_dict` has them for a list of optimizers.
+        groups = [
+            g
+            for each in dict.fromkeys(g.optimizer for g in training.groups)
+            for g in training.groups
+            if g.optimizer is each
+        ]
+        training = replace(training, groups=tuple(groups))
+        notes.note_resuming(source, "the training script", remarks, *notes.for_a_script(model, training))
         for name in training.members:
-            tensors[f"optim.state.{name}.step"] = adam.step_tensor(training)
-            tensors |= {f"optim.state.{name}.{kind}": of[name] for kind, of in training.moments.items()}
+            tensors |= {
+                f"optim.state.{name}.{kind}": t for kind, t in records.state_record(training, name).items()
+            }
         objects = _settings(training)
     files = [*container_files(tensors, objects, options), config_file(model)]
     return Written(model, files, {f"model.{name}": roles for name, (_, roles) in named.items()})
@@ -42,6 +55,8 @@ def container_files(
 
 
 def config_file(model: Model) -> OutputFile:
+    if live.is_adapter(model):
+        return OutputFile(ADAPTER_CONFIG, [json_bytes(model.config)])
     config = model.hf_config()
     if dtype := model.dtype:
         config["dtype"] = config["torch_dtype"] = dtype.name
@@ -49,11 +64,18 @@ def config_file(model: Model) -> OutputFile:
 
 
 def _settings(training: Training) -> dict[str, Any]:
-    objects = {f"scheduler.{key}": value for key, value in adam.scheduler_record(training).items()}
+    entries: dict[str, dict[str, Any]] = {}
+    for number, optimizer in enumerate(optimizers := training.optimizers):
+        own = [group for group in training.groups if group.optimizer is optimizer]
+        name = f"scheduler.{number}" if len(optimizers) > 1 else "scheduler"
+        entries[name] = records.scheduler_record(own, training.iteration)
     for number, group in enumerate(training.groups):
-        record = adam.group_record(group) | {"params": list(group.members)}
-        objects |= {f"optim.param_groups.{number}.{key}": value for key, value in record.items()}
-    return objects | ({} if training.samples is None else {"progress.samples": training.samples})
+        entries[f"optim.param_groups.{number}"] = records.group_record(group) | {
+            "params": list(group.members)
+        }
+    entries |= {} if training.samples is None else {"progress": {"samples": training.samples}}
+    entries |= {"scaler": loss_scales.for_torch(training.loss_scale)} if training.loss_scale else {}
+    return {f"{name}.{key}": value for name, record in entries.items() for key, value in record.items()}
 
 
 def _chunked(tensor: Tensor) -> Chunked:

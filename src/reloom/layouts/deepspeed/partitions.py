@@ -9,14 +9,22 @@ from reloom.containers.inert import Object
 from reloom.containers.torch_file import TorchFile, flatten, read_torch_file, require_backed
 from reloom.errors import ReloomError
 from reloom.layouts.deepspeed.folders import IDENTITY, refuse_parallel
-from reloom.layouts.deepspeed.optimizer import flat_states, groups_with_members, judge_step
+from reloom.layouts.deepspeed.optimizer import (
+    flat_states,
+    from_whole_matrices,
+    groups_with_members,
+    judge_step,
+)
 from reloom.layouts.one_save import require_own_name
-from reloom.layouts.optimizers.adam import one_step, training_from
+from reloom.layouts.optimizers import loss_scales
+from reloom.layouts.optimizers.records import one_step, training_from
 from reloom.model.ledger import Ledger
-from reloom.model.training import MOMENTS, Training
+from reloom.model.optimizers import MUON
+from reloom.model.training import Training
 from reloom.storage.location import Location
 from reloom.tensor.boxes import Shape
-from reloom.tensor.lazy import Tensor, concat
+from reloom.tensor.dtypes import FLOAT32
+from reloom.tensor.lazy import Tensor, Zeros, concat
 from reloom.tensor.stored import checked_shape, is_count
 
 MAX_GROUPS = 100_000
@@ -61,15 +69,40 @@ def read_masters(
     if not optimizer:
         ledger.remarks.dropped["optimizer_state_dict"] = "training state, but for the master weights"
         return masters, None
-    flat = [flat_states(rank.optimizer, rank.groups, file) for file, rank in zip(files, ranks, strict=True)]
-    step = one_step((step for state in flat for step in state.steps), model_file.parent)
-    states: dict[str, dict[str, Any]] = {name: {"step": step} for name in masters}
-    for kind in MOMENTS:
-        holding = [replace(rank, groups=state.moments[kind]) for rank, state in zip(ranks, flat, strict=True)]
-        for name, tensor in _by_name(holding, files, recorded, model_file).items():
-            states[name][kind] = tensor
-    groups = groups_with_members(flat[0].groups, shape_groups(recorded, model_file), files[0])
-    return masters, training_from(states, groups, files[0])
+    return masters, _training(ranks, files, shape_groups(recorded, model_file))
+
+
+def _training(ranks: Sequence[_Rank], files: Sequence[Location], shapes: list[Shapes]) -> Training:
+    first, tag = ranks[0], files[0].parent
+    flat = [
+        flat_states(rank.optimizer, len(rank.groups), file) for file, rank in zip(files, ranks, strict=True)
+    ]
+    groups = groups_with_members(flat[0].groups, shapes, files[0])
+    steps = [step for state in flat for step in state.steps]
+    counted = {"step": one_step(steps, tag)} if steps else {}
+    states: dict[str, dict[str, Any]] = {name: dict(counted) for group in shapes for name in group}
+    paddings = _paddings(None if first.stage == 3 else first.paddings, shapes, files[0])
+    for number, (own, gaps) in enumerate(zip(shapes, paddings, strict=True)):
+        shares = [rank.groups[number].size for rank in ranks]
+        for kind in flat[0].moments[number]:
+            vectors = [state.moments[number].get(kind) or Zeros((0,), FLOAT32) for state in flat]
+            found = None
+            if first.stage < 3 and kind in MUON.moments:
+                found = from_whole_matrices(vectors, own, gaps, shares)
+            if found is None:
+                if any(vector.size < share for vector, share in zip(vectors, shares, strict=True)):
+                    raise ReloomError(f"{tag} is damaged: {kind} does not fit the weights.", code="damaged")
+                # Only the masters are saved without their padding.
+                vectors = [vector.narrow(0, 0, share) for vector, share in zip(vectors, shares, strict=True)]
+                found = (
+                    _from_every_rank(own, vectors, files)
+                    if first.stage == 3
+                    else _cut_in_order(own, gaps, concat(vectors), 2 * len(ranks), tag)
+                )
+            for name, tensor in found.items():
+                states[name][kind] = tensor
+    scaler = first.saved.content["optimizer_state_dict"].get("loss_scaler")
+    return replace(training_from(states, groups, files[0]), loss_scale=loss_scales.read(scaler, files[0]))
 
 
 def _by_name(

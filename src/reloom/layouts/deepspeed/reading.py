@@ -11,8 +11,11 @@ from reloom.layouts.bert_config import recorded_config
 from reloom.layouts.deepspeed.bert_reading import read_bert
 from reloom.layouts.deepspeed.folders import bare_file, recognise_engine, root_of, tag_folder
 from reloom.layouts.deepspeed.names import Layers, layers_in
-from reloom.layouts.deepspeed.state import add_bare_file, add_engine_state
+from reloom.layouts.deepspeed.state import Engine, add_bare_file, add_engine_state
+from reloom.layouts.optimizers.adapters import with_named_state
 from reloom.layouts.optimizers.attaching import with_hf_state
+from reloom.layouts.optimizers.live import muon_matrices
+from reloom.layouts.optimizers.muon import is_by_head
 from reloom.layouts.peft.in_saves import saved_adapter
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
@@ -21,26 +24,32 @@ from reloom.storage.location import Location
 
 
 def read(path: Location, request: Request, ledger: Ledger, layers: Layers | None = None) -> Model | Adapter:
-    valueless: list[str] = []
-    state = None
+    engine = Engine([])
     if recognise_engine(path):
         tag = tag_folder(path)
         folders = [tag, root_of(tag)]
-        valueless, state = add_engine_state(tag, request.optimizer, ledger)
+        engine = add_engine_state(tag, request.optimizer, ledger)
     else:
         file = bare_file(path)
         folders = [file.parent]
         add_bare_file(file, ledger)
-    found = layers_in(ledger.tensors)
+    found, state = layers_in(ledger.tensors), engine.training
     if layers and found != layers:
         instead = f"It is of the layout deepspeed-{found}." if found else f"It holds: {some(ledger.tensors)}."
         raise ReloomError(f"{path} is not a DeepSpeed BERT with {layers} layers. {instead}")
     if adapter := saved_adapter(request, ledger):
-        return adapter
+        resumed = partial(with_named_state, state=state, ledger=ledger) if state else None
+        return replace(adapter, resumed=resumed)
     stored = dict(ledger.tensors)
     model = (partial(read_bert, found) if found else _with_hf_names)(folders, request, ledger)
-    _require_tied(valueless, model, ledger)
-    return with_hf_state(model, stored, state, model.config, ledger) if state and not found else model
+    _require_tied(engine.valueless, model, ledger)
+    if found or not state:
+        return model
+    model = with_hf_state(model, stored, state, model.config, ledger)
+    assert model.training
+    if is_by_head(model.training, engine.is_by_head, request, ledger.remarks):
+        return replace(model, training=replace(model.training, matrices=muon_matrices(model, by_head=True)))
+    return model
 
 
 def _with_hf_names(folders: list[Location], request: Request, ledger: Ledger) -> Model:

@@ -1,19 +1,21 @@
 """A module's whole state dict, from the files that DeepSpeed's engine or a training script saved."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from reloom.containers.safetensors import is_safetensors, read_safetensors
 from reloom.containers.torch_file import TorchFile, flatten, read_torch_file, require_backed
 from reloom.errors import ReloomError
 from reloom.layouts.deepspeed.folders import IDENTITY, is_universal, refuse_parallel, tag_files
-from reloom.layouts.deepspeed.optimizer import with_progress
+from reloom.layouts.deepspeed.optimizer import is_by_head, with_progress
 from reloom.layouts.deepspeed.partitions import frozen_parameters, read_masters
 from reloom.layouts.deepspeed.universal_reading import read_universal
 from reloom.layouts.one_save import require_own_name
-from reloom.layouts.optimizers.adam import no_state
+from reloom.layouts.optimizers.masters import Rounds
+from reloom.layouts.optimizers.records import no_state
 from reloom.model.ledger import Ledger
 from reloom.model.training import Training
 from reloom.storage.location import Location
+from reloom.tensor.dtypes import FLOATS
 from reloom.tensor.lazy import Tensor
 
 _STATE_KEYS = ("module", "model_state_dict", "state_dict", "model")
@@ -24,6 +26,12 @@ _DESCRIBES_WEIGHTS = (
     "frozen_param_shapes",
     "frozen_param_fragments",
 )
+
+
+class Engine(NamedTuple):
+    valueless: list[str]  # Stage 3 saved no values for these parameters.
+    training: Training | None = None
+    is_by_head: bool | None = None  # Its Muon takes the attention's projections so.
 
 
 def add_bare_file(file: Location, ledger: Ledger) -> None:
@@ -37,8 +45,7 @@ def add_bare_file(file: Location, ledger: Ledger) -> None:
     ledger.add(module)
 
 
-def add_engine_state(tag: Location, optimizer: bool, ledger: Ledger) -> tuple[list[str], Training | None]:
-    """Returns the names of the parameters for which stage 3 saved no values, and the state if the ledger asks."""
+def add_engine_state(tag: Location, optimizer: bool, ledger: Ledger) -> Engine:
     files = tag_files(tag)
     file, saved = files.models[0], read_torch_file(files.models[0])
     header = saved.content
@@ -69,7 +76,7 @@ def add_engine_state(tag: Location, optimizer: bool, ledger: Ledger) -> tuple[li
     if optimizer:
         if training is None:
             raise no_state(tag, "it has no ZeRO partitions, and reloom reads no other state of DeepSpeed's")
-        training = with_progress(training, header)
+        training = with_progress(training, header, file)
         ledger.remarks.dropped.pop("lr_scheduler", None)
     if is_stage_3:
         require_own_name(file, saved, IDENTITY)
@@ -83,6 +90,8 @@ def add_engine_state(tag: Location, optimizer: bool, ledger: Ledger) -> tuple[li
             raise ReloomError(
                 f"{file} gives {name} two shapes: {list(module[name].shape)} and {list(tensor.shape)}."
             )
+        if name in module and module[name].size and module[name].dtype in FLOATS and name not in aliases:
+            ledger.checks.append(Rounds(tensor, module[name], False, f"{tag}: {name}"))
     listed = header.get("buffer_names")
     buffers = {name for name in listed if type(name) is str} if isinstance(listed, list) else set()
     rest = {name: tensor for name, tensor in module.items() if name not in whole}
@@ -91,7 +100,7 @@ def add_engine_state(tag: Location, optimizer: bool, ledger: Ledger) -> tuple[li
     ledger.thorough_checks += saved.checksums(of=rest.values())
     absent = set(valueless)
     ledger.add({name: tensor for name, tensor in (module | whole).items() if name not in absent})
-    return list(filter(ledger.admits, valueless)), training
+    return Engine(list(filter(ledger.admits, valueless)), training, is_by_head(header))
 
 
 def _module(file: Location, saved: TorchFile, ledger: Ledger) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Reads a Universal Checkpoint's `zero` folder, which has a folder of whole tensors for each parameter."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -12,9 +12,9 @@ from reloom.layouts.deepspeed.folders import IDENTITY
 from reloom.layouts.deepspeed.optimizer import groups_with_members, judge_step
 from reloom.layouts.deepspeed.partitions import shape_groups
 from reloom.layouts.one_save import require_own_name
-from reloom.layouts.optimizers import adam
+from reloom.layouts.optimizers import loss_scales, records
 from reloom.model.ledger import Ledger
-from reloom.model.training import MOMENTS, Training
+from reloom.model.training import Training
 from reloom.storage.location import Location
 from reloom.tensor.boxes import Shape
 from reloom.tensor.lazy import Tensor
@@ -39,19 +39,21 @@ def read_universal(
         ledger.remarks.dropped |= {"zero/*/exp_avg*.pt": "training state, not read"} if has_state else {}
         return masters, None
     if not has_state:
-        raise adam.no_state(tag, f"there is no zero/{GLOBAL_STATE}")
+        raise records.no_state(tag, f"there is no zero/{GLOBAL_STATE}")
     saved = read_torch_file(zero / GLOBAL_STATE).content
     saved = saved if isinstance(saved, dict) else {}
-    _, groups = adam.parts_of({"state": {}, "param_groups": saved.get("param_groups")}, zero / GLOBAL_STATE)
+    _, groups = records.parts_of(
+        {"state": {}, "param_groups": saved.get("param_groups")}, zero / GLOBAL_STATE
+    )
     # Parameters that no group has are listed last.
     trained = flat[: sum(len(group["params"]) for group in groups)]
     states = {name: _state(zero / name, shapes[name], saved, value) for group in trained for name in group}
-    training = adam.training_from(states, groups_with_members(groups, trained, zero / GLOBAL_STATE), zero)
+    training = records.training_from(states, groups_with_members(groups, trained, zero / GLOBAL_STATE), zero)
     judge_step(training.step, header, model_file, ledger.remarks)
     ledger.checks += [
-        _Squares(tensor, str(zero / name)) for name, tensor in training.moments[MOMENTS[1]].items()
+        _Squares(tensor, str(zero / name)) for name, tensor in training.moments.get("exp_avg_sq", {}).items()
     ]
-    return masters, training
+    return masters, replace(training, loss_scale=loss_scales.read(saved.get("loss_scaler"), zero))
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def _state(
     folder: Location, shape: Shape, shared: dict[Any, Any], value: Callable[[Location, Shape], Tensor]
 ) -> dict[str, Any]:
     kinds = {name.removesuffix(".pt") for name in folder.names() if name.endswith(".pt")} - {"fp32"}
-    adam.require_adam(kinds, folder)
+    records.kinds_in(kinds, folder)
     state: dict[str, Any] = {kind: value(folder / f"{kind}.pt", shape) for kind in kinds - {"step"}}
     match shared:
         case _ if "step" in kinds:

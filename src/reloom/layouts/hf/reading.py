@@ -13,7 +13,7 @@ from reloom.families.name_checks import has_reference_names, reference_refusal
 from reloom.families.own_names import placement_of
 from reloom.families.request import Request
 from reloom.layouts.base import Adapter
-from reloom.layouts.optimizers.trainer import with_trainer_state
+from reloom.layouts.optimizers.one_file import with_saved_state
 from reloom.layouts.peft.in_saves import saved_adapter
 from reloom.layouts.shards import INDEX, lack_refusal, read_shards, unlisted_refusal
 from reloom.layouts.weight_files import read_weights_file
@@ -49,7 +49,7 @@ def _folder(path: Location) -> Location:
 
 def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
     weights = _weights(_folder(path), ledger)
-    read_file = partial(read_weights_file, ledger=ledger)
+    read_file = partial(read_weights_file, ledger=ledger, resumes=request.optimizer)
     lacking: dict[str, Location] = {}
     unlisted: dict[str, Location] = {}
     ledger.add(
@@ -61,11 +61,13 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
     if not ledger.tensors:
         raise ReloomError(f"{weights} holds no tensors.")
     if adapter := saved_adapter(request, ledger):
-        return adapter
+        return replace(
+            adapter, resumed=partial(with_saved_state, weights=weights, request=request, ledger=ledger)
+        )
     model = _read_model(weights, lacking, request, ledger)
     if strays := {name: file for name, file in unlisted.items() if name in ledger}:
         raise unlisted_refusal(weights, strays)
-    return with_trainer_state(model, weights.parent, ledger) if request.optimizer else model
+    return with_saved_state(model, weights, request, ledger) if request.optimizer else model
 
 
 def _read_model(weights: Location, lacking: dict[str, Location], request: Request, ledger: Ledger) -> Model:

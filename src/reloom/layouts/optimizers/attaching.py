@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from reloom.errors import ReloomError, some
 from reloom.families.hf_names import read_hf_names
-from reloom.layouts.optimizers.live import trained_roles
+from reloom.layouts.optimizers import muon
+from reloom.layouts.optimizers.masters import confirmed_masters
+from reloom.layouts.optimizers.records import OWN_MASTER
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
@@ -30,20 +32,18 @@ def with_state(
 ) -> Model:
     """`state` is keyed as `stored` is, from which `read` made `model`."""
     require_values_as_stored(ledger)
-    if strays := [
-        name for name in state.members if name not in stored and name not in ledger.remarks.dropped
-    ]:
+    if strays := [n for n in state.members if n not in stored and n not in ledger.remarks.dropped]:
         raise ReloomError(f"The optimizer has state for {some(strays)}, which the model lacks.")
     moments = {kind: as_roles(model, stored, values, read) for kind, values in state.moments.items()}
-    group_of = {name: number for number, group in enumerate(state.groups) for name in group.members}
-    members: list[list[str]] = [[] for _ in state.groups]
-    for role in next(iter(moments.values())):
-        members[group_of[model.origins[role][0]]].append(role)
-    groups = tuple(replace(g, members=tuple(roles)) for g, roles in zip(state.groups, members, strict=True))
-    training = replace(state, moments=moments, groups=groups)
-    if model.structure and (idle := [r for r in trained_roles(model) if r not in training.members]):
-        ledger.remarks.note(f"The optimizer has no state for {some(idle)}, which the run did not train.")
-    return replace(model, training=training)
+    masters = confirmed_masters(moments.pop(OWN_MASTER, {}), model.weights, "The optimizer", ledger)
+    trained = [role for role in model.weights if any(role in of for of in moments.values())]
+    training = replace(state.taken({role: model.origins[role][0] for role in trained}), moments=moments)
+    parameters: dict[str, list[str]] = {}
+    for role in muon.members(training):
+        parameters.setdefault(model.origins[role][0], []).append(role)
+    shaped = [(stored[name].shape, roles) for name, roles in parameters.items()]
+    training = replace(training, matrices=muon.matrices(shaped, model, training))
+    return replace(model.holding(masters), training=training)
 
 
 def require_values_as_stored(ledger: Ledger) -> None:

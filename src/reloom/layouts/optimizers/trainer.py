@@ -1,20 +1,23 @@
 """The files beside the weights from which transformers' Trainer resumes."""
 
-import re
+import json
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from reloom.containers.inert import Object
 from reloom.containers.text import json_bytes, read_json
 from reloom.containers.torch_file import read_torch_file, torch_file_parts
-from reloom.errors import ReloomError
-from reloom.families.hf_names import hf_named
-from reloom.families.live_names import unwrapped
+from reloom.errors import ReloomError, StorageError
+from reloom.families.request import Request
 from reloom.layouts.one_save import MIXED_FILES
-from reloom.layouts.optimizers import adam, live
-from reloom.layouts.optimizers.attaching import with_hf_state
-from reloom.layouts.optimizers.order import order_of
+from reloom.layouts.optimizers import grouping, live, loss_scales, muon, notes, records, schedules
+from reloom.layouts.optimizers.numbered import order_in_memory, with_numbered_state
+from reloom.layouts.optimizers.own_names import as_stored, in_memory
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
+from reloom.model.optimizers import ADAMW, MUON
 from reloom.model.remarks import Remarks
 from reloom.model.training import Training
 from reloom.storage.location import Location
@@ -22,116 +25,122 @@ from reloom.tensor.output import OutputFile
 from reloom.tensor.stored import is_count
 
 _OPTIMIZER, _FSDP_OPTIMIZER = "optimizer.pt", "optimizer.bin"
-_SCHEDULER, _SCALER, _STATE = "scheduler.pt", "scaler.pt", "trainer_state.json"
-_WITHIN_A_FILE = re.compile(r"optim(izer)?s?(_states?(_dict)?)?")
+_SCHEDULER, _SCALER, _STATE, _ARGS = "scheduler.pt", "scaler.pt", "trainer_state.json", "training_args.bin"
 _FLAGS = ("should_epoch_stop", "should_evaluate", "should_log", "should_save", "should_training_stop")
+_USUAL_BATCH = 8
 
 
-def _groups(model: Model) -> list[list[str]]:
-    if model.structure is None or model.family is None:
-        raise ReloomError(f"Trainer's {_OPTIMIZER} numbers the parameters, and {model.obstacle}")
-    return order_of(model, live.parameters(model)).trainer_groups()
-
-
-def with_trainer_state(model: Model, folder: Location, ledger: Ledger) -> Model:
-    # Reading the weights passed these over, and an optimizer.pt beside their file would be another save's.
-    if inner := [key for key in ledger.remarks.dropped if _WITHIN_A_FILE.fullmatch(key)]:
-        raise ReloomError(
-            f"The weights' file keeps the optimizer's state under {inner[0]}, as Lightning and training scripts do. "
-            "That numbers the parameters in an order that only the script knows. Save the result of get_state_dict "
-            "with torch.distributed.checkpoint, which names them."
-        )
+def with_trainer_state(model: Model, folder: Location, request: Request, ledger: Ledger) -> Model:
     file = folder / (_FSDP_OPTIMIZER if (folder / _FSDP_OPTIMIZER).is_file() else _OPTIMIZER)
     if not file.is_file():
-        raise adam.no_state(folder, f"there is no {_OPTIMIZER}")
+        raise records.no_state(folder, f"there is no {_OPTIMIZER}")
     saved = read_torch_file(file)
     ledger.thorough_checks += saved.checksums()
-    states, groups = adam.parts_of(saved.content, file)
-    for state in filter(lambda state: isinstance(state, dict) and state, states.values()):
-        adam.require_adam(state, file)
-    names = _names(groups, model, file)
-    named = {
-        name: states.get(key)
-        for group, members in zip(groups, names, strict=True)
-        for key, name in zip(group["params"], members, strict=True)
-    }
-    training = adam.training_from(named, list(zip(groups, names, strict=True)), file)
-    # The optimizer knows the parameters as they are in memory, which is not how they are stored.
-    packed = hf_named(model, live=True)
-    origins = {role: (name,) for name, (_, roles) in reversed(packed.items()) for role in roles}
-    stored = {name: tensor for name, (tensor, _) in packed.items()}
-    in_memory = replace(model, origins=origins)
-    found = with_hf_state(
-        in_memory, stored, with_position(training, folder, ledger.remarks), model.config, ledger
-    )
-    return replace(model, training=found.training)
-
-
-def _names(groups: list[dict[Any, Any]], model: Model, file: Location) -> list[list[str]]:
-    if all(type(key) is str for group in groups for key in group["params"]):
-        return [[unwrapped(key, outermost=True) for key in group["params"]] for group in groups]
-    names = _groups(model)
-    held, wanted = [len(group["params"]) for group in groups], list(map(len, names))
-    if held != wanted:
-        raise ReloomError(
-            f"{file} has groups of {held} parameters and no names, where Trainer makes groups of {wanted} for "
-            "this model. Some were frozen, or the run had its own groups or another release of transformers."
-        )
-    return names
+    positioned = partial(with_position, folder=folder, remarks=ledger.remarks)
+    return with_numbered_state(model, [saved.content], positioned, request, file, ledger)
 
 
 def with_position(training: Training, folder: Location, remarks: Remarks) -> Training:
-    step = read_json(folder / _STATE).get("global_step") if (folder / _STATE).is_file() else None
-    if not is_count(step):
+    state = read_json(folder / _STATE) if (folder / _STATE).is_file() else {}
+    if (folder / _SCALER).is_file():
+        scale = loss_scales.read(read_torch_file(folder / _SCALER).content, folder / _SCALER)
+        training = replace(training, loss_scale=scale)
+    if not is_count(step := state.get("global_step")):
         return training
-    if step != training.step and not (step > training.step and _skipped_steps(training, folder)):
+    taken = step if training.step is None else training.step
+    if step != taken and not (step > taken and _skipped_steps(training, folder)):
         remarks.differ(
             MIXED_FILES,
-            f"{_STATE} is of step {step:,}, but the optimizer has taken {training.step:,}. "
+            f"{_STATE} is of step {step:,}, but the optimizer has taken {taken:,}. "
             "Unless it was reset or skipped steps, they are not of one save.",
         )
-    return replace(training, iteration=step)
+    batch = state.get("train_batch_size")
+    training = replace(training, iteration=step, micro_batch=batch if is_count(batch) and batch else None)
+    return training.following(schedules.of_trainer(_arguments(folder), state.get("max_steps"), step))
 
 
 def _skipped_steps(training: Training, folder: Location) -> bool:
     """Under a loss scaler, a step that overflows moves neither the optimizer nor the scheduler."""
     if not all((folder / name).is_file() for name in (_SCALER, _SCHEDULER)):
         return False
-    return adam.position_in(read_torch_file(folder / _SCHEDULER).content, -1) == training.step
+    return records.position_in(read_torch_file(folder / _SCHEDULER).content, -1) == training.step
+
+
+def _arguments(folder: Location) -> Mapping[str, Any]:
+    """Only the schedule's shape is taken from them, so a file that cannot be read costs no more than that."""
+    try:
+        saved = read_torch_file(folder / _ARGS).content if (folder / _ARGS).is_file() else None
+    except StorageError:
+        raise
+    except ReloomError:
+        return {}
+    return saved.fields if isinstance(saved, Object) else {}
 
 
 def trainer_files(model: Model, remarks: Remarks) -> tuple[Model, list[OutputFile]]:
     """Also gives the model as it reads back."""
-    assert model.training
-    adam.note_resuming(model.training, "Trainer", remarks)
-    groups, roles = _groups(model), live.parameters(model)
-    model = live.within_transformers(model, remarks)
-    assert model.training
-    model.training.require(live.trained_roles(model), "Trainer")
-    decayed = {role for name in groups[0] for role in roles[name]}
-    training = model.training.regrouped(decayed.__contains__, "Trainer", remarks)
-    model = replace(model, training=replace(training, samples=None))
-    moments = live.by_parameter(model).moments
-    numbers = {name: number for number, name in enumerate(groups[0] + groups[1])}
+    source = model.training
+    assert source
+    if len(source.optimizers) > 1:
+        raise ReloomError(
+            f"The run has {' and '.join(map(str, source.optimizers))}, and Trainer has only one. dcp takes both."
+        )
+    model = live.with_muon_of(muon.TORCH, live.within_transformers(model, remarks), remarks)
+    living = in_memory(model)
+    order, training = order_in_memory(living)[0], live.by_parameter(living)
+    ordered = [name for name in order.names if name in training.members]
+    more = [notes.untrained(training, order.names), _schedule_note(source)]
+    if grouping.uneven(training.groups) or MUON in training.optimizers:
+        more.append(
+            f"Give Trainer an optimizer with these groups: {grouping.described(training, order.names)}."
+        )
+    else:
+        decayed = set(order.trainer_groups()[0])
+        training = grouping.in_two_groups(training, decayed.__contains__, "Trainer", remarks)
+        more += (
+            []
+            if training.optimizers == [ADAMW]
+            else [f"Give Trainer the optimizer {training.optimizers[0]}."]
+        )
+    notes.note_resuming(source, "Trainer", remarks, *more)
+    training = records.fused_by_default(training)
+    names = [[name for name in ordered if training.members[name] is group] for group in training.groups]
+    numbers = {name: number for number, name in enumerate(name for own in names for name in own)}
     optimizer = {
-        "state": {
-            number: {"step": adam.step_tensor(training), **{kind: of[name] for kind, of in moments.items()}}
-            for name, number in numbers.items()
-        },
+        "state": {number: records.state_record(training, name) for name, number in numbers.items()},
         "param_groups": [
-            adam.group_record(group) | {"params": [numbers[name] for name in names]}
-            for group, names in zip(training.groups, groups, strict=True)
+            records.group_record(group) | {"params": [numbers[name] for name in own], "param_names": own}
+            for group, own in zip(training.groups, names, strict=True)
         ],
     }
     control = {"args": dict.fromkeys(_FLAGS, False), "attributes": {}}
-    # Trainer insists on a batch size, which it only compares with its own.
+    # Trainer insists on a batch size, from which `auto_find_batch_size` starts.
     state = {
         "global_step": training.iteration,
-        "train_batch_size": 0,
+        "train_batch_size": training.micro_batch or _USUAL_BATCH,
         "stateful_callbacks": {"TrainerControl": control},
     }
-    return model, [
-        OutputFile(_OPTIMIZER, torch_file_parts(optimizer)),
-        OutputFile(_SCHEDULER, torch_file_parts(adam.scheduler_record(training))),
-        OutputFile(_STATE, [json_bytes(state)]),
-    ]
+    contents = {
+        _OPTIMIZER: optimizer,
+        _SCHEDULER: records.scheduler_record(training.groups, training.iteration),
+    }
+    contents |= {_SCALER: loss_scales.for_torch(training.loss_scale)} if training.loss_scale else {}
+    files = [OutputFile(name, torch_file_parts(content)) for name, content in contents.items()]
+    return _as_read_back(model, living, training), [*files, OutputFile(_STATE, [json_bytes(state)])]
+
+
+def _as_read_back(model: Model, living: Model, written: Training) -> Model:
+    """Gives the model's own state the groups of `written`, which is keyed by parameter."""
+    assert model.training
+    if model.structure or live.is_adapter(model):
+        roles = live.parameters(living)
+        groups = written.taken({role: name for name in written.members for role in roles[name]}).groups
+    else:
+        groups = as_stored(model, written).groups
+    return replace(model, training=replace(model.training, groups=groups, samples=None))
+
+
+def _schedule_note(training: Training) -> str:
+    args = schedules.for_trainer(training.schedule, training.iteration) if training.schedule else {}
+    spelt = ", ".join(f"{name}={json.dumps(value)}" for name, value in args.items())
+    return f"These TrainingArguments give that shape: {spelt}." if args else ""

@@ -15,6 +15,7 @@ PEFT = Layout(
     read=read,
     write=write,
     options=[choice("for_", tuple(ENGINES), "Who will serve an adapter: vllm or sglang.")],
+    resumes_from="weights",
     adapter="alone",
     marks=[ADAPTER_CONFIG],
     files=[ADAPTER_CONFIG, *ADAPTER_FILES],

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from reloom.containers.text import read_json
@@ -10,6 +12,7 @@ from reloom.families.live_names import unwrapped
 from reloom.families.name_checks import require_values
 from reloom.families.request import Request
 from reloom.layouts.base import Adapter
+from reloom.layouts.optimizers.trainer import with_trainer_state
 from reloom.layouts.peft.dialects import MLX_FILE, UNSLOTH_KEYS, from_mlx, in_pefts_order, is_of_mlx
 from reloom.layouts.weight_files import read_weights_file
 from reloom.model.ledger import Ledger
@@ -89,7 +92,12 @@ def read(path: Location, request: Request, ledger: Ledger) -> Adapter:
         *(folder / name for name in TRAINED_IN_FULL if name in folder.names() and ledger.admits(name)),
     ):
         ledger.add(read_weights_file(each, ledger))
-    return as_source(in_pefts_order(adapter_from(ledger, config), keys))
+    adapter = as_source(in_pefts_order(adapter_from(ledger, config), keys))
+    if keys.keys() & set(UNSLOTH_KEYS):  # Its moments have Unsloth's order.
+        return adapter
+    return replace(
+        adapter, resumed=partial(with_trainer_state, folder=folder, request=request, ledger=ledger)
+    )
 
 
 def as_source(lora: Lora) -> Adapter:

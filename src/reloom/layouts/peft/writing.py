@@ -7,6 +7,7 @@ from reloom.containers.safetensors import safetensors_parts
 from reloom.containers.text import json_bytes
 from reloom.errors import ReloomError
 from reloom.layouts.base import Options, Written
+from reloom.layouts.optimizers.trainer import trainer_files
 from reloom.layouts.peft.engines import ENGINES, Engine
 from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, PREFIX, adapter_from
 from reloom.layouts.peft.serving import for_engine
@@ -59,6 +60,8 @@ def _served(model: Model, engine: Engine, remarks: Remarks) -> Model:
 
 
 def write(model: Model, options: Options, remarks: Remarks) -> Written:
+    if options.for_ and model.training:
+        raise ReloomError(f"--for {options.for_} is for serving, and takes no --optimizer.", code="usage")
     if options.for_:
         model = _served(model, ENGINES[options.for_], remarks)
     structure = model.base.structure if model.base else None
@@ -68,7 +71,9 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         remarks.note(
             "Experts and routers are adapted as `target_parameters`, which needs transformers 5 and peft 0.19."
         )
+    model, state = trainer_files(model, remarks) if model.training else (model, [])
     files = [
+        *state,
         OutputFile(ADAPTER_FILES[0], safetensors_parts(model.weights, metadata={"format": "pt"})),
         OutputFile(ADAPTER_CONFIG, [json_bytes(model.config)], makes_loadable=True),
     ]

@@ -46,6 +46,7 @@ class Release:
     expert_bias: str
     gpt_oss: Sequence[Rule] = ()  # in place of the other experts' rules
     trained: Sequence[Rule] = ()  # where the optimizer's parameters are not the stored weights
+    has_groups: bool = True  # Its config makes groups by patterns, each with an optimizer of its own.
 
     def schema(self, model_type: object, *, for_optimizer: bool = False) -> Schema:
         own = [*(self.gpt_oss if model_type == "gpt_oss" else ()), *(self.trained if for_optimizer else ())]
@@ -109,6 +110,7 @@ _INNER = "moe.routed_experts.inner_experts"
 RELEASES = {
     "0.2": Release(
         mark="",
+        has_groups=False,
         ends=_ends("output"),
         layer=[
             *_UNTIL_0_3,

@@ -23,6 +23,7 @@ from reloom.layouts.torchtitan.names import (
     require_known,
     without_pair_axis,
 )
+from reloom.layouts.torchtitan.optimizer import with_stated_matrices
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
@@ -58,7 +59,8 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
     if RELEASES[release].trained:
         state = _with_qkv_apart(state, model.described("torchtitan"))
     state = under_keys(state, dcp.tensors, folder)
-    return with_state(model, stored, state, lambda twin: _model(twin, config, RELEASES[release]), ledger)
+    model = with_state(model, stored, state, lambda twin: _model(twin, config, RELEASES[release]), ledger)
+    return with_stated_matrices(model, RELEASES[release], dcp, request, ledger.remarks)
 
 
 def _judge_settings(model: Model, request: Request, remarks: Remarks) -> None:
@@ -96,10 +98,7 @@ def _with_qkv_apart(state: Training, structure: Structure) -> Training:
         }
         for kind, of in state.moments.items()
     }
-    regrouped = (
-        replace(g, members=tuple(new for old in g.members for new in names(old))) for g in state.groups
-    )
-    return replace(state, moments=moments, groups=tuple(regrouped))
+    return replace(state.taken({new: old for old in state.members for new in names(old)}), moments=moments)
 
 
 def _model(ledger: Ledger, config: Config, release: Release) -> Model:

@@ -1,13 +1,11 @@
 """Writes the keys that torchtitan's checkpoint manager asks for, but for its data loader's."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.base import Options, Written
 from reloom.layouts.dcp.writing import config_file, container_files
-from reloom.layouts.optimizers import adam
 from reloom.layouts.torchtitan.names import (
     RELEASES,
     UNRECORDED_ROPE,
@@ -15,6 +13,7 @@ from reloom.layouts.torchtitan.names import (
     require_known,
     with_pair_axis,
 )
+from reloom.layouts.torchtitan.optimizer import state_for
 from reloom.model.model import Model
 from reloom.model.packing import Binding
 from reloom.model.remarks import Remarks
@@ -52,22 +51,8 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         + ("config.json, and turn off its scaling of the rope." if is_unscaled else "config.json.")
     )
     objects: dict[str, Any] = {}
-    if training := model.training:
-        training.require([role for role, slot in structure.slots.items() if slot.trained], "torchtitan")
-        adam.note_resuming(training, "torchtitan", remarks)
-        training = training.regrouped(lambda role: True, "torchtitan", remarks)
-        model = replace(model, training=replace(training, samples=None, schedule={}))
-        one_group = replace(training, groups=training.groups[:1])
-        trained = release.schema(model_type, for_optimizer=True).bind(structure, "torchtitan")
-        for kind, of in training.moments.items():
-            tensors |= {
-                f"optimizer.state.{name}.{kind}": tensor for name, tensor in packed(of, trained).items()
-            }
-        for name in (binding.name for binding in trained if binding.slots[0].trained):
-            tensors[f"optimizer.state.{name}.step"] = adam.step_tensor(training)
-            record = adam.group_record(one_group.groups[0])
-            objects |= {f"optimizer.param_groups.{name}.{key}": value for key, value in record.items()}
-        objects |= {f"lr_scheduler.{key}": value for key, value in adam.scheduler_record(one_group).items()}
-        objects |= {"train_state.step": training.iteration, "train_state.ntokens_seen": 0}
+    if model.training:
+        model, state, objects = state_for(model, release, packed, remarks)
+        tensors |= state
     files = [*container_files(tensors, objects, options), config_file(model)]
     return Written(model, files, {binding.name: binding.roles for binding in bindings})

@@ -1,6 +1,5 @@
 """What the edits share: new roles from old ones, for the weights and the optimizer's state alike."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,6 @@ from reloom.errors import ReloomError
 from reloom.model.family import Family
 from reloom.model.model import Model
 from reloom.model.structure import Structure
-from reloom.model.training import Training
 from reloom.tensor.lazy import Tensor
 
 
@@ -39,24 +37,8 @@ def rebuilt(
         centred=frozenset(role for role, old in sources.items() if old in model.centred),
         origins={role: model.origins[sources[role]] if role in sources else () for role in weights},
         own_names={},
-        training=model.training and _derived(model.training, sources, change),
+        training=model.training and model.training.taken(sources).mapped(change),
     )
-
-
-def _derived(
-    training: Training, sources: Mapping[str, str], change: Callable[[str, Tensor], Tensor]
-) -> Training:
-    moments = {
-        kind: {role: change(role, own[old]) for role, old in sources.items() if old in own}
-        for kind, own in training.moments.items()
-    }
-    heirs = defaultdict(list)
-    for role, old in sources.items():
-        heirs[old].append(role)
-    groups = (
-        replace(g, members=tuple(role for old in g.members for role in heirs[old])) for g in training.groups
-    )
-    return replace(training, moments=moments, groups=tuple(groups))
 
 
 def record_dropped(before: Model, kept: Iterable[str], reason: str) -> None:

@@ -7,19 +7,19 @@ from typing import Any
 from reloom.containers.dcp import Dcp, read_dcp
 from reloom.errors import ReloomError, some
 from reloom.families.request import Request
-from reloom.layouts.megatron.optimizer.records import MASTER, require_adamw, with_state
+from reloom.layouts.megatron.optimizer.records import MASTER, optimizer_in, with_bridges_settings, with_state
 from reloom.layouts.megatron.placement.gathering import Rank, gather
 from reloom.layouts.megatron.placement.parameters import take_run
 from reloom.layouts.megatron.placement.sharding import Ranks, recorded_sharding
 from reloom.layouts.megatron.reading import args_in, describes_model, drop_training_state, model_from
 from reloom.layouts.megatron.settings.bridge_reading import RUN_CONFIG, bridge_args
 from reloom.layouts.one_save import judge_dcp
-from reloom.layouts.optimizers import adam
 from reloom.layouts.optimizers.attaching import as_roles, require_values_as_stored
+from reloom.layouts.optimizers.records import moments_in, no_state, one_step
 from reloom.model.config import Config, setting
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.training import MOMENTS, TRAINING_SETTING
+from reloom.model.training import TRAINING_SETTING
 from reloom.storage.location import Location
 from reloom.tensor.dtypes import BFLOAT16, FLOAT16, DType
 from reloom.tensor.lazy import Tensor
@@ -108,26 +108,28 @@ def _with_moments(
         records[found[1]].setdefault(found[2], {})[found[3]] = value(found[0])
     states, groups = records["state"], list(records["param_to_group_meta"].values())
     if not states:
-        raise adam.no_state(folder, "it has no tensors of the optimizer")
-    require_adamw(args, folder)
-    for name, state in states.items():
-        adam.require_moments(name, state, folder)
+        raise no_state(folder, "it has no tensors of the optimizer")
+    args = with_bridges_settings(args, folder)
+    optimizer_in(args, folder)
+    kinds = {kind: None for name, state in states.items() for kind in moments_in(name, state, folder)}
 
     def read(twin: Ledger) -> Model:
         return take_run(twin, model.described("megatron"), ranks, lambda binding: binding.used_roles)
 
     values: dict[str, Mapping[str, Tensor]] = {MASTER: model.weights}
-    for kind in MOMENTS:
-        moments = _as_gathered({name: state[kind] for name, state in states.items()}, args, ranks)
+    for kind in kinds:
+        moments = _as_gathered(
+            {name: state[kind] for name, state in states.items() if kind in state}, args, ranks
+        )
         if strays := moments.keys() - stored.keys():
             raise ReloomError(f"The optimizer has state for {some(sorted(strays))}, which the model lacks.")
         values[kind] = as_roles(model, stored, moments, read)
-    step = adam.one_step((record.get("step") for record in (*states.values(), *groups)), folder)
+    steps = [record["step"] for record in (*states.values(), *groups) if "step" in record]
     scheduler = {
         key.removeprefix(_SCHEDULER): value(key) for key in dcp.objects if key.startswith(_SCHEDULER)
     }
     header = {"opt_param_scheduler": scheduler, **{k: value(k) for k in dcp.objects.keys() & {"iteration"}}}
-    saved = {"param_groups": groups, "state": {"common_step": step}}
+    saved = {"param_groups": groups, "state": {"common_step": one_step(steps, folder) if steps else None}}
     return with_state(model, values, saved, header, args, folder, working_dtype=_working_dtype(args))
 
 

@@ -2,89 +2,166 @@
 
 No file says where a parameter lies. Megatron lays them out last to first, each on a multiple of 64 within its
 bucket, and every place that follows from this is confirmed: the master weights there must be the parameter's values.
+Remainders confirm nothing, so they are placed only where the order is known and the sizes fill every bucket.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from reloom.errors import ReloomError, some
-from reloom.layouts.megatron.optimizer.records import KINDS, MASTER
+from reloom.layouts.megatron.optimizer.records import MASTER
+from reloom.layouts.optimizers.masters import Rounds, rebuilt
+from reloom.layouts.optimizers.records import moments_in
 from reloom.model.ledger import Ledger
 from reloom.tensor.checks import Duplicate
 from reloom.tensor.computed import cast
-from reloom.tensor.dtypes import FLOATS, Array
+from reloom.tensor.dtypes import BFLOAT16, FLOATS, Array
 from reloom.tensor.lazy import Tensor
 
 Key = TypeVar("Key", bound=Hashable)
-Buffer = Mapping[str, Tensor]  # a vector for each of KINDS
+Buffer = Mapping[str, Tensor]  # a vector of the master weights, and one of each moment
 
 _ALIGNMENT = 64
 _SAMPLE = 32  # values compared at each end of a parameter; `--check` compares them all
+_REMEDY = "Have Megatron save it with --dist-ckpt-optim-fully-reshardable."
 
 
 def locate(
-    buffers: Sequence[Buffer], weights: Mapping[Key, Tensor], is_ordered: bool, where: str, ledger: Ledger
+    buffers: Sequence[Buffer],
+    weights: Mapping[Key, Tensor],
+    is_ordered: bool,
+    is_quantised: bool,
+    where: str,
+    ledger: Ledger,
 ) -> dict[Key, dict[str, Tensor]]:
     """Gives the state of those of `weights` that `buffers` hold, which are expected in that order.
 
     Unless the order is known to be Megatron's, or where a buffer departs from it, only one may fit each place.
     """
-    waiting, found = dict(weights), {}
+    buffers = [_vectors(buffer, where) for buffer in buffers]
+    whole = [buffer for buffer in buffers if buffer[MASTER].dtype in FLOATS]
     ends = {key: _ends(tensor, 0, tensor.size) for key, tensor in weights.items()}
+
+    def is_same(key: Key, master: Tensor) -> bool:
+        with np.errstate(all="ignore"):
+            return _ends(master, 0, master.size).astype(weights[key].dtype).tobytes() == ends[key].tobytes()
+
+    def rounding(key: Key, master: Tensor, is_thorough: bool = False) -> Rounds:
+        is_coarse = is_quantised and len(weights[key].shape) > 1
+        return Rounds(
+            master.reshape(weights[key].shape), weights[key], is_coarse, f"{where}: {key}", is_thorough
+        )
+
+    try:
+        found = dict(_by_values(whole, weights, is_ordered, is_same, where))
+        for key, state in found.items():
+            complaint = f"{where}: the master weights that were taken for {key} are not that parameter's."
+            rounded = cast(state[MASTER], weights[key].dtype, str(key))
+            ledger.thorough_checks.append(Duplicate(rounded, weights[key], complaint))
+    except _Unplaced:
+        # Weights that went through FP8, and masters that went through float16, are only near each other.
+        found = dict(_by_values(whole, weights, is_ordered, lambda *pair: rounding(*pair).holds(), where))
+        ledger.thorough_checks += [rounding(key, state[MASTER], True) for key, state in found.items()]
+    if len(whole) < len(buffers):
+        waiting = {key: tensor for key, tensor in weights.items() if key not in found}
+        if is_quantised or not is_ordered or any(tensor.dtype != BFLOAT16 for tensor in waiting.values()):
+            raise _unplaced_remainders(where, "reloom does not know the order of this model's parameters")
+        found |= _by_sizes(
+            [buffer for buffer in buffers if buffer[MASTER].dtype not in FLOATS], waiting, where
+        )
+    return found
+
+
+class _Unplaced(ReloomError):
+    pass
+
+
+def _by_values(
+    buffers: Sequence[Buffer],
+    weights: Mapping[Key, Tensor],
+    is_ordered: bool,
+    agrees: Callable[[Key, Tensor], bool],
+    where: str,
+) -> Iterator[tuple[Key, dict[str, Tensor]]]:
+    waiting = list(weights)
     for buffer in buffers:
-        master = _master_of(buffer, where)
-        bucket = end = 0
+        master, bucket, end = buffer[MASTER], 0, 0
         while end < master.size:
             # A buffer may be several buckets end to end, and a new one starts with no gap.
             aligned = end + (bucket - end) % _ALIGNMENT
             places = [start for start in dict.fromkeys((aligned, end)) if start < master.size]
 
             def fits(key: Key, start: int, master: Tensor = master) -> bool:
-                stop, dtype = start + weights[key].size, weights[key].dtype
-                with np.errstate(all="ignore"):
-                    return stop <= master.size and _same(_ends(master, start, stop).astype(dtype), ends[key])
+                stop = start + weights[key].size
+                return stop <= master.size and agrees(key, master.narrow(0, start, stop))
 
-            expected = list(waiting)[:1] if is_ordered else []
+            expected = waiting[:1] if is_ordered else []
             matches = [(key, start) for key in expected for start in places if fits(key, start)][:1]
             matches = matches or [(key, start) for start in places for key in waiting if fits(key, start)]
             if not matches and aligned >= master.size:
                 break
             if len(matches) != 1:
                 problem = "several parameters" if matches else "no parameter"
-                raise ReloomError(
+                raise _Unplaced(
                     f"{where}: the master weights at {end:,} in a buffer match {problem} of the model, so the "
-                    f"order of its buckets cannot be confirmed. Still to place: {some(map(str, waiting), 3)}. "
-                    "The remainders of --use-precision-aware-optimizer and FP8 weights confirm none. "
-                    "Have Megatron save it with --dist-ckpt-optim-fully-reshardable."
+                    f"order of its buckets cannot be confirmed. Still to place: {some(map(str, waiting), 3)}. {_REMEDY}"
                 )
             key, start = matches[0]
-            weight = waiting.pop(key)
-            bucket, end = bucket if start == aligned else start, start + weight.size
-            found[key] = {kind: buffer[kind].narrow(0, start, end).reshape(weight.shape) for kind in KINDS}
-            complaint = f"{where}: the master weights that were taken for {key} are not that parameter's."
-            rounded = cast(found[key][MASTER], weight.dtype, str(key))
-            ledger.thorough_checks.append(Duplicate(rounded, weight, complaint))
+            # Those that it passed are frozen, or lie in another buffer.
+            place = waiting.index(key)
+            waiting = waiting[place + 1 :] + waiting[:place]
+            bucket, end = bucket if start == aligned else start, start + weights[key].size
+            yield key, _state(buffer, start, weights[key])
+
+
+def _by_sizes(
+    buckets: Sequence[Buffer], weights: Mapping[Key, Tensor], where: str
+) -> dict[Key, dict[str, Tensor]]:
+    waiting, found = list(reversed(list(weights))), {}
+    for bucket in buckets:
+        start = 0
+        while start < bucket[MASTER].size:
+            if not waiting or start + weights[waiting[-1]].size > bucket[MASTER].size:
+                raise _unplaced_remainders(
+                    where, "the parameters do not fill its buckets, as when some were frozen"
+                )
+            weight = weights[key := waiting.pop()]
+            state = _state(bucket, start, weight)
+            found[key] = state | {MASTER: rebuilt(weight, state[MASTER], f"{where}: {key}")}
+            start += weight.size + -weight.size % _ALIGNMENT
+    if waiting:
+        raise _unplaced_remainders(
+            where, "its buckets lack room for some parameters, as when those were frozen"
+        )
     return found
 
 
-def _master_of(buffer: Buffer, where: str) -> Tensor:
-    if not all(isinstance(buffer.get(kind), Tensor) and buffer[kind].dtype in FLOATS for kind in KINDS):
+def _unplaced_remainders(where: str, reason: str) -> ReloomError:
+    return ReloomError(
+        f"{where} has the 16-bit remainders of --use-precision-aware-optimizer, which do not tell whose they are, "
+        f"and {reason}. {_REMEDY}"
+    )
+
+
+def _state(buffer: Buffer, start: int, weight: Tensor) -> dict[str, Tensor]:
+    return {kind: t.narrow(0, start, start + weight.size).reshape(weight.shape) for kind, t in buffer.items()}
+
+
+def _vectors(buffer: Buffer, where: str) -> Buffer:
+    master = buffer.get(MASTER)
+    if not isinstance(master, Tensor) or master.dtype not in (*FLOATS, np.dtype(np.int16)):
         raise ReloomError(
-            f"{where}: a buffer has {some(map(str, buffer))}, where Adam's has master weights and two moments in "
-            "floating point. The 8-bit and 16-bit remainders of --use-precision-aware-optimizer cannot be placed. "
-            "Have Megatron save it with --dist-ckpt-optim-fully-reshardable."
+            f"{where}: a buffer has {some(map(str, buffer))}, and no master weights among them."
         )
-    if {buffer[kind].shape for kind in KINDS} != {(buffer[MASTER].size,)}:
+    state = {kind: value for kind, value in buffer.items() if kind != MASTER and isinstance(value, Tensor)}
+    vectors = {MASTER: master, **moments_in("a buffer", state, where)}
+    if {vector.shape for vector in vectors.values()} != {(master.size,)}:
         raise ReloomError(f"{where} is damaged: the vectors of a buffer differ in length.", code="damaged")
-    return buffer[MASTER]
+    return vectors
 
 
 def _ends(tensor: Tensor, start: int, stop: int) -> Array:
     spans = ((start, min(start + _SAMPLE, stop)), (max(stop - _SAMPLE, start), stop))
     return np.concatenate([block.copy() for span in spans for block in tensor.blocks(*span)])
-
-
-def _same(left: Array, right: Array) -> bool:
-    return left.tobytes() == right.tobytes()

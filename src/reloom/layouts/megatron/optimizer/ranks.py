@@ -1,11 +1,10 @@
 """The model as the ranks of the run held it, which is how their optimizers' buffers hold it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from reloom.errors import ReloomError, some
-from reloom.layouts.megatron.optimizer.records import KINDS
+from reloom.errors import ReloomError
 from reloom.layouts.megatron.placement.gathering import Rank
 from reloom.layouts.megatron.placement.parameters import Placement
 from reloom.layouts.megatron.placement.sharding import Ranks, Sharding, recorded_sharding
@@ -17,11 +16,12 @@ from reloom.model.structure import MAX_LAYERS
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import is_count
 
-States = dict[Rank, dict[str, dict[str, Tensor]]]  # each parameter's KINDS
+States = dict[Rank, dict[str, dict[str, Tensor]]]  # each parameter's master and moments
 
 # The words of Megatron's names. Among siblings, the one whose word is earlier is registered first.
 _WORDS = """weight bias embedding word_embeddings position_embeddings decoder layers input_layernorm self_attention
-    linear_proj linear_qkv q_layernorm k_layernorm pre_mlp_layernorm mlp router experts local_experts linear_fc1
+    linear_proj linear_qkv linear_q_proj linear_q_down_proj linear_q_up_proj linear_kv_down_proj linear_kv_up_proj
+    q_layernorm k_layernorm kv_layernorm pre_mlp_layernorm mlp router experts shared_experts local_experts linear_fc1
     linear_fc2 final_layernorm output_layer"""
 _RANK_OF_WORD = {word: rank for rank, word in enumerate(_WORDS.split())}
 _RANK_OF_WORD |= {"layer_norm_weight": -2, "layer_norm_bias": -1}
@@ -44,16 +44,20 @@ def placement_of(model: Model, stored: Mapping[str, Tensor], ranks: Ranks, is_lo
 
 
 def parameters_by_rank(
-    model: Model, stored: Mapping[str, Tensor], args: Config
+    model: Model, stored: Mapping[str, Tensor], args: Config, elsewhere: Collection[str]
 ) -> tuple[Placement, dict[Rank, dict[str, Tensor]]]:
-    """The run's checkpoint must have whole tensors. The rows that pad the vocabulary have their stored values."""
+    """The run's checkpoint must have whole tensors. The rows that pad the vocabulary have their stored values.
+
+    The roles whose state is `elsewhere` are left out.
+    """
     structure = model.described("megatron")
     is_local = args.get("transformer_impl") == "local"
     placement = placement_of(model, stored, _sharding(args, structure["layers"]), is_local)
     is_grouped = bool(args.get("moe_grouped_gemm")) and not is_local
     padded = {role: stored[model.origins[role][0]] for role in VOCABULARY_ROLES if role in model.weights}
     placement = replace(placement, is_grouped=is_grouped)
-    trained = {place.name for place in placement.places if place.binding.slots[0].trained}
+    places = (place for place in placement.places if place.binding.roles[0] not in elsewhere)
+    trained = {place.name for place in places if place.binding.slots[0].trained}
     states = placement.cut({**model.weights, **padded})
     return placement, {r: {n: t for n, t in held.items() if n in trained} for r, held in states.items()}
 
@@ -89,13 +93,10 @@ def _stage_layers(args: Config, layers: int, stages: int) -> list[int]:
     return counts
 
 
-def by_role(
-    model: Model, placement: Placement, states: States, where: object
-) -> dict[str, dict[str, Tensor]]:
+def by_role(model: Model, placement: Placement, states: States) -> dict[str, dict[str, Tensor]]:
+    """A role that no rank has state for was frozen."""
     slots, found = model.described("megatron").slots, {}
-    for kind in KINDS:
+    for kind in {kind: None for held in states.values() for of in held.values() for kind in of}:
         joined = placement.join({r: {n: of[kind] for n, of in held.items()} for r, held in states.items()})
         found[kind] = {r: joined[r].narrow(0, 0, slot.shape[0]) for r, slot in slots.items() if r in joined}
-    if lacking := [role for role, slot in slots.items() if slot.trained and role not in found[KINDS[0]]]:
-        raise ReloomError(f"{where} lacks the optimizer's state for {some(lacking)}.")
     return found

@@ -1,7 +1,7 @@
 """Reads the state as whole tensors, as the buckets of each model-parallel rank, or from distrib_optim.pt."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from reloom.containers.dcp import Dcp
@@ -10,7 +10,6 @@ from reloom.errors import ReloomError, some
 from reloom.layouts.megatron.formats.rank_files import RankFiles
 from reloom.layouts.megatron.formats.stacking import unstack
 from reloom.layouts.megatron.optimizer.buffers import Buffer, locate
-from reloom.layouts.megatron.optimizer.masters import confirmed_masters
 from reloom.layouts.megatron.optimizer.ranks import (
     States,
     by_role,
@@ -18,23 +17,30 @@ from reloom.layouts.megatron.optimizer.ranks import (
     parameters_by_rank,
     placement_of,
 )
-from reloom.layouts.megatron.optimizer.records import KINDS, MASTER, require_adamw, with_state
+from reloom.layouts.megatron.optimizer.records import (
+    MASTER,
+    is_quantised,
+    optimizer_in,
+    with_bridges_settings,
+    with_state,
+)
 from reloom.layouts.megatron.placement.gathering import Rank
 from reloom.layouts.megatron.placement.parameters import take_run
 from reloom.layouts.megatron.placement.sharding import Ranks
-from reloom.layouts.optimizers.adam import no_state, require_adam
 from reloom.layouts.optimizers.attaching import as_roles, require_values_as_stored
+from reloom.layouts.optimizers.masters import confirmed_masters
+from reloom.layouts.optimizers.records import OWN_MASTER, no_state
 from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
-from reloom.model.training import MOMENTS
+from reloom.model.optimizers import ELEMENTWISE, MUON
 from reloom.storage.location import Location
 from reloom.tensor.dtypes import FLOATS
 from reloom.tensor.lazy import Tensor
 
-OPTIMIZER_KEY = re.compile(r"(chained_[0-9]+\.)?optimizer\b")
+OPTIMIZER_KEY = re.compile(r"(chained_[0-9]+\.)*optimizer\b")
 
-_WHOLE = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.state\.(\w+)\.(.+)")
+_WHOLE = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.state\.(\w+)\.(.+)")
 _BUCKET = re.compile(
     r"(?:chained_([0-9]{1,9})\.)?optimizer\.distributed\.dp_group_idx_([0-9]{1,9})\.gbuf_idx_([0-9]{1,9})\."
     r"dtype_.*\.bucket_idx_([0-9]{1,9})\.(\w+)"
@@ -54,18 +60,22 @@ def with_dist_state(
     state = {key: tensor for key, tensor in dcp.tensors.items() if OPTIMIZER_KEY.match(key)}
     if not state:
         raise no_state(folder, "it has no tensors of the optimizer")
-    require_adamw(args, folder)
+    args = with_bridges_settings(args, folder)
+    optimizer_in(args, folder)
     require_values_as_stored(ledger)
     records = [item.open().content for key, item in dcp.objects.items() if _RECORDS.fullmatch(key)]
-    if all(map(_WHOLE.fullmatch, state)):
-        values = _from_whole_tensors(model, dcp.tensors, state, args, folder)
-        values[MASTER] = confirmed_masters(values[MASTER], model.weights, args, folder, ledger)
-    elif all(map(_BUCKET.fullmatch, state)):
-        values = _from_buckets(model, dcp.tensors, state, args, folder, ledger)
-    else:
+    if others := [key for key in state if not _WHOLE.fullmatch(key) and not _BUCKET.fullmatch(key)]:
         raise ReloomError(
-            f"{folder} has its optimizer's state in a form that reloom does not read: {some(state, 2)}."
+            f"{folder} has its optimizer's state in a form that reloom does not read: {some(others, 2)}."
         )
+    values = _from_whole_tensors(model, dcp.tensors, state, args, folder)
+    values[MASTER] = confirmed_masters(
+        values.get(MASTER, {}), model.weights, folder, ledger, is_quantised(args)
+    )
+    if any(map(_BUCKET.fullmatch, state)):  # Muon keeps whole tensors even beside the buckets of Adam.
+        elsewhere = {role for of in values.values() for role in of}
+        for kind, of in _from_buckets(model, dcp.tensors, state, elsewhere, args, folder, ledger).items():
+            values[kind] = values.get(kind, {}) | of
     for key in ("optimizer", "opt_param_scheduler"):
         ledger.remarks.dropped.pop(key, None)
     return with_state(model, values, [common.get("optimizer"), *records], common, args, folder)
@@ -78,26 +88,31 @@ def _from_whole_tensors(
     args: Config,
     folder: Location,
 ) -> dict[str, dict[str, Tensor]]:
-    kinds: dict[str, dict[str, Tensor]] = {MASTER: {}}
+    kinds: dict[str, dict[str, Tensor]] = {}
     for found in filter(None, map(_WHOLE.fullmatch, state)):
         kinds.setdefault(found[1].removeprefix("fp32_"), {})[found[2]] = state[found[0]]
-    require_adam(kinds.keys() - {MASTER}, folder)
-    if any(tensor.dtype not in FLOATS for kind in MOMENTS for tensor in kinds[kind].values()):
-        raise ReloomError(f"{folder} has the 8-bit moments of --use-precision-aware-optimizer.")
-    if odd := kinds[MOMENTS[0]].keys() ^ kinds[MOMENTS[1]].keys():
-        raise ReloomError(f"{folder} is damaged: it has only one moment of {some(odd)}.", code="damaged")
+    if masters := kinds.pop(OWN_MASTER, None):
+        kinds[MASTER] = masters | kinds.get(MASTER, {})
+    known = {kind for each in (*ELEMENTWISE, MUON) for kind in each.moments}
+    if others := kinds.keys() - known - {MASTER}:
+        raise ReloomError(
+            f"{folder} keeps {some(sorted(others))} for its parameters, which --optimizer does not carry."
+        )
+    if any(tensor.dtype not in FLOATS for kind in known & kinds.keys() for tensor in kinds[kind].values()):
+        raise ReloomError(f"{folder} has 8-bit moments without their scales.")
 
     def read(twin: Ledger) -> Model:
         unstack(twin, args)
         return take_run(twin, model.described("megatron"), None, lambda binding: binding.used_roles)
 
-    return {kind: as_roles(model, stored, kinds[kind], read) for kind in KINDS}
+    return {kind: as_roles(model, stored, of, read) for kind, of in kinds.items()}
 
 
 def _from_buckets(
     model: Model,
     stored: Mapping[str, Tensor],
     state: Mapping[str, Tensor],
+    elsewhere: Collection[str],
     args: Config,
     folder: Location,
     ledger: Ledger,
@@ -105,8 +120,9 @@ def _from_buckets(
     buckets: dict[tuple[int, int], dict[tuple[int, int], dict[str, Tensor]]] = {}
     for found in filter(None, map(_BUCKET.fullmatch, state)):
         chained, group, buffer, bucket = (int(number or 0) for number in found.groups()[:4])
+        chained -= bool(elsewhere)  # Muon is the first of the chain.
         buckets.setdefault((chained, group), {}).setdefault((buffer, bucket), {})[found[5]] = state[found[0]]
-    placement, parameters = parameters_by_rank(model, stored, args)
+    placement, parameters = parameters_by_rank(model, stored, args, elsewhere)
     apart = any(chained for chained, _ in buckets)
     experts = {place.name for place in placement.places if apart and place.ep is not None}
     # Which rank's part each optimizer has: the first of all the ranks that have that part.
@@ -115,19 +131,20 @@ def _from_buckets(
         for name, tensor in parameters[rank].items():
             owner = _optimizer_of(rank, name in experts, placement.ranks)
             owned.setdefault(owner, {}).setdefault((rank.chunk, name), (rank, tensor))
-    if owned.keys() != buckets.keys():
+    if buckets.keys() - owned.keys():
         raise ReloomError(
             f"{folder}: the optimizer's buckets are not those of the sharding that the args record."
         )
     states: States = {}
-    for owner, held in owned.items():
+    for owner, held in ((owner, held) for owner, held in owned.items() if owner in buckets):
         names, is_known = in_order(list({name for _, name in held}))
         place = {name: number for number, name in enumerate(names)}
         weights = {key: held[key][1] for key in sorted(held, key=lambda key: (key[0], -place[key[1]]))}
         buffers = [buckets[owner][key] for key in sorted(buckets[owner])]
-        for key, kinds in locate(buffers, weights, is_known, f"{folder}, group {owner[1]}", ledger).items():
+        where = f"{folder}, group {owner[1]}"
+        for key, kinds in locate(buffers, weights, is_known, is_quantised(args), where, ledger).items():
             states.setdefault(held[key][0], {})[key[1]] = kinds
-    return by_role(model, placement, states, folder)
+    return by_role(model, placement, states)
 
 
 def _optimizer_of(rank: Rank, is_expert: bool, ranks: Ranks) -> tuple[int, int]:
@@ -143,7 +160,7 @@ def with_rank_state(
     folder, header = run.files[0].file.parent.parent, read_torch_file(run.files[0].file).content
     if not (run.files[0].file.parent / _BUFFERS_FILE).is_file():
         raise no_state(folder, f"of per-rank files, reloom reads only the state in {_BUFFERS_FILE}")
-    require_adamw(run.args, folder)
+    optimizer_in(run.args, folder)
     require_values_as_stored(ledger)
     states: States = {}
     for file in run.files:
@@ -160,10 +177,10 @@ def with_rank_state(
                 and (len(chained) == 1 or (".experts." in name) == bool(number))
             }
             for (chunk, name), kinds in locate(
-                _buffers(buffers, where), weights, True, str(where), ledger
+                _buffers(buffers, where), weights, True, is_quantised(run.args), str(where), ledger
             ).items():
                 states.setdefault(Rank(file.tp, file.pp, file.ep, chunk), {})[name] = kinds
-    values = by_role(model, placement_of(model, stored, run.ranks, is_local), states, folder)
+    values = by_role(model, placement_of(model, stored, run.ranks, is_local), states)
     for key in ("optimizer", "opt_param_scheduler", _BUFFERS_FILE):
         ledger.remarks.dropped.pop(key, None)
     return with_state(model, values, header.get("optimizer"), header, run.args, folder)

@@ -16,6 +16,7 @@ _SWITCHED_OFF_BY = {
     "gradient_accumulation_fusion": "--no-gradient-accumulation-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
     "dsa_indexer_weights_proj_use_quantization": "--no-dsa-indexer-weights-proj-use-quantization",
+    "muon_split_qkv": "--muon-no-split-qkv",
     "bert_binary_head": "--bert-no-binary-head",
 }
 

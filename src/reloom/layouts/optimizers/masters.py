@@ -12,26 +12,27 @@ import ml_dtypes
 import numpy as np
 
 from reloom.errors import ReloomError
-from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.tensor.boxes import Shape, cover, slices
+from reloom.tensor.checks import paired_blocks
 from reloom.tensor.dtypes import BFLOAT16, FLOAT32, FLOATS, Array, bits
 from reloom.tensor.lazy import Tensor
 
 _SAMPLE = 64  # values, at the start, the middle and the end of a weight
 _PROBED = 8  # weights
 _BAND = 1 << 19
-# With these, the saved weights are the masters after FP8 or FP4, whose coarsest step is half of a value.
-_QUANTISED = ("fp8_param_gather", "fp8_param", "fp4_param_gather", "fp4_param")
 
 
 def confirmed_masters(
-    stored: Mapping[str, Tensor], weights: Mapping[str, Tensor], args: Config, where: object, ledger: Ledger
+    stored: Mapping[str, Tensor],
+    weights: Mapping[str, Tensor],
+    where: object,
+    ledger: Ledger,
+    is_quantised: bool = False,
 ) -> dict[str, Tensor]:
-    """The values tell remainders from masters, since Megatron-Bridge saves no args that would."""
-    is_quantised = any(map(args.get, _QUANTISED))
+    """The values tell remainders from masters, since a run need not record which it kept."""
     pairs = {
-        role: _Rounds(master, weights[role], is_quantised, f"{where}: {role}")
+        role: Rounds(master, weights[role], is_quantised, f"{where}: {role}")
         for role, master in stored.items()
     }
     narrow = {role: pair for role, pair in pairs.items() if pair.working.dtype == BFLOAT16}
@@ -44,7 +45,7 @@ def confirmed_masters(
     masters = dict(stored)
     for role, pair in pairs.items():
         if has_remainders and role in narrow:
-            masters[role] = _Rebuilt(pair.master.shape, FLOAT32, pair.working, pair.master, pair.name)
+            masters[role] = rebuilt(pair.working, pair.master, pair.name)
         elif pair.master.dtype not in FLOATS:
             raise ReloomError(
                 f"{pair.name} has master weights of {pair.master.dtype.name}, which are no remainders."
@@ -54,8 +55,13 @@ def confirmed_masters(
     return masters
 
 
+def rebuilt(working: Tensor, remainders: Tensor, name: str) -> Tensor:
+    return _Rebuilt(working.shape, FLOAT32, working, remainders, name)
+
+
 def _sampled(tensor: Tensor) -> Array:
-    count = min(_SAMPLE, tensor.size)
+    if not (count := min(_SAMPLE, tensor.size)):
+        return np.zeros(0)
     starts = (0, (tensor.size - count) // 2, tensor.size - count)
     return np.concatenate(
         [block.astype(np.float64) for at in starts for block in tensor.blocks(at, at + count)]
@@ -67,23 +73,37 @@ def _are_remainders(values: Array) -> bool:
 
 
 @dataclass(frozen=True)
-class _Rounds:
+class Rounds:
     """Checks that the working weights are the masters, rounded in either direction."""
 
     master: Tensor
     working: Tensor
-    is_quantised: bool
+    is_quantised: bool  # The working weights went through FP8 or FP4, whose coarsest step is half of a value.
     name: str
-    nbytes = 3 * 8 * _SAMPLE
+    is_thorough: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.master.nbytes if self.is_thorough else 3 * 8 * _SAMPLE
 
     def holds(self) -> bool:
-        master, working = _sampled(self.master), _sampled(self.working)
+        if not self.is_thorough:
+            return self._are_near(_sampled(self.master), _sampled(self.working), None)
+        blocks = self.master.blocks() if self.is_quantised else ()
+        largest = max((float(np.abs(block).max()) for block in blocks), default=None)
+        pairs = paired_blocks(self.master, self.working)
+        return all(self._are_near(a.astype(FLOAT32), b.astype(FLOAT32), largest) for a, b in pairs)
+
+    def _are_near(self, master: Array, working: Array, largest: float | None) -> bool:
         dtypes = {self.master.dtype, self.working.dtype}.intersection(FLOATS)
         limits = [ml_dtypes.finfo(dtype) for dtype in dtypes]  # type: ignore[no-untyped-call]
         step, least = max(float(each.eps) for each in limits), max(float(each.tiny) for each in limits)
         if self.is_quantised:  # A small value shares its scale with the largest.
-            step, least = 0.5, float(np.abs(master).max()) / 4
-        return bool(np.isclose(working, master, rtol=step, atol=least, equal_nan=True).all())
+            step, least = 0.5, (largest or float(np.abs(master).max())) / 4
+        else:  # Transformer Engine's float16 masters are scaled, and lose what is tiny beside their largest.
+            least = max(least, float(np.abs(master[np.isfinite(master)]).max(initial=0)) * 2**-30)
+        with np.errstate(all="ignore"):
+            return bool(np.isclose(working, master, rtol=step, atol=least, equal_nan=True).all())
 
     def looks_like_remainders(self) -> bool:
         return self.master.dtype == np.int16 or (_are_remainders(_sampled(self.master)) and not self.holds())
@@ -92,8 +112,8 @@ class _Rounds:
         if not self.holds():
             raise ReloomError(
                 f"{self.name} has master weights that do not round to the weights that the run computed with. The "
-                "files are not of one save, or --use-precision-aware-optimizer stored them in a form that reloom "
-                "does not read. Leave out --optimizer to convert the working weights.",
+                "files are not of one save, or the optimizer stored them in a form that reloom does not read. "
+                "The working weights convert without --optimizer or, from ZeRO, without the optimizer's files.",
                 code="damaged",
             )
 
