@@ -59,15 +59,16 @@ def megatron_saves(
 
 
 def megatron_calls(
-    function: str, flags: list[str], *, world_size=None, engine=None, bert=False, **arguments
+    function: str, flags: list[str], *, world_size=None, engine=None, bert=False, beside=(), **arguments
 ) -> list:
     """What `module:name` returns on each rank, given `arguments`, after `initialize_megatron` with `flags`.
 
     The module is imported in Megatron's environment, where `harness.training.set_up` gives it the model and
     the optimizer. Results are tensors and plain values. Ranks beyond what the flags need are data-parallel.
+    `beside` lists folders of further packages.
     """
     call = {"function": function, "flags": flags, "arguments": arguments, "bert": bert}
-    return _worker(NEWEST, flags, engine).call(
+    return _worker(NEWEST, flags, engine, beside).call(
         f"{_HARNESS}.jobs:call", world_size or _world_size(flags), **call
     )
 
@@ -81,10 +82,15 @@ def _on_ranks(function, engine, flags, **arguments):
     return _worker(NEWEST, flags, engine).call(function, _world_size(flags), flags=flags, **arguments)
 
 
-def _worker(release, flags, engine):
+def _worker(release, flags, engine, beside=()):
     if engine is None:
         engine = _peek(flags).transformer_impl != "local"
-    path = (ENVIRONMENTS / "megatron" / "releases" / release, KERNELS, *[TRANSFORMER_ENGINE] * engine)
+    path = (
+        ENVIRONMENTS / "megatron" / "releases" / release,
+        KERNELS,
+        *[TRANSFORMER_ENGINE] * engine,
+        *beside,
+    )
     return Worker("megatron", f"{_HARNESS}.{'jobs' if release == NEWEST else 'older'}", path)
 
 

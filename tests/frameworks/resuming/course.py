@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 VOCABULARY, BATCH, LENGTH, STEPS = 96, 12, 8, 60
 ADAM = {"lr": 0.01, "betas": (0.85, 0.97), "eps": 1e-6, "weight_decay": 0.1}
+MUON = {"lr": 0.04, "momentum": 0.9, "weight_decay": 0.025}  # Megatron has one product of rate and decay.
 
 
 def batch(step, rank=0, ranks=1):
@@ -25,8 +29,69 @@ def loss_of(logits, tokens):
 
 
 def adamw(model, **more):
-    matrices, vectors = ([p for p in model.parameters() if (p.ndim == 1) == flat] for flat in (False, True))
-    return torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], **ADAM, **more)
+    return torch.optim.AdamW(groups_of(model, Plan()), **ADAM, **more)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a run departs from AdamW on every parameter in float32."""
+
+    muon: bool = False
+    bf16: bool = False
+    embedding_lr: float | None = None  # The head has it too.
+    frozen: str | None = None  # a pattern of names
+    lora_on: str | None = None  # the base's folder
+    has_empty_group: bool = False  # Trainer has one where nothing is spared from decay.
+    forgets: bool = False  # The optimizer's state is thrown away once it has been loaded.
+
+
+def groups_of(model, plan):
+    """They are in the order in which reloom gives Megatron's."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    vectors = [p for p in trained.values() if p.ndim == 1]
+    ends = [p for name, p in trained.items() if re.search("embed|lm_head", name) and p.ndim > 1]
+    matrices = [p for name, p in trained.items() if p.ndim > 1]
+    if plan.muon or plan.embedding_lr:
+        inner = {"params": [p for p in matrices if not any(p is end for end in ends)]}
+        groups = [
+            inner | (MUON if plan.muon else {}),
+            {"params": ends, "lr": plan.embedding_lr or ADAM["lr"]},
+        ]
+    else:
+        groups = [{"params": matrices}]
+    return groups + ([{"params": vectors, "weight_decay": 0.0}] if vectors or plan.has_empty_group else [])
+
+
+def optimizers_for(model, plan):
+    groups = groups_of(model, plan)
+    if not plan.muon:
+        return [torch.optim.AdamW(groups, **ADAM)]
+    return [Float32Muon(groups[:1]), torch.optim.AdamW(groups[1:], **ADAM)]
+
+
+class Float32Muon(torch.optim.Muon):
+    """In bfloat16, Newton-Schulz would turn the least difference of two gradients into one of a hundredth."""
+
+    def step(self, closure=None):
+        with patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            return super().step(closure)
+
+
+def planned(model, plan):
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad &= not (plan.frozen and re.search(plan.frozen, name))
+    return model
+
+
+def logits_of(model, tokens, config=None):
+    """A vision model is given a picture in the place of each sequence's first tokens."""
+    config = config or model.config
+    if not hasattr(config, "vision_config"):
+        return model(tokens).logits
+    side, tokens = config.vision_config.image_size, tokens.clone()
+    pictures = torch.sin(tokens[:, :1] * torch.arange(3 * side * side)).view(-1, 3, side, side)
+    tokens[:, : config.mm_tokens_per_image] = config.image_token_id
+    return model(input_ids=tokens, pixel_values=pictures).logits
 
 
 def schedule(optimizer):

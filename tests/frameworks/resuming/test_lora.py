@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import reloom
+from reloom.opening.checkpoints import Opening
 from tests.frameworks.resuming import course
 from tests.frameworks.resuming.test_savers import losses_under
 from tests.models import loaded
@@ -37,3 +38,14 @@ def test_it_merges_and_exports(name, start, wanted, tmp_path):
     assert error(loaded(tmp_path / "merged")) < 5e-5
     assert error(peft.PeftModel.from_pretrained(loaded(start), tmp_path / "adapter")) < 5e-5
     assert error(loaded(start)) > 0.01
+
+
+def test_verl_and_zero_have_the_state_that_torch_saves(start, wanted):
+    reading = Opening(base=start, set={"lora_alpha": 20}, optimizer=True)
+    for pair in (("dcp", "verl"), ("dcp", "verl-alone"), ("zero2", "zero3-alone")):
+        ours, theirs = (reading.model(start.with_name(name)).moments for name in pair)
+        assert ours.keys() == theirs.keys()
+        for name, moment in ours.items():
+            assert moment.read() == pytest.approx(theirs[name].read(), abs=1e-6), name
+    with pytest.raises(reloom.ReloomError):
+        reading.model(start.with_name("verl-fsdp1"))

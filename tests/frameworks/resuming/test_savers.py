@@ -58,8 +58,12 @@ def test_the_run_goes_on(name, start, wanted, tmp_path):
 
 
 def test_lightnings_run_goes_on(start, tmp_path):
-    [losses] = losses_under("under_lightning", "lightning", [{"save": tmp_path / "last.ckpt"}], start)
-    assert list(resumed(tmp_path / "last.ckpt", start, tmp_path / "out")) == pytest.approx(losses, abs=1e-4)
+    orders = [{"save": tmp_path / "shards.ckpt"}, {"save": tmp_path / "whole.ckpt", "in_one_file": True}]
+    for order, losses in zip(
+        orders, losses_under("under_lightning", "lightning", orders, start), strict=True
+    ):
+        found = resumed(order["save"], start, order["save"].with_suffix(".out"))
+        assert list(found) == pytest.approx(losses, abs=1e-4)
 
 
 def test_the_safetensors_of_several_ranks(start, wanted):

@@ -98,11 +98,12 @@ NEWER = {
 }
 
 
-def step_and_save(model, optimizer, step, folder):
-    optimizer.zero_grad()
+def step_and_save(model, optimizers, step, folder):
+    model.zero_grad()
     (loss := course.loss_of(model(course.batch(step)).logits, course.batch(step))).backward()
-    optimizer.step()
-    state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+    for optimizer in optimizers:
+        optimizer.step()
+    state = dict(zip(("model", "optim"), get_state_dict(model, optimizers), strict=True))
     dcp.save(state, checkpoint_id=folder, no_dist=True)
     model.config.save_pretrained(folder)
     return loss.item()
@@ -126,8 +127,8 @@ def test_torchtitan_takes_the_same_step(release, tmp_path):
     for name, (settings, order) in cases_of(release).items():
         model, work = randomised(name, **BASE | settings), tmp_path / name
         optimizer = torch.optim.AdamW(model.parameters(), **course.ADAM | {"eps": eps})
-        step_and_save(model, optimizer, 0, work / "first")
-        wanted.append(step_and_save(model, optimizer, 1, work / "second"))
+        step_and_save(model, [optimizer], 0, work / "first")
+        wanted.append(step_and_save(model, [optimizer], 1, work / "second"))
         given = work / "given"
         reloom.convert(work / "first", given, "torchtitan", optimizer=True, check=True, titan_release=release)
         orders.append(order | {"load": given, "save": work / "step-2"})
@@ -143,3 +144,37 @@ def test_torchtitan_takes_the_same_step(release, tmp_path):
         )
         assert found.b.layout == "torchtitan"
         assert found.equal, (work.name, found.settings, found.tensors[:3])
+
+
+def test_muon_beside_adam_and_the_average(tmp_path):
+    """DeepSeek's attention has no fused projection. torch's Muon takes no stack of experts, so those have Adam."""
+    settings, order = cases_of("0.4")[name := "DeepseekV3ForCausalLM"]
+    model = randomised(name, **BASE | settings)
+    named = dict(model.named_parameters())
+    matrices = [named.pop(name) for name in list(named) if name.endswith(("_proj.weight", "_mqa.weight"))]
+    norms = [named.pop(name) for name in list(named) if "norm" in name]
+    groups = [{"params": list(named.values())}, {"params": norms, "weight_decay": 0.0}]
+    optimizers = [
+        course.Float32Muon(matrices, **course.MUON, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(groups, **course.ADAM | {"eps": 1e-2}),
+    ]
+    step_and_save(model, optimizers, 0, tmp_path / "first")
+    wanted = step_and_save(model, optimizers, 1, tmp_path / "second")
+    reloom.convert(
+        tmp_path / "first", tmp_path / "given", "torchtitan", optimizer=True, check=True, titan_release="0.4"
+    )
+    order |= {"load": tmp_path / "given", "save": tmp_path / "step-2"}
+    order["muon"] = r"\.(wq_[ab]|wkv_[ab]|wo)\.|(feed_forward|shared_experts)\.w(13|2)\."
+    (file := tmp_path / "orders").write_text(json.dumps([order], default=str))
+    run_module("under_newer_torchtitan", file, beside="torchtitan-0.4")
+    assert json.loads(file.with_suffix(".losses").read_text()) == pytest.approx([wanted], abs=1e-5)
+    options = {"config": tmp_path / "first", "set": {"optimizer.by_head": False}, "optimizer": True}
+    reloom.convert(tmp_path / "step-2", tmp_path / "back", "dcp", **options)
+    found = reloom.diff(tmp_path / "second", tmp_path / "back", optimizer=True, atol=1e-5)
+    assert found.equal, (found.settings, found.tensors[:3])
+    average = reloom.open(tmp_path / "step-2", config=tmp_path / "first", pick="ema").weights
+    before, after = (reloom.open(tmp_path / each).weights for each in ("first", "second"))
+    for role, tensor in average.items():
+        assert tensor.read() == pytest.approx(
+            0.75 * before[role].read() + 0.25 * after[role].read(), abs=1e-5
+        )

@@ -42,15 +42,20 @@ def _grouped_mm(rows, matrices, offs):
     return torch.cat([*map(torch.matmul, parts, matrices), rest.new_zeros(len(rest), matrices.shape[-1])])
 
 
-def load_step_and_save(wrapper, optimizers, schedulers, logits_of, load, save):
+def load_step_and_save(wrapper, optimizers, schedulers, logits_of, load, save, average=None):
     """With the keys of torchtitan's checkpoint manager."""
     states = {"optimizer": optimizers, "lr_scheduler": schedulers}
     weights = wrapper.state_dict()
     dcp.load(loaded := weights | states, checkpoint_id=load, no_dist=True)
     wrapper.load_state_dict({name: loaded[name] for name in weights})
+    if average:
+        average.load_state_dict({})  # as its manager does where a save has none
+        states["ema"] = average
     loss = course.loss_of(logits_of(tokens := course.batch(1)), tokens)
     loss.backward()
     optimizers.step()
     schedulers.step()
+    if average:
+        average.step(1)
     dcp.save(wrapper.state_dict() | states, checkpoint_id=save, no_dist=True)
     return loss.item()

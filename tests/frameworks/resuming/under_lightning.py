@@ -1,12 +1,13 @@
-"""Three steps under Lightning's Trainer with FSDP2, saved by it. The losses are those of the next three."""
+"""Three steps under Lightning, with FSDP2 or with DDP and an average. The losses are those of the next three."""
 
 import os
 
 import lightning
 import torch
 import transformers
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
 from tests.frameworks.resuming import course
@@ -21,6 +22,8 @@ class Run(lightning.LightningModule):
         self.save_in, self.losses = save, []
 
     def configure_model(self):
+        if self.device_mesh is None:
+            return
         for module in (*self.net.model.layers, self.net):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
@@ -38,12 +41,13 @@ class Run(lightning.LightningModule):
             self.trainer.save_checkpoint(self.save_in)
 
 
-def take(start, save):
+def take(start, save, in_one_file=False):
     os.environ["LOCAL_RANK"] = os.environ["RANK"]  # so that Lightning starts no ranks of its own
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=RANKS,
-        strategy=ModelParallelStrategy(data_parallel_size=RANKS, tensor_parallel_size=1),
+        strategy=DDPStrategy() if in_one_file else ModelParallelStrategy(RANKS, tensor_parallel_size=1),
+        callbacks=[WeightAveraging()] if in_one_file else [],
         plugins=[LightningEnvironment()],
         max_epochs=1,
         barebones=True,

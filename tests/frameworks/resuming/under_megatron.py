@@ -1,5 +1,6 @@
 """Takes a stretch of the course on one of Megatron's ranks, with Megatron's own loader, schedule and saver."""
 
+import re
 from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
@@ -7,6 +8,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.optimizer.optimizer import FP32Optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 from megatron.training import global_vars
@@ -16,11 +18,41 @@ from tests.frameworks.megatron.harness.training import set_up
 from tests.frameworks.resuming import course
 
 
-def take(has_state, start, stop, save):
+def take(has_state, start, stop, save, frozen=None, remainders=False):
+    def freeze(chunk):
+        for name, parameter in chunk.named_parameters():
+            parameter.requires_grad &= not (frozen and re.search(frozen, name))
+
     with loading_torchs_adam() if has_state else nullcontext():
-        chunks, optimizer, scheduler = set_up()
+        chunks, optimizer, scheduler = set_up(freeze)
     scheduler.step(0 if has_state else start * course.BATCH)
-    return take_steps(chunks, optimizer, scheduler, start, stop, save)
+    with saving_remainders() if remainders else nullcontext():
+        return take_steps(chunks, optimizer, scheduler, start, stop, save)
+
+
+def restored():
+    """The rates of the next steps, and the loss scale after each if none overflows."""
+    with loading_torchs_adam():
+        _, optimizer, scheduler = set_up()
+    scaler, rates = optimizer.chained_optimizers[0].grad_scaler, []
+    scales = [scaler.update(False) or scaler.scale.item() for _ in range(3)]
+    for _ in range(course.STEPS // 2):
+        rates.append(optimizer.param_groups[0]["lr"])
+        scheduler.step(course.BATCH)
+    return rates, scales
+
+
+@contextmanager
+def saving_remainders():
+    """Transformer Engine's Adam needs CUDA, so this gives Megatron's saver the low halves that it would keep."""
+    states_of = DistributedOptimizer._get_main_param_and_optimizer_states
+
+    def with_remainders(self, parameter):
+        states = states_of(self, parameter)
+        return states | {"param": states["param"].detach().view(torch.int16)[::2].contiguous()}
+
+    with patch.object(DistributedOptimizer, "_get_main_param_and_optimizer_states", with_remainders):
+        yield
 
 
 def take_steps(chunks, optimizer, scheduler, start, stop, save):
@@ -56,7 +88,16 @@ def loading_torchs_adam():
             self.optimizer.state.setdefault(parameter, {"step": torch.tensor(0.0), **empty})
         return state_dict(self)
 
-    with patch.object(DistributedOptimizer, "state_dict", with_a_step):
+    def counting_from_the_group(self, saved, load=FP32Optimizer.load_state_dict):
+        """A fused Adam counts its steps in each group, and torch's in each parameter's state."""
+        if "step" in (group := saved["param_groups"][0]):
+            saved["state"]["common_step"] = torch.tensor(float(group["step"]))
+        load(self, saved)
+
+    with (
+        patch.object(DistributedOptimizer, "state_dict", with_a_step),
+        patch.object(FP32Optimizer, "load_state_dict", counting_from_the_group),
+    ):
         yield
     for state in (state for one in optimizers for state in one.optimizer.state.values()):
         state["step"] = state["step"].clone()
@@ -68,7 +109,9 @@ def _forward_and_backward(chunks, tokens):
         return loss, loss.detach().clone()
 
     def forward(_, model):
-        return model(tokens, torch.arange(course.LENGTH).expand_as(tokens), None), loss_of
+        positions = torch.arange(course.LENGTH).expand_as(tokens)
+        output = model(input_ids=tokens, position_ids=positions, attention_mask=None)
+        return output[0] if isinstance(output, tuple) else output, loss_of
 
     return get_forward_backward_func()(
         forward_step_func=forward,

@@ -14,7 +14,7 @@ class Trainer(transformers.Trainer):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
     def compute_loss(self, model, inputs, **_):
-        loss = course.loss_of(model(inputs["input_ids"]).logits, inputs["input_ids"])
+        loss = course.loss_of(course.logits_of(model, inputs["input_ids"]), inputs["input_ids"])
         self.losses.append(loss.item())
         return loss
 
@@ -27,7 +27,8 @@ class Stop(transformers.TrainerCallback):
         control.should_save = control.should_training_stop = state.global_step == self.step
 
 
-def take(load, has_state, start, stop, save):
+def take(load, has_state, start, stop, save, plan=None):
+    plan = course.Plan(**plan or {})
     skipped = 0 if has_state else start  # with its state, Trainer skips them by itself
     steps, adam = range(skipped, course.STEPS), course.ADAM
     with tempfile.TemporaryDirectory() as output:
@@ -45,9 +46,16 @@ def take(load, has_state, start, stop, save):
             report_to="none",
             disable_tqdm=True,
         )
-        model = transformers.AutoModelForCausalLM.from_pretrained(load, experts_implementation="eager")
+        if plan.lora_on:
+            model = course.with_lora(plan.lora_on)
+        else:
+            model = transformers.AutoModelForCausalLM.from_pretrained(load, experts_implementation="eager")
+        course.planned(model, plan)
+        own = course.optimizers_for(model, plan)[0] if plan.embedding_lr else None
         rows = [{"input_ids": tokens} for step in steps for tokens in course.batch(step)]
-        trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Stop(stop - skipped)])
+        trainer = Trainer(
+            model, arguments, train_dataset=rows, callbacks=[Stop(stop - skipped)], optimizers=(own, None)
+        )
         trainer.losses = []
         trainer.train(resume_from_checkpoint=load if has_state else None)
         if save:

@@ -13,9 +13,11 @@ from tests.frameworks.resuming import course
 from tests.frameworks.resuming.under_megatron import loading_torchs_adam, take_steps
 
 
-def take(checkpoint, sizes, start, stop, save, reshardable):
+def take(checkpoint, sizes, start, stop, save, reshardable, frozen=()):
     """The losses, and the step and the samples that Bridge found in the checkpoint."""
     [model] = unwrap_model(_built(checkpoint, sizes | {"hidden_dropout": 0.0}))
+    for module in frozen:
+        getattr(model, module).requires_grad_(False)
     ddp = config.DistributedDataParallelConfig(use_distributed_optimizer=True)
     ddp.finalize()
     chunks = [DistributedDataParallel(get_model_config(model), ddp, model.train())]
