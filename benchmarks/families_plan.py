@@ -82,6 +82,7 @@ SIZES = {
     "bailing_moe_v2": _LING_1T,
     "bailing_moe": _LING_1T,
     "gpt_neox": {"use_parallel_residual": False},
+    "gemma4": {"vision_config": {}, "audio_config": {}},
     "gemma3": {
         "vision_config": {"hidden_size": 1152, "image_size": 896, "patch_size": 14, "vision_use_head": False}
     },

@@ -220,6 +220,14 @@ _GEMMA4_TOWER |= {"head_dim": 12, "pooling_kernel_size": 2, "position_embedding_
 _BOTH_WAYS = {"use_bidirectional_attention": "vision"}
 _CONFORMER = {"hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "output_proj_dims": 10}
 _CONFORMER |= {"subsampling_conv_channels": [8, 3], "conv_kernel_size": 3, "attention_chunk_size": 2}
+_BEAM = {key: _HEADS[key] for key in _HEADS if key != "rope_theta"} | {"sliding_window": 5, "n_group": 3}
+_BEAM |= {"num_experts": 12, "num_experts_per_tok": 4, "topk_group": 2, "moe_intermediate_size": 20}
+_BEAM |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 3.0}
+_BEAM["mlp_layer_types"] = ["dense", "sparse", "sparse", "dense"]
+_BEAM["rope_parameters"] = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    "full_attention": None,
+}
 _M3 = _HEADS | {"dense_intermediate_size": 44, "shared_intermediate_size": 28, "swiglu_limit": 0.9}
 _M3 |= {"num_local_experts": 6, "num_experts_per_tok": 2, "moe_layer_freq": [0, 1, 1, 1]}
 _M3 |= {"partial_rotary_factor": 0.5, "index_n_heads": 2, "index_head_dim": 6, "index_block_size": 8}
@@ -265,6 +273,7 @@ BRIDGE_RECIPES = {
         video_token_index=VIDEO,
         projector_hidden_size=22,
     ),
+    "beam": ("BeamForCausalLM", _BEAM),
     "deepseek_v4": ("DeepseekV4ForCausalLM", _V4),
     "gemma": ("GemmaForCausalLM", _HEADS),
     "gemma2": ("Gemma2ForCausalLM", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),

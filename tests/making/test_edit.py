@@ -126,6 +126,10 @@ def test_text_only(hf_folder, tmp_path, recipe):
     source = hf_folder(recipe)
     (source / "preprocessor_config.json").write_text("{}")
     (source / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
+    if recipe == "minimax_m3_vl":
+        with pytest.raises(reloom.ReloomError, match="no table for the language model"):
+            reloom.edit(source, tmp_path / "out", text_only=True)
+        return
     report = reloom.edit(source, tmp_path / "out", text_only=True, check=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert type(model) is type(loaded(tmp_path / "out")) and not hasattr(model.config, "vision_config")

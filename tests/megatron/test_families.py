@@ -34,7 +34,7 @@ CUT_ANEW += [
     "qwen3_5",
     "mistral3",
 ]
-IN_ONE_STAGE = ("t5", "mt5", "gemma4", "deepseek_v4", "minimax_m3")
+IN_ONE_STAGE = ("t5", "mt5", "gemma4", "deepseek_v4", "minimax_m3", "beam")
 _GROWING = YARN | {"rope_theta": 5000.0, "llama_4_scaling_beta": 0.1}
 
 

@@ -116,7 +116,7 @@ def imported(source, recipe):
             "qwen3_vl_moe",
             "qwen3_5",
         ),
-        *("exaone4", "ernie4_5_moe", "falcon_h1"),
+        *("exaone4", "ernie4_5_moe", "falcon_h1", "beam"),
     ],
 )
 def test_what_bridge_saved_is_the_same_model(recipe, hf_folder, tmp_path):
@@ -201,7 +201,10 @@ def test_what_bridge_saved_in_bfloat16_is_the_rounded_model(recipe, tmp_path):
     with editing_tensors(source) as tensors:  # Bridge wants the norms that transformers ignores
         for name in [name for name in tensors if re.search(r"layers\.[45]\.self_attn\.q_norm", name)]:
             tensors.setdefault(name.replace("q_norm", "k_norm"), torch.ones_like(tensors[name]))
-    report = reloom.convert(imported(source, recipe), tmp_path / "back", dtype="bf16")
+    source = as_published(source) if recipe == "minimax_m3_vl" else source
+    report = reloom.convert(
+        imported(source, recipe), tmp_path / "back", dtype="bf16", accept=["framework-gap"]
+    )
     assert [warning for warning in report.warnings if "Megatron lacks" in warning] == []
     assert reloom.diff(tmp_path / "back", tmp_path / "rounded").equal
 

@@ -133,8 +133,9 @@ def prepare(
         args.setdefault("moe_layer_freq", [1] * structure["layers"])
     args |= {"padded_vocab_size": rows, "make_vocab_size_divisible_by": multiple}
     args |= {"bf16": model.dtype == BFLOAT16, "fp16": model.dtype == FLOAT16}
+    is_grouped = options.grouped_gemm or args.get("moe_grouped_gemm")
     args |= {
-        "moe_grouped_gemm": bool(options.grouped_gemm) or (structure.has(Mamba2) and structure.has(Experts)),
+        "moe_grouped_gemm": bool(is_grouped) or (structure.has(Mamba2) and structure.has(Experts)),
         "transformer_impl": impl,
         "ckpt_format": ckpt_format,
     }

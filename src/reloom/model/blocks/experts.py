@@ -31,6 +31,7 @@ class Experts(FeedForward):
     shared_expert_size: int = 0
     shared_expert_gate: bool = False
     expert_latent_size: int = 0  # if not 0, the chosen experts read and write a projection of this size
+    output_norms: bool = False
 
     def __post_init__(self) -> None:
         if not (0 < self.experts_per_token <= self.experts and self.expert_size):
@@ -55,3 +56,5 @@ class Experts(FeedForward):
             yield from self.projections("shared.", self.shared_expert_size)
         if self.shared_expert_gate:
             yield from linear("shared_gate", 1, self.hidden_size)
+        if self.output_norms:
+            yield from self.norm.slots("output_norm", self.hidden_size)

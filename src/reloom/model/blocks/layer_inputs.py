@@ -54,6 +54,6 @@ class ClosingExperts(Experts, _Closing):
         yield from super().slots()
         yield Slot("router_input_scale.weight", (self.hidden_size,))
         yield Slot("expert_scales.weight", (self.experts,))
-        for name in ("shared_norm", "shared_output_norm", "experts_output_norm", "output_norm"):
+        for name in ("shared_norm", "shared_output_norm", "experts_output_norm"):
             yield from self.norm.slots(name, self.hidden_size)
         yield from self.closing()

@@ -22,7 +22,9 @@ def text_only(model: Model) -> Model:
         model.remarks.note("The model has no vision tower, so --text-only changes nothing.")
         return model
     # Text has one position for time, height and width, so its rotation needs no sections.
-    of_the_tower = {"text_extras", "vision_extras", *Opaque.of(old.settings).settings} - {"hidden_size"}
+    of_the_tower = {"text_extras", "vision_extras", "audio_extras", *Opaque.of(old.settings).settings} - {
+        "hidden_size"
+    }
     structure = Structure.of(
         {name: value for name, value in old.settings.items() if name not in of_the_tower}
     )
@@ -30,9 +32,7 @@ def text_only(model: Model) -> Model:
     able = [each for each in FAMILIES.values() if not each.text and not each.losses(structure)]
     able.sort(key=lambda each: (each is not own, not each.model_type.startswith(stem)))
     if not able:
-        raise ReloomError(
-            f"transformers has no class for the language model of {model.family.model_type} alone."
-        )
+        raise ReloomError(f"reloom has no table for the language model of {model.family.model_type} alone.")
     whole = model.hf_config()
     config = {key: value for key, value in mapping(whole[TEXT_CONFIG]).items() if key not in own.keys}
     config = {key: value for key, value in config.items() if not key.startswith("mrope_")}

@@ -2,6 +2,7 @@
 
 from reloom.errors import ReloomError
 from reloom.layouts.megatron.providers import (
+    beam,
     deepseek_v4,
     exaone,
     falcon,
@@ -46,6 +47,7 @@ PROVIDERS = {
     "gemma4_dense_towers": gemma4.DENSE_WITH_TOWERS,
     "gemma4_experts_towers": gemma4.SPARSE_WITH_TOWERS,
     "minimax_m3": minimax.MINIMAX_M3,
+    "beam": beam.BEAM,
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.megatron.providers import PROVIDER, PROVIDERS, plain_args, provider_of
+from reloom.layouts.megatron.settings.plain_form import unpaired
 from reloom.layouts.megatron.settings.refused import require_neutral
 from reloom.layouts.megatron.tables import TABLES
 from reloom.layouts.megatron.tables.base import Table, is_on
@@ -24,6 +25,7 @@ MAPPED = {CENTRED, *(key for row in _ROWS for key in row.keys)}
 
 
 def structure_of(args: Config, kind: Kind, vocab_size: int) -> Structure:
+    args = unpaired(args)
     provider, plain = provider_of(args), plain_args(args)
     require_neutral(plain)
     fields = read_settings([*SETTINGS, *_LAYERS], plain, {"kind": kind, "vocab_size": vocab_size})

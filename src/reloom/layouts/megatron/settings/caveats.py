@@ -6,6 +6,7 @@ from reloom.layouts.bert_config import GELUS
 from reloom.layouts.megatron.providers import PROVIDER
 from reloom.layouts.megatron.settings.plain_form import NEW_IN_0_21
 from reloom.layouts.megatron.settings.training import CAPACITIES
+from reloom.model.blocks.depth_scaled import DepthScaledAttention
 from reloom.model.blocks.indexed_attention import IndexedAttention
 from reloom.model.blocks.latent_attention import LatentAttention
 from reloom.model.blocks.layer_inputs import ClosingExperts, ClosingMlp
@@ -46,7 +47,8 @@ def judge_gaps(structure: Structure, remarks: Remarks) -> None:
             f"{NORM_EPS:g} whatever the config says.",
             abs(eps - NORM_EPS) <= NEGLIGIBLE_EPS,
         )
-    if structure["output_norms"] and eps != 1e-5 and not structure.has(ClosingMlp):
+    obeys_eps = structure.has(ClosingMlp) or structure.has(DepthScaledAttention)
+    if structure["output_norms"] and eps != 1e-5 and not obeys_eps:
         blocks = "attention" if structure.has(ClosingExperts) else "attention and MLP"
         judge(
             f"Megatron-Bridge norms the output of {blocks} with an epsilon of 1e-05 whatever the config says, and "

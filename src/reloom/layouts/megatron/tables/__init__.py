@@ -25,6 +25,7 @@ TABLES = (
         attention_and_mamba.TABLE,
         cross_attention.TABLE,
         attention.INDEXED,
+        attention.DEPTH_SCALED,
         *gemma4.TABLES,
         *deepseek_v4.TABLES,
     ),

@@ -1,10 +1,12 @@
 """Ordinary attention."""
 
+from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.megatron.tables.base import Cut, Naming, Table, is_on, marked_layers, norm
 from reloom.model.blocks.attention import Attention
+from reloom.model.blocks.depth_scaled import DepthScaledAttention
 from reloom.model.blocks.indexed_attention import IndexedAttention
 from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
 from reloom.model.layering import per_layer
@@ -118,4 +120,11 @@ TABLE = Table(
     cut_by=[("heads", "attention heads")],
 )
 # Its provider names the tensors of the index, which lie outside the layers.
-INDEXED = Table(block=IndexedAttention, rules=_rules, settings=TABLE.settings, cut_by=TABLE.cut_by)
+INDEXED = replace(TABLE, block=IndexedAttention, layers=None)
+
+_OF_BEAM = [
+    Rule("self_attention.output_gate_bias.bias", "attention.head_gate.bias", cut=Cut.ROWS),
+    Rule("post_self_attn_layernorm", "attention.output_norm"),
+    *(Rule("post_mlp_layernorm", f"{feed}.output_norm") for feed in ("mlp", "moe")),
+]
+DEPTH_SCALED = replace(INDEXED, block=DepthScaledAttention, rules=lambda naming: [*_rules(naming), *_OF_BEAM])

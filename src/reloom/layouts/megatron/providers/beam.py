@@ -1,0 +1,64 @@
+"""Beam's provider, which builds a hybrid model with two layers for each of Beam's."""
+
+from typing import Any
+
+from reloom.errors import ReloomError
+from reloom.layouts.megatron.providers.base import Provider
+from reloom.layouts.megatron.providers.renaming import Renaming
+from reloom.layouts.megatron.tables.base import is_on
+from reloom.layouts.megatron.tables.mamba2 import PATTERN
+from reloom.model.blocks.depth_scaled import DepthScaledAttention
+from reloom.model.blocks.experts import Experts
+from reloom.model.config import Config, Derived, Fields, Key
+from reloom.model.layering import in_layer
+from reloom.model.structure import Structure
+
+# transformers has no way to turn these off.
+_ALWAYS = (
+    "attention_output_gate_bias",
+    "post_self_attn_layernorm",
+    "post_mlp_layernorm",
+    "depth_scaled_residual",
+)
+_GROWTH, _FORMAT = "ssmax", "expert_weight_format"
+
+
+def _read(args: Config, fields: Fields) -> Fields:
+    has_unrotated = not all(in_layer(fields, layer).get("rotated", True) for layer in range(fields["layers"]))
+    for name in (*_ALWAYS, _GROWTH) if has_unrotated else _ALWAYS:
+        if not is_on(args, name):
+            raise ReloomError(f"The run's {name} is off, and transformers' Beam always has it.")
+    if args.get(_FORMAT) not in (None, "bf16"):
+        raise ReloomError(f"The run's {_FORMAT} keeps its experts packed, which reloom does not read.")
+    return {}
+
+
+def _write(structure: Structure) -> dict[str, Any]:
+    def on_attention(marks: list[int]) -> list[int] | None:
+        return [each for mark in marks for each in (mark, 0)] if any(marks) else None
+
+    unrotated = on_attention([int(not rotated) for rotated in structure.each("rotated")])
+    return {
+        **dict.fromkeys(_ALWAYS, True),
+        PATTERN: "".join("*E" if feed is Experts else "*-" for feed in structure.each("feed")),
+        "num_layers": 2 * structure["layers"],
+        "moe_layer_freq": 1,
+        "moe_grouped_gemm": True,  # Every other hybrid model groups its experts unasked.
+        "window_attn_skip_freq": on_attention([int(window > 0) for window in structure.each("window")]),
+        "no_rope_freq": unrotated,
+        _GROWTH: bool(unrotated),
+    }
+
+
+BEAM = Provider(
+    classes=["beam.beam_provider.BeamModelProvider", "beam.beam_config.BeamModelConfig"],
+    fixed={"mixer": DepthScaledAttention, "output_norms": True},
+    settings=[
+        Derived((*_ALWAYS, _GROWTH, _FORMAT, "moe_router_fp32_params"), _read, _write),
+        Key("final_logit_softcapping", "logit_cap", default=0.0, null=0.0),
+    ],
+    renaming=Renaming(layers_for_each=2),
+    only_for=["mixer"],
+    lacks=["--pp"],
+    numbers_layers=True,
+)
