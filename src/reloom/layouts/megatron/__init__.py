@@ -8,8 +8,11 @@ from reloom.layouts.megatron.options import OPTIONS
 from reloom.layouts.megatron.writing import centred_norms
 from reloom.layouts.options import MAX_SHARD_SIZE
 
-# Megatron has a GPT, a T5, and a BERT whose embedding is not normed. What it cannot compute is refused by setting.
-_FAMILIES = tuple(name for name, family in FAMILIES.items() if not family.fixed.get("embedding_norm"))
+# Megatron has a GPT, a T5, and a BERT whose embedding is not normed. What it cannot compute is refused by setting,
+# as every Granite is.
+_FAMILIES = tuple(
+    name for name, family in FAMILIES.items() if not family.fixed.get("embedding_norm") and name != "granite"
+)
 
 MEGATRON = Layout(
     name="megatron",
