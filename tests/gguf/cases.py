@@ -58,6 +58,10 @@ CASES = {
     "nemotron_h": ("nemotron_h", _MAMBA),
     "nemotron_h-experts": ("nemotron_h-experts", _MAMBA),
     "nemotron_h-latent": ("nemotron_h-latent", _MAMBA),
+    # These three have no architecture of their own.
+    "seed_oss": ("seed_oss", {}),
+    "hy_v3": ("hy_v3", {}),
+    "glm4_moe_lite": ("glm4_moe_lite", {}),
     "gpt2": ("gpt2", {}),
     "bert": ("bert", {}),
     "t5": ("t5", _BUCKETS),

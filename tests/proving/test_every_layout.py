@@ -26,12 +26,14 @@ def error_of(name, **settings):
 
 
 def test_every_layout_has_a_golden_case():
-    """But for those that have tests of their own, on files which peft, torch and torchtitan write as the tests run."""
+    """But for those that have tests of their own, on files which their frameworks write or load as the tests run."""
     assert LAYOUTS.keys() - {CASES[name]["layout"] for name in MODELS} == {
         "peft",
         "megatron-lora",
         "fsdp-ranks",
         "torchtitan",
+        "gguf",
+        "gguf-lora",
     }
 
 

@@ -120,7 +120,10 @@ def _verdict(result: "Diff") -> str:
             "failed check": len(result.damage),
         }
         rest = "".join(f", {_count(count, noun)}" for noun, count in counts.items() if count)
-        return f"Different: {len(result.tensors):,} of {_count(result.compared, 'tensor')}{rest}."
+        verdict = f"Different: {len(result.tensors):,} of {_count(result.compared, 'tensor')}{rest}."
+        kinds = {tensor.cause and tensor.cause.kind for tensor in result.tensors}
+        is_quantised = not rest and kinds - {"rounded"} == {"quantised"}
+        return verdict + ("\nOne is exactly the other, quantised." if is_quantised else "")
     how = "have the same values"
     if result.largest_error:
         how = f"agree within the tolerance (largest error {result.largest_error:.3g})"

@@ -1,8 +1,9 @@
-"""Guesses how a tensor came to differ. A cause is named only if undoing it gives the other tensor exactly."""
+"""Guesses how a tensor came to differ. A sure cause is named only if undoing it gives the other tensor exactly."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from reloom.compare.values import Gap, widened
 from reloom.errors import ReloomError
 from reloom.tensor.boxes import Shape
 from reloom.tensor.checks import paired_blocks, same_bits
-from reloom.tensor.computed import affine
+from reloom.tensor.computed import affine, cast
 from reloom.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, Array, DType, bits
 from reloom.tensor.lazy import Tensor, Zeros
 
@@ -23,6 +24,8 @@ Kind: TypeAlias = Literal[
     "reshaped",
     "zeros",
     "rounded",
+    "quantised",
+    "perhaps quantised",
     "offset by one",
     "gate and up swapped",
     "gate and up interleaved differently",
@@ -71,7 +74,8 @@ class Causes:
                 return Cause("not finite", f"{letter} has {count:,} NaN or infinite values")
         if a.dtype not in FLOATS or b.dtype not in FLOATS:
             return None
-        return next(_of_values(a, b), None) or self._misplaced(name) or self._reordered(name)
+        causes = chain(_of_blocks(a, b), _of_values(a, b))
+        return next(causes, None) or self._misplaced(name) or self._reordered(name)
 
     def _misplaced(self, name: str) -> Cause | None:
         wanted = self.b[name]
@@ -139,6 +143,30 @@ def _of_shape(a: Tensor, b: Tensor) -> Iterator[Cause]:
         if _alike(a.narrow(0, 0, rows), b.narrow(0, 0, rows)):
             longer = "A" if a.shape[0] > rows else "B"
             yield Cause("padding", f"{longer} has {most:,} rows, and its first {rows:,} are the same")
+
+
+def _of_blocks(a: Tensor, b: Tensor) -> Iterator[Cause]:
+    """An importance matrix gives other bytes than reloom's, so for GGUF's blocks a near miss is named too."""
+    from reloom.quant.ggml import WRITTEN, decoded_from, encode
+
+    for (one, original), (other, result) in ((("A", a), ("B", b)), (("B", b), ("A", a))):
+        if (kind := decoded_from(result)) is None or len(original.shape) != 2:
+            continue
+        can_encode = kind.number in WRITTEN and original.shape[1] % kind.block_size == 0
+        if can_encode and _equal(cast(encode(original, kind, "").values(""), result.dtype, ""), result):
+            yield Cause("quantised", f"{other} is {one} quantised to {kind.name}")
+        # Every type's error is about two steps of a grid with as many bits, as a share of the values' length.
+        elif (error := _relative_error(original, result)) < min(
+            3 / 256 ** (kind.block_bytes / kind.block_size), 0.7
+        ):
+            yield Cause("perhaps quantised", f"{other} is {error:.1%} from {one}, as {kind.name} would be")
+
+
+def _relative_error(original: Tensor, result: Tensor) -> float:
+    error = length = 0.0
+    for one, other in paired_blocks(widened(original), widened(result)):
+        error, length = error + float(np.square(one - other).sum()), length + float(np.square(one).sum())
+    return float(np.sqrt(error / length)) if length else np.inf
 
 
 def _of_values(a: Tensor, b: Tensor) -> Iterator[Cause]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reloom.errors import some
 from reloom.model.privacy import without_private
-from reloom.model.tokens import VOCABULARIES, parsed
+from reloom.model.tokens import VOCABULARIES, Tokens, parsed
 from reloom.opening.companions import LEGAL
 from reloom.tensor.checks import same_bits
 from reloom.tensor.lazy import Tensor
@@ -26,6 +26,9 @@ def file_differences(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> list[F
         name: _difference(name, a[name], b[name]) if name in a and name in b else f"only in {'AB'[name in b]}"
         for name in names
     }
+    # A tokenizer that was rebuilt from a GGUF file, or saved again, is spelt otherwise.
+    if details.get("tokenizer.json") == "another tokenizer" and Tokens(a).texts == Tokens(b).texts != {}:
+        details["tokenizer.json"] = "the same tokens in another definition"
     return [FileDifference(name, detail) for name, detail in details.items() if detail]
 
 

@@ -192,7 +192,10 @@ def read_splits(file: Location) -> Gguf:
 
 
 def gguf_files(stem: str, content: Gguf, most: int | None = None) -> list[OutputFile]:
-    """Gives one file, or splits that each have at most `most` bytes of tensors, unless one tensor has more."""
+    """Gives one file, or splits that each have at most `most` bytes of tensors, unless one tensor has more.
+
+    None is marked to be written last: that is for small files, which come after the source has been verified.
+    """
     groups: list[dict[str, GgmlTensor]] = [{}]
     size = 0
     for name, tensor in content.tensors.items():
@@ -201,13 +204,13 @@ def gguf_files(stem: str, content: Gguf, most: int | None = None) -> list[Output
             size = 0
         groups[-1][name], size = tensor, size + tensor.data.nbytes
     if len(groups) == 1:
-        return [OutputFile(f"{stem}.gguf", gguf_parts(content), makes_loadable=True)]
+        return [OutputFile(f"{stem}.gguf", gguf_parts(content))]
     files = []
     for number, tensors in enumerate(groups):
         place = np.uint16(number), np.uint16(len(groups)), np.int32(len(content.tensors))
         keys = ({} if number else content.keys) | dict(zip(_SPLIT_KEYS, place, strict=True))
         name = _split_name(stem, number, len(groups))
-        files.append(OutputFile(name, gguf_parts(Gguf(keys, tensors)), makes_loadable=not number))
+        files.append(OutputFile(name, gguf_parts(Gguf(keys, tensors))))
     return files
 
 

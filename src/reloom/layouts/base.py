@@ -71,4 +71,5 @@ class Layout:
     centred: Callable[[Model, Options], frozenset[str]] = lambda model, options: frozenset()
     fit: Callable[[Model, Remarks], Model] = lambda model, remarks: model  # It drops what has no place.
     dtype: DType | None = None  # Its framework restores no other, so this stands for `--dtype` by default.
+    quantises: bool = False  # Its `write` obeys `--quantize` itself, with types of its own.
     borrows_tower: bool = False  # A run may lack its vision tower, which `--base` then gives.

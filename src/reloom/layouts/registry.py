@@ -7,13 +7,14 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, paddle, peft, tf_bert, torchtitan
 from reloom.layouts.base import Layout
+from reloom.layouts.gguf import GGUF, GGUF_LORA
 from reloom.layouts.megatron.lora import MEGATRON_LORA
 from reloom.layouts.options import Option
 from reloom.layouts.peft.reading import has_values
 from reloom.layouts.saves import Save
 from reloom.storage.location import Location
 
-# hf comes last: other layouts reuse its file names.
+# hf comes late, since other layouts reuse its file names, and GGUF last, since such a file often lies beside a model.
 LAYOUTS = {
     layout.name: layout
     for layout in (
@@ -32,6 +33,8 @@ LAYOUTS = {
         paddle.PADDLE,
         tf_bert.TF_BERT,
         hf.HF,
+        GGUF_LORA,
+        GGUF,
     )
 }
 

@@ -12,13 +12,15 @@ from reloom.model.structure import Structure
 
 Differences: TypeAlias = dict[str, tuple[Any, Any]]
 
+_EXACT = 1e-12  # A layout whose settings are in float32 compares them with a wider tolerance.
 
-def differences(this: Structure, that: Structure) -> Differences:
+
+def differences(this: Structure, that: Structure, tolerance: float = _EXACT) -> Differences:
     """Gives each with this value and that, as plain data. A setting that differs between layers is a list."""
     mine, theirs = _effective(this), _effective(that)
     pairs = {name: (_value(mine, name), _value(theirs, name)) for name in mine | theirs}
     pairs |= {key: (this.other.get(key), that.other.get(key)) for key in {**this.other, **that.other}}
-    return {name: pair for name, pair in pairs.items() if not same(*pair)}
+    return {name: pair for name, pair in pairs.items() if not same(*pair, tolerance)}
 
 
 def plain_settings(structure: Structure) -> dict[str, Any]:
@@ -51,13 +53,15 @@ def _value(settings: Mapping[str, Any], name: str) -> Any:
     return declaration(name).default
 
 
-def same(left: Any, right: Any) -> bool:
+def same(left: Any, right: Any, tolerance: float = _EXACT) -> bool:
     if isinstance(left, dict) and isinstance(right, dict):
-        return left.keys() == right.keys() and all(same(left[key], right[key]) for key in left)
+        return left.keys() == right.keys() and all(same(left[key], right[key], tolerance) for key in left)
     if isinstance(left, list) and isinstance(right, list):
-        return len(left) == len(right) and all(map(same, left, right))
+        return len(left) == len(right) and all(
+            same(a, b, tolerance) for a, b in zip(left, right, strict=True)
+        )
     if isinstance(left, float) and isinstance(right, float):
-        return math.isclose(left, right, rel_tol=1e-12)
+        return math.isclose(left, right, rel_tol=tolerance)
     return bool(left == right)
 
 

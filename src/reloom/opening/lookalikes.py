@@ -63,11 +63,6 @@ def not_a_checkpoint(path: Location, wanted: str) -> ReloomError:
         )
     if pointer := next((file for file in _lfs_pointers(path) if path.is_dir() or file == path), None):
         return _lfs_refusal(pointer)
-    if any(name.endswith(".gguf") for name in names) or (path.is_file() and path.head(4) == b"GGUF"):
-        return ReloomError(
-            f"{path} is a GGUF model, which reloom does not read. Convert the checkpoint that it was made from.",
-            code="not_a_checkpoint",
-        )
     if "params.json" in names and any(name.startswith("consolidated") for name in names):
         return ReloomError(f"{path} is in {REFERENCE_FORMAT}", code="not_a_checkpoint")
     siblings = path.parent.names() if path.name in _CONFIGS else names

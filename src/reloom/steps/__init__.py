@@ -24,13 +24,17 @@ def _fit_to_layout(model: Model, target: Target) -> Model:
     return target.layout.fit(model, model.remarks)
 
 
+def _quantise(model: Model, target: Target) -> Model:
+    return model if target.layout.quantises else quantise(model, target)
+
+
 STEPS: tuple[Callable[[Model, Target], Model], ...] = (
     _recentre,
     ready_to_resume,
     cast_weights,
     judge_rounding,
     _fit_to_layout,
-    quantise,
+    _quantise,
 )
 
 

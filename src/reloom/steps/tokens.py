@@ -40,6 +40,8 @@ _WITH_A_TEMPLATE = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.js
 
 def with_own_files(model: Model, inherited: Tokens, own: Tokens) -> Model:
     """A fine-tune's `own` files replace its base's, and what they changed is brought into those that remain."""
+    if not (model.source.is_adapter or inherited.has_vocabulary):  # A GGUF file has such files inside it.
+        own = Tokens({**model.companions, **own.files})
     has_tokenizer = own.has_vocabulary and TOKENIZER_CONFIG in own.files
     kept = {
         name: file

@@ -1,0 +1,1 @@
+"""Between a tokenizer's files and the keys under `tokenizer.`."""
