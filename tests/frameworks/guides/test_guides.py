@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 
 import reloom
 from tests.files import GOLDEN, tensors_in
+from tests.frameworks.llama_cpp.judge import HOME as LLAMA_CPP
 from tests.frameworks.megatron.judge import megatron_calls
 from tests.models import loaded
 
@@ -96,6 +97,17 @@ def test_releasing_an_adapter(folder):
     follow("docs/guides/release-an-adapter.md", folder)
     assert (folder / "merged/tokenizer.json").is_file()
     assert not reloom.diff(BASE, folder / "merged").equal
+
+
+def test_running_in_llama_cpp(folder, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{LLAMA_CPP / 'bin'}")
+    torch.manual_seed(0)
+    model = peft.get_peft_model(loaded(BASE), peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+    for name, tensor in model.state_dict().items():
+        if "lora_B" in name:
+            tensor.normal_(std=0.01)
+    model.save_pretrained(folder / "my-lora")
+    follow("docs/guides/run-in-llama-cpp.md", folder)
 
 
 def test_averaging(folder):
