@@ -21,6 +21,7 @@ nav:
       - guides/average-a-run.md
       - guides/prepare-the-next-stage.md
       - guides/release-an-adapter.md
+      - guides/run-in-llama-cpp.md
       - guides/hand-over-in-rl.md
       - guides/why-checkpoints-differ.md
       - guides/embedding-service.md
@@ -50,6 +51,7 @@ nav:
       - layouts/fsdp-ranks.md
       - layouts/torchtitan.md
       - layouts/peft.md
+      - layouts/gguf.md
       - layouts/deepspeed.md
       - layouts/tf-bert.md
       - layouts/libai.md

@@ -43,6 +43,8 @@ def summary(families):
         return f"[{len(families) - 1} families](docs/families.md), and any other under its own names"
     if set(families) == set(FAMILIES):
         return f"all {len(families)} families"
+    if families == tuple(LAYOUTS["gguf"].families):
+        return f"[{len(families)} families](docs/layouts/gguf.md#families), all run in the real llama.cpp"
     if families != tuple(MEGATRON):
         return ", ".join(families)
     vision = sum(FAMILIES[name].text is not None for name in families)
@@ -60,7 +62,9 @@ def by_family():
             for layout in LAYOUTS.values()
             if name in layout.families and len(layout.families) < len(FAMILIES)
         )
-        return ", ".join(f"`{layout.name}`" for layout in layouts if not layout.name.startswith("megatron"))
+        return ", ".join(
+            f"`{layout.name}`" for layout in layouts if not layout.name.startswith(("megatron", "gguf-"))
+        )
 
     rows = [
         f"| `{name}` | {'yes' if FAMILIES[name].text else ''} | {judge(name) if name in MEGATRON else 'no layout'} "
