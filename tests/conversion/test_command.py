@@ -113,3 +113,22 @@ def test_flags_and_keywords_come_from_the_layouts(tmp_path):
     assert reloom.convert(RUN, tmp_path / "out", tp=None, grouped_gemm=False, dry_run=True).layout == "hf"
     with pytest.raises(TypeError, match="tpp"):
         reloom.convert(RUN, tmp_path / "out", tpp=2)
+
+
+@pytest.mark.parametrize("name", ["convert", "merge", "edit", "extract"])
+def test_the_help_is_grouped_and_its_examples_are_commands(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner").mkdir()  # So no name is taken for one on the Hub.
+    (tmp_path / "HuggingFaceTB").mkdir()
+    text = run_main(name, "--help")[1]
+    assert (
+        text.index("Reading the source:")
+        < text.index("  --config")
+        < text.index("The output:")
+        < text.index("--tp")
+    )
+    examples = [line.split()[1:] for line in text.partition("Examples:\n")[2].splitlines()]
+    assert examples
+    for words in examples:
+        status, printed, _ = run_main(*(word for word in words if word != "--watch"), "--json")
+        assert (status, json.loads(printed)["code"]) == (2, "not_found")

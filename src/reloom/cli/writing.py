@@ -19,6 +19,28 @@ Src = Annotated[str, Argument(help="A checkpoint's folder or file, its URL, or a
 Dst = Annotated[str, Argument(help="The folder to create, or its URL.")]
 _LAYOUT_OPTIONS = "reloom.layout_options"
 
+# The help lists the options under these headings. A command's own come first.
+_PURPOSES = {
+    "Reading the source": "from_ config base set drop pick optimizer",
+    "The output": "to dtype accept",
+    "For some layouts": "",
+    "Checking": "check dry_run json",
+    "Runs and large checkpoints": "iterations watch overwrite resume workers ray",
+}
+_EXAMPLES = {
+    "convert": """
+        convert HuggingFaceTB/SmolLM2-135M-Instruct start --to megatron --check
+        convert run/checkpoints exports --config start --watch
+        convert my-lora merged --base owner/model --quantize fp8""",
+    "merge": """
+        merge run average --last 5
+        merge tuned-a tuned-b joined --method ties --base owner/model""",
+    "edit": """
+        edit owner/model smaller --layers 0-9,20-29
+        edit run next --tokenizer new --experts 8 --experts-per-token 2""",
+    "extract": "extract tuned lora --base owner/model --rank 16",
+}
+
 
 class WithLayoutOptions(TyperCommand):
     """Gains the layouts' flags only when it is used, since importing the layouts would slow `reloom --help`."""
@@ -40,6 +62,24 @@ class WithLayoutOptions(TyperCommand):
         rest = super().parse_args(ctx, args)
         ctx.meta[_LAYOUT_OPTIONS] = {name: ctx.params.pop(name) for name in declared}
         return rest
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        from reloom.layouts.registry import declared_options
+
+        purposes = {name: title for title, names in _PURPOSES.items() for name in names.split()}
+        purposes |= dict.fromkeys(declared_options(), "For some layouts")
+        sections: dict[str, list[tuple[str, str]]] = {
+            title: [] for title in ("Arguments", "Options", *_PURPOSES)
+        }
+        for param in self.get_params(ctx):
+            usual = "Options" if isinstance(param, TyperOption) else "Arguments"
+            sections[purposes.get(str(param.name), usual)] += filter(None, [param.get_help_record(ctx)])
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+        with formatter.section("Examples"):
+            for example in _EXAMPLES[str(self.name)].strip().splitlines():
+                formatter.write(f"  reloom {example.strip()}\n")
 
 
 def _shared(
