@@ -211,7 +211,7 @@ def test_an_adapter_that_is_no_plain_lora_is_refused(settings, message, tmp_path
         reloom.convert(tmp_path / "adapter", tmp_path / "lora", "gguf-lora", base=tmp_path / "base")
 
 
-def test_a_sharded_run_is_watched_into_the_file_that_its_export_gives(tmp_path):
+def test_a_sharded_run_is_exported_to_the_file_that_its_hf_form_gives(tmp_path):
     source = checkpoint("megatron-mixtral-dist-tp2-ep2")
     reloom.convert(source, tmp_path / "hf")
     reloom.convert(tmp_path / "hf", tmp_path / "wanted", "gguf", quantize="q8_0")
@@ -234,7 +234,9 @@ def test_the_names_and_fusings_of_other_converters_are_read(tmp_path):
         for name in [name for name in tensors if "gate_exps" in name]:
             both = concat([tensors.pop(name).data, tensors.pop(name.replace("gate", "up")).data], axis=1)
             tensors[name.replace("gate", "gate_up")] = encode(both, F32, name)
-        return tensors
+        return tensors | {
+            "output_norm.weight": encode(tensors["output_norm.weight"].data.reshape((1, 24)), F32, "")
+        }
 
     for source, name, change in ("in", "mmproj.gguf", swapped), ("sparse", "model.gguf", fused):
         reloom.convert(tmp_path / source, out := tmp_path / f"{source}-out", "gguf")

@@ -107,3 +107,18 @@ def test_merges_that_sentence_piece_would_not_keep_to_are_a_difference(source):
     edit_json(source / "tokenizer.json", lambda own: own["model"]["merges"].pop())
     with pytest.raises(reloom.ReloomError, match="has no merge"):
         keys_of(source)
+
+
+def test_spaces_after_special_tokens_are_a_difference_only_for_a_chat(source):
+    vocabularies.as_fine_tune(vocabularies.sentence_piece()).save_pretrained(source)
+    marks = {
+        "type": "Metaspace",
+        "replacement": vocabularies.SPACE,
+        "prepend_scheme": "first",
+        "split": False,
+    }
+    edit_json(source / "tokenizer.json", lambda own: own.update(normalizer=None, pre_tokenizer=marks))
+    with pytest.raises(reloom.ReloomError, match=r"gguf-tokenizer: llama\.cpp puts a space"):
+        keys_of(source)
+    (source / "chat_template.jinja").unlink()
+    assert keys_of(source)["tokenizer.ggml.add_space_prefix"]

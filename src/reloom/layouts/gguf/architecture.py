@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from reloom.errors import Misfit
 from reloom.layouts.gguf.forms import Form, Split
 from reloom.model.config import Config, Fields, Setting, read_settings
@@ -15,6 +13,7 @@ from reloom.model.packing import Binding
 from reloom.model.schema import Schema
 from reloom.model.structure import Structure
 from reloom.tensor.boxes import Shape
+from reloom.tensor.dtypes import BYTE
 from reloom.tensor.lazy import Tensor, Zeros
 
 HAS = "has "  # Before a tensor's name, it makes a key that is true if the file has the tensor.
@@ -50,14 +49,14 @@ class Table:
         """Undoes `stored` for each tensor that the ledger has."""
         for binding in bindings:
             (split, parts), forms = self._split(name := binding.name), self.forms.get(module_of(name), ())
-            if (split or forms) and all(part in ledger for part in parts):
-                self._require_shapes(ledger, name, binding.shape, structure)
-                tensor = (
-                    split.join([ledger.tensors[part] for part in parts]) if split else ledger.tensors[name]
-                )
-                for form in reversed(forms):
-                    tensor = form.restore(tensor, binding.shape, structure)
-                ledger.replace(parts, {name: tensor})
+            if not all(part in ledger for part in parts):
+                continue
+            stored = self.stored(name, Zeros(binding.shape, BYTE), structure)
+            found = [_in_shape(ledger.tensors[part], blank.shape, part) for part, blank in stored.items()]
+            tensor = split.join(found) if split else found[0]
+            for form in reversed(forms):
+                tensor = form.restore(tensor, binding.shape, structure)
+            ledger.replace(parts, {name: tensor})
 
     def _split(self, name: str) -> tuple[Split | None, list[str]]:
         for key in within_layer(name), module_of(name):
@@ -65,11 +64,12 @@ class Table:
                 return split, [name.replace(key, part) for part in split.names]
         return None, [name]
 
-    def _require_shapes(self, ledger: Ledger, name: str, shape: Shape, structure: Structure) -> None:
-        blank = Zeros(shape, np.dtype(bool))
-        for own, wanted in self.stored(name, blank, structure).items():
-            if (found := ledger.tensors[own].shape) != wanted.shape:
-                raise Misfit(f"{own} has the shape {list(found)}, but the keys imply {list(wanted.shape)}.")
+
+def _in_shape(tensor: Tensor, shape: Shape, name: str) -> Tensor:
+    """To ggml, leading axes of size one are no axes, so tools add and drop them."""
+    if (1,) * len(shape) + tensor.shape != (1,) * len(tensor.shape) + shape:
+        raise Misfit(f"{name} has the shape {list(tensor.shape)}, but the keys imply {list(shape)}.")
+    return tensor.reshape(shape)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from reloom.tensor.dtypes import BYTE, FLOAT32
 
 BYTE_TEXTS = [f"<0x{byte:02X}>" for byte in range(256)]
 _NEVER = -1e9  # the score of a token that no merge makes
-_SPACES_NOTE = (
+_OTHER_SPACES = (
     "llama.cpp puts a space before all text that follows a special token or starts a prompt, as SentencePiece does. "
     "This tokenizer.json leaves some of those out."
 )
@@ -30,7 +30,8 @@ _SPACES_NOTE = (
 class Vocabulary:
     definition: Definition
     texts: list[str]  # by id; empty where there is no token
-    added: Container[int]
+    added: Mapping[int, Mapping[str, Any]]
+    is_for_chat: bool
     remarks: Remarks
 
     @property
@@ -144,8 +145,10 @@ def _spaces(vocabulary: Vocabulary, steps: Sequence[dict[str, Any]]) -> bool:
 def _sentence_piece(vocabulary: Vocabulary, architecture: str, adds_start: bool) -> dict[str, Any]:
     steps, model = vocabulary.steps("normalizer", "pre_tokenizer"), vocabulary.model
     has_prefix = _spaces(vocabulary, steps)
-    if has_prefix and any(step.get("type") == "Metaspace" for step in steps):
-        vocabulary.remarks.note(_SPACES_NOTE)
+    is_normalised = any(token.get("normalized") for token in vocabulary.added.values())
+    if has_prefix and (is_normalised or any(step.get("type") == "Metaspace" for step in steps)):
+        # Text follows a special token in every turn of a chat, and seldom otherwise.
+        (vocabulary.differ if vocabulary.is_for_chat else vocabulary.remarks.note)(_OTHER_SPACES)
     if not model.get("byte_fallback") or not set(BYTE_TEXTS) <= set(vocabulary.texts):
         vocabulary.differ(
             "llama.cpp fails on a character that this tokenizer has no token for: it has no bytes."

@@ -94,7 +94,7 @@ def _keys(
     } | added  # transformers takes these whole too.
     ids = {role: own[0] for role in ("bos_token", "eos_token") if (own := stated[role[:3]])} | ids
     starts, ends = _affixes(definition, tokens.content(TOKENIZER_CONFIG), ids)
-    vocabulary = Vocabulary(definition, texts, added, remarks)
+    vocabulary = Vocabulary(definition, texts, added, bool(tokens.chat_template), remarks)
     keys = model_keys(vocabulary, architecture, bool(starts))
     if keys["model"] == "none":
         return {PREFIX + "model": "none"}
