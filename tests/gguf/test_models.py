@@ -97,7 +97,7 @@ def quantised(tmp_path_factory):
     with_tokenizer(folder / "in", tokenizer, hidden_size=256, intermediate_size=32, num_hidden_layers=1)
     with editing_tensors(folder / "in") as tensors:
         tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items()}
-    reloom.convert(folder / "in", folder / "out", "gguf", quantize="q4_k_m")
+    reloom.convert(folder / "in", folder / "out", "gguf", quantize="Q4_K_M")
     return folder
 
 

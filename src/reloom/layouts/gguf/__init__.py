@@ -1,5 +1,6 @@
 """GGUF, which llama.cpp, Ollama and LM Studio load. Its tables are imported only when a file is read or written."""
 
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
@@ -13,6 +14,9 @@ _TEXT = """llama mistral mixtral smollm3 granite phi3 qwen2 qwen3 qwen3_moe qwen
     gemma2 gemma3_text gemma4_text gpt_oss deepseek_v2 deepseek_v3 glm4_moe nemotron_h gpt2 bert t5 mt5"""
 _VISION = "gemma3 qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe"
 _FAMILIES = (*_TEXT.split(), *_VISION.split())
+_TYPE = choice("quantize", FILE_TYPES, f"In GGUF, {', '.join(FILE_TYPES)}.")
+# llama.cpp's users know these names in capitals.
+_QUANTIZE = replace(_TYPE, parse=lambda flag, value: _TYPE.parse(flag, str(value).lower()))
 
 
 def _when_called(name: str) -> Any:
@@ -28,7 +32,7 @@ GGUF = Layout(
     write=_when_called("writing:write"),
     centred=lambda model, options: model.centred,  # The writer adds the one after `--dtype`, in float32.
     quantises=True,
-    options=[MAX_SHARD_SIZE, choice("quantize", FILE_TYPES, f"In GGUF, {', '.join(FILE_TYPES)}.")],
+    options=[MAX_SHARD_SIZE, _QUANTIZE],
     marks=MARKS,
     files=[*MARKS, "model-?????-of-?????.gguf", PROJECTOR_FILE],
 )

@@ -53,7 +53,7 @@ def tokenizer_keys(model: Model, architecture: str, remarks: Remarks) -> dict[st
     tokens, rows, stated = model.tokens, model.described("gguf")["vocab_size"], _stated_ids(model)
     keys = {f"{architecture}.decoder_start_token_id": first for first in stated["decoder_start"][:1]}
     if not tokens.has_vocabulary:
-        remarks.note(NO_TOKENIZER, "Without one, llama.cpp takes only token ids.")
+        remarks.note(f"{NO_TOKENIZER} Without one, llama.cpp takes only token ids.")
     elif (definition := definition_of(tokens)) is None:
         found = some(sorted(VOCABULARIES.intersection(tokens.files)))
         remarks.differ(
