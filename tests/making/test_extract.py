@@ -102,3 +102,13 @@ def test_refusals(hf_folder, tmp_path):
         tensors["model.layers.1.mlp.up_proj.weight"][0, 0] = torch.inf
     assert "NaN or infinity" in run("extract", tuned, tmp_path / "out", "--base", base, "--rank", 2).stderr
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("target", [{"to": "megatron-lora", "accept": ["stock-builder"]}, {"for_": "vllm"}])
+def test_other_forms_of_adapter(family, tmp_path, target):
+    base, tuned = family("qwen3_moe", 1)
+    with editing_tensors(tuned) as tensors:
+        tensors |= {name: tensor for name, tensor in tensors_in(base).items() if "_proj" not in name}
+    reloom.extract(tuned, tmp_path / "lora", base=base, rank=24, check=True, **target)
+    reloom.convert(tmp_path / "lora", tmp_path / "merged", base=base)
+    assert reloom.diff(tuned, tmp_path / "merged", atol=1e-6).equal
