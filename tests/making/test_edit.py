@@ -206,6 +206,9 @@ def test_added_tokens_take_the_place_of_padding(hf_folder, tmp_path):
     before, after = tensors_in(source)[EMBEDDING], tensors_in(tmp_path / "out")[EMBEDDING]
     assert (after != before).any(1).nonzero().flatten().tolist() == [45]
     torch.testing.assert_close(after[45], before[old.encode("loom cloth")].mean(0))
+    (tmp_path / "new/tokenizer_config.json").write_text('{"eos_token": "</s>",}')
+    with pytest.raises(reloom.ReloomError, match="not valid JSON"):
+        reloom.edit(source, tmp_path / "no", tokenizer=tmp_path / "new")
     grown = shutil.copytree(source, tmp_path / "grown")
     trained_tokenizer(grown, 45, added=[*(f"<{n}>" for n in range(56)), "loom cloth"])
     reloom.edit(grown, tmp_path / "in-place", vocab_size=102)

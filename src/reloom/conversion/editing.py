@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
+from reloom.containers.text import read_json
 from reloom.conversion.provenance import made_by, with_rounding_judged
 from reloom.errors import ReloomError, require_count
 from reloom.model.model import Model
@@ -62,6 +63,8 @@ class Editing:
         tokens = None
         if self.tokenizer is not None:
             folder = _tokenizer_folder(self.tokenizer)
+            for name in folder.matching([name for name in TOKENIZER_FILES if name.endswith(".json")]):
+                read_json(folder / name)  # One that is no JSON would otherwise count as empty.
             if not (tokens := Tokens(companions_in(folder))).texts:
                 raise ReloomError(f"--tokenizer {folder} holds no vocabulary, such as tokenizer.json.")
             step["tokenizer"] = str(self.tokenizer) if is_hub_id(self.tokenizer) else folder.name
