@@ -77,6 +77,21 @@ def test_a_fine_tune_is_written_and_streamed_like_it(plain, published, tmp_path)
     assert not written
 
 
+def test_like_a_release_whose_experts_are_fp8_says_so(plain, published, tmp_path):
+    """vLLM takes them for FP4 unless the config does."""
+    with editing_tensors(published) as tensors:
+        for name in [name for name, codes in tensors.items() if codes.dtype == torch.int8]:
+            codes = tensors[name] = torch.ones(len(tensors[name]), 2 * tensors[name].shape[1]).to(
+                torch.float8_e4m3fn
+            )
+            tensors[name[:-6] + "scale"] = torch.ones([side // 16 for side in codes.shape])
+    with editing_json(published / "config.json") as config:
+        config["expert_dtype"] = "fp8"
+    reloom.convert(plain, tmp_path / "out", like=published)
+    assert config_of(tmp_path / "out")["expert_dtype"] == "fp8"
+    assert torch.int8 not in {tensor.dtype for tensor in tensors_in(tmp_path / "out").values()}
+
+
 def test_quantising_it_again_keeps_its_values(published, tmp_path):
     reloom.convert(published, tmp_path / "out", like=published)
     assert reloom.diff(published, tmp_path / "out").equal

@@ -18,6 +18,7 @@ CASES = {
     "llama-tied": {"target_modules": ["v_proj", *BOTH]},
     "phi3": {"target_modules": "all-linear"},
     "gemma3": {"target_modules": _IN_LANGUAGE_MODEL},
+    "gemma4": {"target_modules": _IN_LANGUAGE_MODEL},
     "qwen3_5": {"target_modules": _IN_LANGUAGE_MODEL},
     "deepseek_v3": {"target_modules": r".*(q_[ab]_proj|kv_a_proj_with_mqa|o_proj)"},
 }

@@ -10,11 +10,11 @@ from tests.frameworks.guides.test_guides import blocks
 _FP8 = ', "quantize": "fp8-row"'
 
 
-@pytest.mark.parametrize("quantize", [None, "fp8-row"])
-def test_the_engine_serves_the_trained_weights(quantize, vllm, tmp_path):
+@pytest.mark.parametrize(("recipe", "quantize"), [("llama-tied", None), ("qwen3", "fp8-row")])
+def test_the_engine_serves_the_trained_weights(recipe, quantize, vllm, tmp_path):
     [_, (_, code)] = blocks("docs/guides/hand-over-in-rl.md")
     assert _FP8 in code
-    wide("qwen3").save_pretrained(source := tmp_path / "source")
+    wide(recipe, num_hidden_layers=4).save_pretrained(source := tmp_path / "source")
     code = code if quantize else code.replace(_FP8, "")
     got = vllm.call("following_the_guide", code=code, source=source, folder=tmp_path, tokens=TOKENS)
     reloom.convert(tmp_path / "trained", tmp_path / "sent", dtype="bf16", quantize=quantize)

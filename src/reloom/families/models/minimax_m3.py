@@ -16,7 +16,6 @@ from reloom.model.schema import within
 from reloom.model.structure import Structure
 
 _LISTED, _MARKS = "mlp_layer_types", "moe_layer_freq"
-_INDEX = {"q_proj": "query", "k_proj": "key", "q_norm": "query_norm", "k_norm": "key_norm"}
 _FUSED = [Rule("gate_up_proj", Pack("gate", "up")), Rule("down_proj", "down")]
 
 
@@ -65,14 +64,20 @@ _TEXT = decoder_family(
         *mixtral.LAYER,
         Rule("block_sparse_moe.e_score_correction_bias", "moe.selection.bias"),
         *within("block_sparse_moe.shared_experts.", "moe.shared.", MLP),
-        *(Rule(f"self_attn.index_{name}", f"attention.index_{role}") for name, role in _INDEX.items()),
+        *(
+            Rule(f"self_attn.index_{name}", f"attention.index_{role}")
+            for name, role in block_index.MODULES.items()
+        ),
     ],
     live=[
         *mixtral.LIVE,
         Rule("mlp.gate.e_score_correction_bias", "moe.selection.bias"),
         *within("mlp.", "mlp.", _FUSED),
         *within("mlp.shared_experts.", "moe.shared.", _FUSED),
-        *(Rule(f"self_attn.indexer.{name}", f"attention.index_{role}") for name, role in _INDEX.items()),
+        *(
+            Rule(f"self_attn.indexer.{name}", f"attention.index_{role}")
+            for name, role in block_index.MODULES.items()
+        ),
     ],
     defaults={"num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 524288, "rope_theta": 5e6}
     | dict.fromkeys(("hidden_act", "intermediate_size"), UNUSED),

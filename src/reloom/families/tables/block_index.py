@@ -9,6 +9,7 @@ from reloom.model.layering import per_layer
 from reloom.model.structure import Structure
 from reloom.model.vision_settings import section
 
+MODULES = {"q_proj": "query", "k_proj": "key", "q_norm": "query_norm", "k_norm": "key_norm"}
 PUBLISHED, _MARKS = "sparse_attention_config", "sparse_attention_freq"
 _INDEXED = ("minimax_m3_sparse", "indexed_attention")  # Newer releases of transformers still read the first.
 # By setting, these are transformers' key, the published one, which overrides it, and the default.

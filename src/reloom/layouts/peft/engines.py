@@ -34,7 +34,7 @@ ENGINES = {
             rf"(?:mlp|mixer|block_sparse_moe)\.(?:shared_experts?\.)?{_PROJECTION}",
             r"linear_attn\.(?:in_proj_(?:qkv|z|b|a)|out_proj)",
         ],
-        vocabularies={"llama", "mistral", "mixtral", "phi3", "qwen3", "qwen3_moe", "nemotron", "exaone4"},
+        vocabularies={"llama", "mixtral", "phi3", "qwen3", "qwen3_moe", "nemotron", "exaone4"},
         stacks_experts_of={"gpt_oss", "qwen3_vl_moe", "qwen3_5_moe"},
         ranks=(16, 32, 64, 128, 256, 320, 512),
     ),

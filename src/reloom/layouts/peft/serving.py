@@ -1,5 +1,6 @@
 """`--for vllm` and `--for sglang`: the same updates with one rank and one scale, under the engine's names."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from reloom.layouts.peft.by_role import FORM, factors_by_role, stacked, tabled
 from reloom.layouts.peft.engines import Engine
 from reloom.layouts.peft.factors import Factors, alpha_for, of_one_scale
 from reloom.layouts.peft.targets import Targets, schema_for
+from reloom.model.blocks.sharing_attention import SharingAttention
 from reloom.model.lora import AdapterConfig, Lora, Update
 from reloom.model.model import Model
 from reloom.model.packing import Binding
@@ -18,6 +20,7 @@ from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT32
 
 _ROUTED = ".moe.experts."
+_LAYER = re.compile(r"layers\.(\d+)\.")
 _KEPT = ("base_model_name_or_path", "revision", "task_type")
 
 
@@ -34,6 +37,7 @@ def for_engine(adapter: Lora, base: Model, engine: Engine, remarks: Remarks) -> 
         stacks = _of_adapted_layers(tabled(base)[1].live_schema.bind(tabled(base)[0], "hf"), by_role)
     elif by_role:
         found |= _each_expert(by_role, base, engine)
+    _require_ordinary_layers([*found, *by_role], base, engine)
     some_factors = next(iter(alike.values()))
     parts = {binding.name: _parts_of(binding, by_role, some_factors) for binding in stacks}
     ranks = [stacked(binding, parts[binding.name]).rank // binding.shape[0] for binding in stacks]
@@ -43,6 +47,7 @@ def for_engine(adapter: Lora, base: Model, engine: Engine, remarks: Remarks) -> 
     _judge_rank(rank, engine, remarks)
     for name in _lacking_siblings(found, targets, engine):
         found[name] = some_factors.zeros(*targets.tensors[name].shape)
+    found |= _for_copied_keys(found, base)
     updates = [
         _update(name.removesuffix(".weight"), 0, factors.padded(rank), name == targets.words)
         for name, factors in found.items()
@@ -91,6 +96,21 @@ def _linears(updates: Iterable[Update], targets: Targets, engine: Engine) -> dic
             raise _refusal(engine, f"is not known to apply an adapter to {name}")
         [found[name]], _ = targets.merger.factors(update, key, name, targets.tensors[name])
     return found
+
+
+def _require_ordinary_layers(names: Iterable[str], base: Model, engine: Engine) -> None:
+    for name in names if base.structure else ():
+        if (layer := _LAYER.search(name)) and int(layer[1]) >= tabled(base)[0]["layers"]:
+            raise _refusal(engine, f"applies no adapter to a prediction layer, such as that of {name}")
+
+
+def _for_copied_keys(found: Mapping[str, Factors], base: Model) -> dict[str, Factors]:
+    """Where a layer's values are its keys, the engine projects them with a second copy of that matrix."""
+    if not (base.structure and base.structure.has(SharingAttention)):
+        return {}
+    layers = [layer for layer, is_same in enumerate(base.structure.each("values_are_keys")) if is_same]
+    endings = tuple(f"layers.{layer}.self_attn.k_proj.weight" for layer in layers)
+    return {name.replace("k_proj", "v_proj"): found[name] for name in found if name.endswith(endings)}
 
 
 def _of_adapted_layers(bindings: Iterable[Binding], by_role: Mapping[str, Factors]) -> list[Binding]:

@@ -17,7 +17,6 @@ from reloom.model.vision import VISION
 from reloom.model.vision_settings import section
 
 _LISTED, _SOURCE = "lightning_indexer_layers", "hf_config_dict"
-_INDEX = {"q_proj": "query", "k_proj": "key", "q_norm": "query_norm", "k_norm": "key_norm"}
 _TOKENS = {"image_token_index": "image_token_id", "video_token_index": "video_token_id"}
 
 
@@ -57,7 +56,10 @@ MINIMAX_M3 = Provider(
         Rule("vision_tower.vision_model.", VISION + "tower."),
         Rule("multi_modal_projector.", VISION + "projector."),
         Rule("patch_merge_mlp.", VISION + "merger."),
-        *(Rule(f"lightning_indexers.{{}}.{n}", f"{LAYERS}attention.index_{r}") for n, r in _INDEX.items()),
+        *(
+            Rule(f"lightning_indexers.{{}}.{n}", f"{LAYERS}attention.index_{r}")
+            for n, r in block_index.MODULES.items()
+        ),
     ],
     renaming=Renaming(prefix=LANGUAGE_MODEL),
     lacks=["--pp"],
