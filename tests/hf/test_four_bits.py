@@ -1,4 +1,4 @@
-"""INT4 and NVFP4 as they are written, and bitsandbytes as it is read, each against its own library."""
+"""INT4 and NVFP4 as they are written, and bitsandbytes both ways, each against its own library."""
 
 import pickle
 import random
@@ -13,6 +13,8 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 import reloom
+from reloom.opening.targets import target_for
+from reloom.steps import prepared
 from tests.files import assert_same_tensors, config_of, editing_json, editing_tensors, tensors_in
 from tests.hf.test_fp8 import UP
 from tests.hf.test_quantising import assert_quantised_as_torch_would, saved
@@ -136,6 +138,15 @@ def test_stacked_experts_are_quantised_knowingly(tmp_path):
         reloom.convert(source, tmp_path / "refused", quantize="int4")
 
 
+def test_like_a_model_that_keeps_its_scheme_in_its_text_config(tmp_path):
+    build("qwen2", **SIZES).save_pretrained(source := tmp_path / "plain")
+    reloom.convert(source, tmp_path / "published", quantize="int4")
+    with editing_json(tmp_path / "published/config.json") as config:
+        config["text_config"] = {"quantization_config": config.pop("quantization_config")}
+    reloom.convert(source, tmp_path / "out", like=tmp_path / "published")
+    assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "published"))
+
+
 def by_bitsandbytes(folder, **settings):
     build("qwen2", hidden_size=40, intermediate_size=520, num_hidden_layers=1).save_pretrained(
         folder / "plain"
@@ -169,6 +180,41 @@ def test_bitsandbytes_is_read_as_it_dequantises(settings, tmp_path, monkeypatch)
         del tensors[next(name for name in sorted(tensors) if name.endswith(("SCB", ".absmax")))]
     with pytest.raises(reloom.ReloomError, match=r"lack their scales|absmax is missing"):
         reloom.open(tmp_path / "base")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"load_in_8bit": True},
+        {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
+        {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    ],
+    ids=["int8", "fp4", "nested nf4"],
+)
+def test_like_bitsandbytes_is_as_near_as_its_own_rounding(settings, tmp_path, monkeypatch):
+    def dequantised(folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu")
+        return model.dequantize(dtype=torch.float32).state_dict()
+
+    monkeypatch.setattr("reloom.quant.bitsandbytes_codes.STEP", 1000)
+    by_bitsandbytes(tmp_path, **settings)
+    plain, base, out = (tmp_path / name for name in ("plain", "base", "out"))
+    report = reloom.convert(plain, out, like=base, check=True)
+    written, exact, ours, theirs = tensors_in(out), tensors_in(plain), dequantised(out), dequantised(base)
+    forms = [
+        {n: (t.dtype, t.shape) for n, t in own.items() if "state" not in n}
+        for own in (written, tensors_in(base))
+    ]
+    assert forms[0] == forms[1]
+    errors = {name: float((ours[name] - weight).norm() / weight.norm()) for name, weight in exact.items()}
+    for name, weight in exact.items():
+        assert errors[name] <= 1.01 * (theirs[name] - weight).norm() / weight.norm()
+    assert f"worst relative error of {max(errors.values()):.1%}" in report.changes[-1]
+    torch.testing.assert_close(dict(reloom.stream(out)), ours, rtol=1e-6, atol=1e-7)
+    assert_same_tensors(dict(reloom.stream(loaded(plain), like=base)), written)
+    quantised = prepared(reloom.open(plain), target_for("hf", like=base)).quantised
+    for seed, tensor in enumerate(part for part in quantised.stored[UP].values() if part.shape):
+        assert_any_window_agrees(tensor, seed)
 
 
 def test_a_qlora_merges_into_the_base_that_it_trained_against(tmp_path):

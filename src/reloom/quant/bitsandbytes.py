@@ -1,20 +1,23 @@
-"""bitsandbytes' NF4, FP4 and 8-bit weights, which are read and not written."""
+"""bitsandbytes' NF4, FP4 and 8-bit weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from json import loads
+from dataclasses import dataclass, replace
+from json import dumps, loads
+from typing import Any
 
 import numpy as np
 
 from reloom.errors import ReloomError, some
 from reloom.quant.bands import InBands
-from reloom.quant.base import Format, Scheme, Stored, Tensors
+from reloom.quant.base import Encoded, Form, Format, Scheme, Stored, Tensors
+from reloom.quant.bitsandbytes_codes import Blocks, EightBitPart, FourBitPart
 from reloom.tensor.computed import cast
-from reloom.tensor.dtypes import BFLOAT16, BY_NAME, BYTE, FLOAT32, FLOATS, SIGNED_BYTE, Array, bits
+from reloom.tensor.dtypes import BFLOAT16, BY_NAME, BYTE, FLOAT32, FLOATS, SIGNED_BYTE, Array, DType, bits
 from reloom.tensor.lazy import Tensor
+from reloom.tensor.stored import from_array
 
 _STATE = ".quant_state.bitsandbytes__"
-_LONGEST_STATE = 4096
+_LONGEST_STATE = _LARGEST_BLOCK = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +76,64 @@ class EightBits(InBands):
     def decoded(self, top: int, bottom: int, *stored: Array) -> Array:
         products: Array = stored[0] * stored[1].astype(FLOAT32)[:, None] * np.float32(1 / 127)
         return products
+
+
+@dataclass(frozen=True)
+class FourBitForm(Form):
+    kind: str
+    blocks: Blocks
+
+    @property
+    def label(self) -> str:
+        return self.kind.upper()
+
+    def encode(self, name: str, tensor: Tensor) -> Encoded:
+        def part(which: Any, each: int, dtype: DType) -> FourBitPart:
+            return FourBitPart((-(-tensor.size // each),), dtype, tensor, name, (0,), self.blocks, which)
+
+        (size, _, outer), dtype = self.blocks, tensor.dtype if tensor.dtype.itemsize < 8 else FLOAT32
+        state = {"quant_type": self.kind, "blocksize": size, "dtype": dtype.name, "shape": tensor.shape}
+        codes, table = part("codes", 2, BYTE), from_array(np.array(self.blocks.table, FLOAT32))
+        peaks, nested = part("peaks", size, BYTE if outer else FLOAT32), None
+        measured = replace(codes, errors={})
+        stored = {"": measured.reshape((codes.size, 1)), ".absmax": peaks, ".quant_map": table}
+        if outer:
+            # The library takes the peaks' mean for the offset. Any will do, and this one is known beforehand.
+            state |= {"nested_blocksize": outer.size, "nested_dtype": "float32", "nested_offset": 0.0}
+            pair = from_array(np.array(outer.table, FLOAT32)), part("outer peaks", size * outer.size, FLOAT32)
+            stored[".nested_quant_map"], stored[".nested_absmax"] = pair
+            nested = *pair, outer.size, 0.0
+        stored[_STATE + self.kind] = from_array(np.frombuffer(dumps(state).encode(), BYTE))
+        values = FourBits(tensor.shape, dtype, name, tensor.shape, codes, table, peaks, size, nested)
+        return Encoded({name + ending: own for ending, own in stored.items()}, values, [measured])
+
+
+class EightBitForm(Form):
+    label = "INT8"
+
+    def encode(self, name: str, tensor: Tensor) -> Encoded:
+        codes = EightBitPart(tensor.shape, SIGNED_BYTE, tensor, name, (0, 0))
+        peaks, measured = (
+            EightBitPart(tensor.shape[:1], FLOAT32, tensor, name, (0,)),
+            replace(codes, errors={}),
+        )
+        stored = {name: measured, name.removesuffix("weight") + "SCB": peaks}
+        values = EightBits(tensor.shape, tensor.dtype, name, tensor.shape, codes, peaks)
+        return Encoded(stored | {f"{name}_format": from_array(np.zeros((), BYTE))}, values, [measured])
+
+
+def _form_of(name: str, values: Tensor, stored: Tensors, scheme: Scheme) -> Form:
+    if not isinstance(values, FourBits):
+        return EightBitForm()
+    kind = next((kind for kind in ("nf4", "fp4") if name + _STATE + kind in stored), None)
+    if not kind or values.codes.dtype != BYTE or values.block % 2 or values.block > _LARGEST_BLOCK:
+        raise ReloomError(
+            f"It keeps the codes of {name} in {values.codes.dtype.name}, or in an unusual form."
+        )
+    outer = None
+    if values.nested:
+        outer = Blocks(min(values.nested[2], _LARGEST_BLOCK), tuple(values.nested[0].read().tolist()))
+    return FourBitForm(kind, Blocks(values.block, tuple(values.table.read().tolist()), outer))
 
 
 def _decode(stored: Stored, scheme: Scheme) -> Iterator[str]:
@@ -173,4 +234,5 @@ FORMAT = Format(
     summary="bitsandbytes",
     recognises=lambda scheme: scheme.get("quant_method") == "bitsandbytes",
     decode=_decode,
+    form_of=_form_of,
 )

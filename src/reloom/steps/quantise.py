@@ -17,6 +17,7 @@ from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.remarks import Difference, Remarks
+from reloom.model.tokens import mapping
 from reloom.quant import RECIPES, SCHEME, dequantise, format_of
 from reloom.quant.base import Encoded, Quantised, Recipe, Tensors
 from reloom.quant.block_fp8 import BlockFp8
@@ -132,12 +133,13 @@ def _usual_recipe(
 
 
 def _recipe_like(folder: Location, method: str | None, tensors: Tensors) -> Recipe:
-    """Only the config and the headers in `folder` are read."""
+    """None of the weights in `folder` is read."""
     if not (folder / "config.json").is_file():
         raise ReloomError(
             f"--like {folder} is no Hugging Face folder: it has no config.json.", code="not_found"
         )
-    if not isinstance(scheme := (config := read_json(folder / "config.json")).get(SCHEME), dict):
+    config = read_json(folder / "config.json")
+    if not isinstance(scheme := config.get(SCHEME) or mapping(config.get("text_config")).get(SCHEME), dict):
         raise ReloomError(f"--like {folder} is not quantised.")
     if method not in (None, theirs := scheme.get("quant_method")):
         raise ReloomError(f"--quantize is {method}, but --like names a model in {theirs}.", code="usage")
@@ -156,6 +158,9 @@ def _recipe_like(folder: Location, method: str | None, tensors: Tensors) -> Reci
         raise ReloomError(
             f"--like {folder} is in a form that reloom does not write. {refusal}", code=refusal.code
         ) from None
+    for name in forms:  # bitsandbytes turns GPT-2's matrices as it quantises them.
+        if decoded.tensors[name].shape[::-1] == tensors[name].shape != decoded.tensors[name].shape:
+            raise ReloomError(f"--like {folder} holds {name} transposed, which reloom does not write.")
     matrices = (name for name, tensor in tensors.items() if len(tensor.shape) > 1)
     # The head may be tied there, and a prediction layer may lack its copies of the embedding and the head.
     if undecided := [name for name in matrices if name not in decoded and not _MAY_BE_SHARED.fullmatch(name)]:
