@@ -51,6 +51,12 @@ def state(source, layers, repeats):
     )
 
 
+def muon(source, layers, repeats):
+    write_fsdp(source, LLAMA | {"num_hidden_layers": layers or 12}, with_state=True, with_muon=True)
+    flags = "--to megatron --optimizer --global-batch-size 8 --accept muon-update"
+    compare("FSDP2 with Muon", source, [flags], repeats=repeats)
+
+
 def verl(source, layers, repeats):
     write_verl(source, LLAMA | {"num_hidden_layers": layers or 32})
     path = f"PYTHONPATH={ENVIRONMENTS}/resuming/apart/verl:{ENVIRONMENTS}/resuming"
@@ -90,7 +96,7 @@ def plan(source, layers, repeats):
         print(f"| `{flags}` | {cost.seconds:.1f} | {cost.megabytes:.0f} |", flush=True)
 
 
-TABLES = {table.__name__: table for table in (weights, state, verl, universal, plan)}
+TABLES = {table.__name__: table for table in (weights, state, muon, verl, universal, plan)}
 
 
 def main() -> None:

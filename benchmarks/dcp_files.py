@@ -33,6 +33,7 @@ GROUP = group_record(
         own={"betas": (0.9, 0.95), "eps": 1e-8},
     )
 )
+MUON_GROUP = {"lr": 1e-4, "weight_decay": 0.0, "momentum": 0.95, "use_muon": True}
 _ZIP_BYTES = 1577  # around a chunk's values
 
 
@@ -46,22 +47,27 @@ def _keys(name: str, with_state: bool) -> list[str]:
     return [f"model.{name}", *(f"optim.state.{name}.{kind}" for kind in ADAMW.moments if with_state)]
 
 
-def write_fsdp(folder: Path, config, with_state: bool) -> None:
+def write_fsdp(folder: Path, config, with_state: bool, with_muon: bool = False) -> None:
     """Each tensor is cut into a chunk of rows for each rank."""
     shapes = _start(folder, config)
     noise = from_array(
         np.random.default_rng(0).random(max(map(torch.Size.numel, shapes.values())), np.float32)
     )
-    tensors, objects = {}, {}
+    matrices = [name for name in shapes if with_muon and name.endswith("_proj.weight")]
+    tensors = {}
     for name, shape in shapes.items():
         parts = noise.narrow(0, 0, shape.numel()).reshape(tuple(shape)).chunk(RANKS)
         rest = (0,) * (len(shape) - 1)
         chunked = Chunked(tuple(shape), [((n * part.shape[0], *rest), part) for n, part in enumerate(parts)])
+        if name in matrices:
+            tensors |= dict.fromkeys((f"model.{name}", f"optim.state.{name}.momentum_buffer"), chunked)
+            continue
         tensors |= dict.fromkeys(_keys(name, with_state), chunked)
         if with_state:
             tensors[f"optim.state.{name}.step"] = Chunked((), [((), from_array(np.array(9, np.float32)))])
-    if with_state:
-        objects = {f"optim.param_groups.0.{k}": v for k, v in (GROUP | {"params": list(shapes)}).items()}
+    groups = [GROUP | {"params": [name for name in shapes if name not in matrices]}] if with_state else []
+    groups += [MUON_GROUP | {"params": matrices}] if with_muon else []
+    objects = {f"optim.param_groups.{n}.{k}": v for n, group in enumerate(groups) for k, v in group.items()}
     write_files(folder, dcp_files("", tensors, objects, 500_000_000), 64 << 20)
 
 

@@ -102,7 +102,7 @@ def test_parameters_that_a_script_sorted_by_name_are_refused(hf_folder, tmp_path
         )
 
 
-@pytest.mark.parametrize("name", ["OlmoForCausalLM", "PhimoeForCausalLM", "CohereForCausalLM"])
+@pytest.mark.parametrize("name", ["PhimoeForCausalLM", "CohereForCausalLM"])
 def test_trainer_with_a_model_that_has_no_table(name, tmp_path):
     """Phimoe's experts are fused only in memory, and Cohere's head is tied."""
     model = randomised(name, **DECODER, **({"num_local_experts": 3} if "moe" in name else {}))

@@ -60,6 +60,7 @@ class Layout:
     options: Sequence[Option] = ()
     # What `write` makes of a model's training state. With "masters" it wants float32, and keeps a working copy too.
     resumes_from: Literal["weights", "masters"] | None = None
+    resumes_adapters: bool = False  # With that state, it takes the unmerged adapter of a LoRA run too.
     # Set if `write` takes an unmerged adapter, and says whether it needs `Model.base`.
     adapter: Unmerged | None = None
     # The next three decide what `--overwrite` may delete, so they name nothing that is not surely the layout's.

@@ -10,8 +10,6 @@ from reloom.steps.base import Target
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS
 
-_FOR_ADAPTERS = ("peft", "dcp", "deepspeed-universal")
-
 
 def ready_to_resume(model: Model, target: Target) -> Model:
     training, layout, dtype, remarks = model.training, target.layout, target.dtype, model.remarks
@@ -20,9 +18,10 @@ def ready_to_resume(model: Model, target: Target) -> Model:
     if layout.resumes_from is None:
         able = ", ".join(sorted(name for name, other in LAYOUTS.items() if other.resumes_from))
         raise ReloomError(f"--optimizer cannot write {layout.name}. It writes: {able}.", code="usage")
-    if is_adapter(model) and layout.name not in _FOR_ADAPTERS:
+    if is_adapter(model) and not layout.resumes_adapters:
+        able = ", ".join(sorted(name for name, other in LAYOUTS.items() if other.resumes_adapters))
         raise ReloomError(
-            f"The state of a LoRA run belongs to its adapter, which --optimizer writes as {', '.join(_FOR_ADAPTERS)}. "
+            f"The state of a LoRA run belongs to its adapter, which --optimizer writes as {able}. "
             "Merging it into its base leaves no state to carry.",
             code="usage",
         )
@@ -36,9 +35,8 @@ def ready_to_resume(model: Model, target: Target) -> Model:
         return _with_frozen_as_masters(model)
     # Only a run in float16 scales its loss.
     working = dtype or training.working_dtype or (FLOAT16 if training.loss_scale else model.dtype)
-    keeps_scale = working == FLOAT16 or layout.resumes_from == "weights"
     training = replace(
-        training, working_dtype=working, loss_scale=training.loss_scale if keeps_scale else None
+        training, working_dtype=working, loss_scale=training.loss_scale if working == FLOAT16 else None
     )
     masters = {role: model.weights[role] for role in training.members}
     if others := {t.dtype.name for t in (*masters.values(), *model.moments.values())} - {FLOAT32.name}:

@@ -20,8 +20,8 @@ class InFloat32(Float16Module):
         MegatronModule.__init__(self, chunk.config)
         self.module = chunk
 
-    def forward(self, *inputs):
-        return self.module(*inputs)
+    def forward(self, **inputs):
+        return self.module(**inputs)
 
 
 def _random_and_wrapped(chunks):

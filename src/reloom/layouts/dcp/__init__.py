@@ -16,6 +16,7 @@ DCP = Layout(
     centred=lambda model, options: hf_centred(model),
     fit=fit_to_memory,
     resumes_from="weights",
+    resumes_adapters=True,
     options=[MAX_SHARD_SIZE],
     marks=["config.json"],
     files=folders.FILES,

@@ -1,30 +1,22 @@
 """Sorts the flattened keys of a distributed checkpoint into weights, the optimizer's state and the rest."""
 
 import re
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Any
 
 from reloom.containers.dcp import METADATA, Dcp, read_dcp
-from reloom.errors import ReloomError, some
-from reloom.families.live_names import unwrapped
+from reloom.errors import ReloomError
 from reloom.families.request import Request
 from reloom.layouts.averages import EMA, LIGHTNINGS_LIVE, choose_in_lightning, is_average, with_picked_average
 from reloom.layouts.one_save import judge_dcp
-from reloom.layouts.optimizers import loss_scales, records, schedules
 from reloom.model.ledger import Ledger
-from reloom.model.training import Training
 from reloom.storage.location import Location
-from reloom.tensor.stored import is_count
 
 _NESTS = r"(?:(?:app|state|checkpoint)\.)*"
-_OTHER_STATE = re.compile(
-    rf"{_NESTS}(\w*optim\w*|opt|muon|adamw?|\w*schedul\w*|\w*scaler|MixedPrecision|rng\w*|data_?loader\w*|train(er|ing)?_state|progress"
-    r"|(global_)?step|epoch|iteration)(?=\.|$)"
+OTHER_STATE = re.compile(
+    rf"{_NESTS}(\w*optim\w*|opt|muon|adamw?|\w*schedul\w*|\w*scaler|MixedPrecision|rng\w*"
+    r"|data_?loader\w*|train(er|ing)?_state|progress|(global_)?step|epoch|iteration)(?=\.|$)"
 )
-_AVERAGES = re.compile(
-    r"ema\.(state\..*\.ema_params|param_groups)\."
-)  # torchtitan keeps them in the form of an optimizer.
+# torchtitan keeps its averages in the form of an optimizer.
+_AVERAGES = re.compile(r"ema\.(state\..*\.ema_params|param_groups)\.")
 _ADAM_STEP = re.compile(r"\.state\..+\.step$")
 
 
@@ -38,14 +30,14 @@ def read_keys(folder: Location, request: Request, ledger: Ledger) -> Dcp:
     def skips(key: str) -> bool:
         if _AVERAGES.match(key):
             return not is_average(ledger.pick)
-        return not (request.optimizer or _ADAM_STEP.search(key)) and bool(_OTHER_STATE.match(key))
+        return not (request.optimizer or _ADAM_STEP.search(key)) and bool(OTHER_STATE.match(key))
 
     judge_dcp(dcp := read_dcp(folder, skips), folder, ledger.remarks)
-    weights = {key: tensor for key, tensor in dcp.tensors.items() if not _OTHER_STATE.match(key)}
+    weights = {key: tensor for key, tensor in dcp.tensors.items() if not OTHER_STATE.match(key)}
     for key in (*dcp.skipped, *dcp.objects, *dcp.tensors.keys() - weights.keys()):
         if _AVERAGES.match(key):
             ledger.drop(EMA, "training state, which --pick ema reads")
-        elif not (state := _OTHER_STATE.match(key)):
+        elif not (state := OTHER_STATE.match(key)):
             ledger.drop(key, "not a tensor")
         elif not (
             request.optimizer and re.search("opt|muon|adam|schedul|progress|scaler|Precision", state[1])
@@ -61,92 +53,3 @@ def read_keys(folder: Location, request: Request, ledger: Ledger) -> Dcp:
     ledger.add(with_picked_average(weights, ledger))
     ledger.thorough_checks += dcp.chunks
     return dcp
-
-
-def training_in(dcp: Dcp, folder: Location) -> Training:
-    """It is keyed by the names of the parameters. Several optimizers, such as Muon beside Adam, become one state."""
-    keys = [*dcp.tensors, *dcp.objects]
-    owners = {key.partition("param_groups")[0] for key in keys if re.search(r"(^|\.)param_groups(\.|$)", key)}
-    if not owners:
-        raise records.no_state(folder, "no key has param_groups in it")
-
-    def value(key: str) -> Any:
-        return dcp.tensors[key] if key in dcp.tensors else dcp.objects[key].open().content
-
-    def entries(prefix: str) -> dict[str, dict[str, Any]]:
-        found: dict[str, dict[str, Any]] = {}
-        for key in (key for key in keys if key.startswith(prefix)):
-            name, _, entry = key.removeprefix(prefix).rpartition(".")
-            found.setdefault(name, {})[entry] = value(key)
-        return found
-
-    states: dict[str, Any] = {}
-    groups: list[dict[Any, Any]] = []
-    for owner in sorted(owners):
-        whole = f"{owner}param_groups"
-        listed = value(whole) if whole in dcp.objects else _groups(entries(f"{whole}."))
-        own, own_groups = records.parts_of(
-            {"state": entries(f"{owner}state."), "param_groups": listed}, folder
-        )
-        if twice := own.keys() & states.keys():
-            raise ReloomError(
-                f"{folder} holds several optimizers of {some(sorted(twice), 2)}; --optimizer carries one."
-            )
-        states, groups = states | own, groups + own_groups
-    if any(type(name) is not str for group in groups for name in group["params"]):
-        raise ReloomError(
-            f"{folder} numbers its parameters. Save the result of get_state_dict, which names them."
-        )
-    training = records.training_from(states, [(group, group["params"]) for group in groups], folder)
-
-    def beside(ending: str) -> dict[str, Any]:
-        """Gives the record that has a key with this ending."""
-        first = min(
-            (key for key in keys if re.search(ending, key) and _OTHER_STATE.match(key)), key=len, default=""
-        )
-        start = first.rpartition(".")[0] + "."
-        return _nested(
-            {key.removeprefix(start): value(key) for key in keys if first and key.startswith(start)}
-        )
-
-    scheduler = beside(r"schedul\w*(\.[0-9]+)?\.last_epoch$")
-    samples = beside(r"^progress\.samples$").get("samples")
-    step = beside(r"^train_state\.step$").get("step") if training.step is None else None
-    training = replace(
-        training,
-        iteration=records.position_in(scheduler, step if is_count(step) else training.iteration),
-        samples=samples if is_count(samples) else None,
-        loss_scale=loss_scales.read(beside(r"(scaler|MixedPrecision)\.scale$"), folder),
-    )
-    is_by_step = training.iteration == training.step
-    return training.following(schedules.of_torch(scheduler, training.iteration) if is_by_step else None)
-
-
-def _nested(record: dict[str, Any]) -> dict[str, Any]:
-    """Puts the two schedulers of a SequentialLR, whose keys were flattened, back in a list."""
-    starts = ("_schedulers.0.", "_schedulers.1.")
-    inner = [
-        {key.removeprefix(s): value for key, value in record.items() if key.startswith(s)} for s in starts
-    ]
-    return record | {"_schedulers": inner} if all(inner) else record
-
-
-def _groups(entries: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    """They are numbered or, in a flattened state dict, repeated for each parameter."""
-    if all(name.isdecimal() for name in entries):
-        return [entries[name] for name in sorted(entries, key=int)]
-    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for name, record in entries.items():
-        settings = tuple(records.group_from(record, (), f"The group of {name}").settings.values())
-        groups.setdefault(settings, record | {"params": []})["params"].append(name)
-    return list(groups.values())
-
-
-def under_keys(training: Training, keys: Collection[str], folder: Location) -> Training:
-    """Keys it as the weights are, which have the same names behind whatever the script nested them in."""
-    plain = {unwrapped(key): key for key in keys}
-    longest = unwrapped(max(training.members, key=len))
-    for nest in (key.removesuffix(longest) for key in plain if f".{key}".endswith(f".{longest}")):
-        if all(nest + unwrapped(name) in plain for name in training.members):
-            return training.taken({plain[nest + unwrapped(name)]: name for name in training.members})
-    raise ReloomError(f"{folder}: the optimizer's parameters, such as {longest}, are not those of the model.")

@@ -17,7 +17,8 @@ from reloom.layouts.dcp.folders import (
     recognise,
     weights_folder,
 )
-from reloom.layouts.dcp.keys import read_keys, training_in, under_keys
+from reloom.layouts.dcp.keys import read_keys
+from reloom.layouts.dcp.optimizer import training_in, under_keys
 from reloom.layouts.nearby_config import config_near
 from reloom.layouts.one_save import judge_dcp
 from reloom.layouts.optimizers.adapters import with_named_state

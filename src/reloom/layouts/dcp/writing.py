@@ -28,13 +28,9 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         model = live.with_muon_of(muon.TORCH, live.within_transformers(model, remarks), remarks)
         training = live.by_parameter(model)
         # Each optimizer's groups stand together, as `get_state_dict` has them for a list of optimizers.
-        groups = [
-            g
-            for each in dict.fromkeys(g.optimizer for g in training.groups)
-            for g in training.groups
-            if g.optimizer is each
-        ]
-        training = replace(training, groups=tuple(groups))
+        kinds = [group.optimizer for group in training.groups]
+        groups = tuple(sorted(training.groups, key=lambda group: kinds.index(group.optimizer)))
+        training, source = replace(training, groups=groups), replace(source, groups=groups)
         notes.note_resuming(source, "the training script", remarks, *notes.for_a_script(model, training))
         for name in training.members:
             tensors |= {

@@ -52,6 +52,7 @@ DEEPSPEED_UNIVERSAL = Layout(
     centred=lambda model, options: hf_centred(model),
     fit=fit_to_memory,
     resumes_from="masters",
+    resumes_adapters=True,
     marks=[folders.UNIVERSAL_TRACKER],
     files=[folders.UNIVERSAL_TRACKER, "config.json"],
     saves=folders.saves,

@@ -46,13 +46,10 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         training = live.by_parameter(model)
         training = replace(training, groups=tuple(group for group in training.groups if group.members))
         settings = _settings(model, training)
-        more = [
-            *notes.for_a_script(model, training),
-            f"Its config needs {json.dumps(settings)}." if settings else "",
-        ]
-        notes.note_resuming(
-            source, "DeepSpeed", remarks, *more, _WHERE_MUON_LOADS if MUON in training.optimizers else ""
-        )
+        more = notes.for_a_script(model, training)
+        more += [f"Its config needs {json.dumps(settings)}."] if settings else []
+        more += [_WHERE_MUON_LOADS] if MUON in training.optimizers else []
+        notes.note_resuming(replace(source, groups=training.groups), "DeepSpeed", remarks, *more)
     named, parameters = live.state_dict(model), live.parameters(model)
     owners = {roles: name for name, roles in parameters.items()}
     groups = [group.members for group in training.groups] if training else []

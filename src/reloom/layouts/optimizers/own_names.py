@@ -45,7 +45,8 @@ def as_stored(model: Model, training: Training) -> Training:
     rearranged = [
         group for group in placement.groups.values() if group.shapes.keys() <= training.members.keys()
     ]
-    sources |= {name: next(iter(group.shapes)) for group in rearranged for name in group.stored}
+    for group in rearranged:
+        sources |= {name: name if name in group.shapes else next(iter(group.shapes)) for name in group.stored}
     found = training.taken(sources)
     moments = {kind: dict(of) for kind, of in found.moments.items()}
     for group in (group for group in rearranged if group.knows_shapes):

@@ -9,7 +9,7 @@ from typing import Any
 from reloom.containers.inert import Object
 from reloom.containers.text import json_bytes, read_json
 from reloom.containers.torch_file import read_torch_file, torch_file_parts
-from reloom.errors import ReloomError, StorageError
+from reloom.errors import ReloomError, StorageError, some
 from reloom.families.request import Request
 from reloom.layouts.one_save import MIXED_FILES
 from reloom.layouts.optimizers import grouping, live, loss_scales, muon, notes, records, schedules
@@ -89,6 +89,8 @@ def trainer_files(model: Model, remarks: Remarks) -> tuple[Model, list[OutputFil
     living = in_memory(model)
     order, training = order_in_memory(living)[0], live.by_parameter(living)
     ordered = [name for name in order.names if name in training.members]
+    if strays := training.members.keys() - set(ordered):
+        raise ReloomError(f"The run trained {some(sorted(strays))}, which transformers does not train.")
     more = [notes.untrained(training, order.names), _schedule_note(source)]
     if grouping.uneven(training.groups) or MUON in training.optimizers:
         more.append(
@@ -97,11 +99,8 @@ def trainer_files(model: Model, remarks: Remarks) -> tuple[Model, list[OutputFil
     else:
         decayed = set(order.trainer_groups()[0])
         training = grouping.in_two_groups(training, decayed.__contains__, "Trainer", remarks)
-        more += (
-            []
-            if training.optimizers == [ADAMW]
-            else [f"Give Trainer the optimizer {training.optimizers[0]}."]
-        )
+        if training.optimizers != [ADAMW]:
+            more.append(f"Give Trainer the optimizer {training.optimizers[0]}.")
     notes.note_resuming(source, "Trainer", remarks, *more)
     training = records.fused_by_default(training)
     names = [[name for name in ordered if training.members[name] is group] for group in training.groups]

@@ -16,6 +16,7 @@ PEFT = Layout(
     write=write,
     options=[choice("for_", tuple(ENGINES), "Who will serve an adapter: vllm or sglang.")],
     resumes_from="weights",
+    resumes_adapters=True,
     adapter="alone",
     marks=[ADAPTER_CONFIG],
     files=[ADAPTER_CONFIG, *ADAPTER_FILES],

@@ -77,6 +77,7 @@ def state_for(
     training = records.fused_by_default(training.packed(parameters, lambda of: packed(of, bindings)))
     if len(training.groups) > 1 or MUON in training.optimizers:
         more.append(f"Give it patterns that make these groups: {grouping.described(training, parameters)}.")
+    source = replace(source, groups=training.groups)
     notes.note_resuming(source, "torchtitan", remarks, notes.untrained(training, parameters), *more)
     tensors: dict[str, Tensor] = {}
     objects: dict[str, Any] = {"train_state.step": training.iteration, "train_state.ntokens_seen": 0}

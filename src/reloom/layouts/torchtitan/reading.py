@@ -9,7 +9,8 @@ from reloom.families import FAMILIES
 from reloom.families.placing import take_tensors, with_stored_parts
 from reloom.families.request import Request
 from reloom.layouts.dcp import folders
-from reloom.layouts.dcp.keys import read_keys, training_in, under_keys
+from reloom.layouts.dcp.keys import read_keys
+from reloom.layouts.dcp.optimizer import training_in, under_keys
 from reloom.layouts.dcp.reading import unnest
 from reloom.layouts.nearby_config import config_near
 from reloom.layouts.optimizers.attaching import with_state
