@@ -212,3 +212,14 @@ def test_diff_needs_no_torch_and_verify_says_that_it_does(tmp_path):
     )
     assert (diff.returncode, verify.returncode) == (0, 2)
     assert "verify needs torch" in verify.stderr and "Traceback" not in verify.stderr
+
+
+def test_the_length_that_phi3_states_at_the_top_of_its_config(tmp_path):
+    source = saved(tmp_path / "hf", "phi3", hidden_size=32)
+    with editing_json(source / "config.json") as config:
+        del config["rope_parameters"]
+        scaling = {"type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 4.0]}
+        config |= {"rope_scaling": scaling, "original_max_position_embeddings": 16}
+    reloom.convert(source, tmp_path / "gguf", "gguf", check=True)
+    assert reloom.diff(source, tmp_path / "gguf").equal
+    assert not reloom.diff(source, source, for_b={"set": {"original_max_position_embeddings": 32}}).equal

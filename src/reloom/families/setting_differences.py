@@ -40,7 +40,7 @@ def setting_differences(a: Model, b: Model) -> list[SettingDifference]:
     configs = without_private(a.hf_config()), without_private(b.hf_config())
     found, mapped = [], set[str]()
     if a.structure and b.structure:
-        found = _between(a.structure, b.structure)
+        found = _between(_with_length(a.structure, a.config), _with_length(b.structure, b.config))
         mapped = {key for model in (a, b) if model.family for key in model.family.keys}
     elif family := _shared_family(*configs):  # The tensors have no table, but these settings do.
         with suppress(ReloomError):
@@ -51,6 +51,14 @@ def setting_differences(a: Model, b: Model) -> list[SettingDifference]:
     for key, values in _unequal(*rest).items():
         found.append(SettingDifference(key, *values, unknown and not _NEVER_ARITHMETIC.fullmatch(key)))
     return sorted(found, key=lambda setting: not setting.arithmetic)
+
+
+def _with_length(structure: Structure, config: Config) -> Structure:
+    """Phi-3 states LongRoPE's original length at the top of its config, where it overrides the scaling's own."""
+    scaling, key = structure["rope_scaling"] or {}, "original_max_position_embeddings"
+    if scaling.get("rope_type") != "longrope" or not config.get(key):
+        return structure
+    return structure.changed(rope_scaling={**scaling, key: config[key]})
 
 
 def _shared_family(a: Config, b: Config) -> Family | None:

@@ -81,6 +81,10 @@ def losses_in(structure: Structure, architecture: Architecture) -> Differences:
 def nearest(model: Model, architecture: Architecture, remarks: Remarks) -> Structure:
     """Changes the settings that llama.cpp lacks and that the model's outputs do not depend on, or that are rescaled."""
     structure = model.described("gguf")
+    if (scaling := structure["rope_scaling"] or {}).get("rope_type") == "longrope":
+        length = model.config.get(_ORIGINAL) or scaling.get(_ORIGINAL) or 4096
+        structure = structure.changed(rope_scaling={**scaling, _ORIGINAL: length})
+        remarks.note(f"llama.cpp takes LongRoPE's long factors whenever its context, -c, is above {length}.")
     parts = architecture.fixed.get("parts", frozenset())
     changes: dict[str, Any] = {"parts": parts, "labels": 0}
     if "lm_head" in parts - structure.parts:
@@ -104,10 +108,6 @@ def nearest(model: Model, architecture: Architecture, remarks: Remarks) -> Struc
             remarks.note(
                 "llama.cpp has only the tanh form of GELU, which is within bfloat16's rounding of the exact one."
             )
-    if (scaling := structure["rope_scaling"] or {}).get("rope_type") == "longrope":
-        length = model.config.get(_ORIGINAL) or scaling.get(_ORIGINAL) or 4096
-        changes["rope_scaling"] = {**scaling, _ORIGINAL: length}
-        remarks.note(f"llama.cpp takes LongRoPE's long factors whenever its context, -c, is above {length}.")
     if architecture.name == "gpt-oss" and scaling.get("truncate") is False:
         changes["rope_scaling"] = {key: value for key, value in scaling.items() if key != "truncate"}
         remarks.note(
