@@ -82,17 +82,19 @@ def with_picked_average(
     is_numbered = in_order and all(map(_NUMBERED.fullmatch, average))
     placed = _by_number(average, weights, picked) if is_numbered else _by_name(average, weights, picked)
     for name in weights.keys() - placed.keys():  # A tied matrix is averaged under one of its names.
-        twins = (
-            own
-            for own in list(placed)
-            if len(weights[name].shape) > 1 and same_bits(weights[name], weights[own])
-        )
+        twins = (own for own in list(placed) if _is_tied(name, weights[name], weights[own]))
         placed |= {name: placed[twin]} if (twin := next(twins, None)) else {}
     ledger.remarks.dropped |= dict.fromkeys(averages.keys() - {picked}, f"not of --pick {picked}")
     ledger.remarks.dropped |= dict.fromkeys(placed, f"--pick {picked} has its average")
     if rest := [name for name in weights if name not in placed]:
         ledger.remarks.note(f"{picked} has no average of {some(rest, 3)}, so those are the run's own.")
     return weights | placed
+
+
+def _is_tied(name: str, tensor: Tensor, other: Tensor) -> bool:
+    """Values are read only for the matrices outside the layers, which are few."""
+    is_at_an_end = len(tensor.shape) > 1 and not any(map(str.isdecimal, name.split(".")))
+    return tensor == other or (is_at_an_end and same_bits(tensor, other))
 
 
 def _by_name(average: Mapping[str, Tensor], weights: Mapping[str, Tensor], picked: str) -> dict[str, Tensor]:
