@@ -232,6 +232,21 @@ _M3 = _HEADS | {"dense_intermediate_size": 44, "shared_intermediate_size": 28, "
 _M3 |= {"num_local_experts": 6, "num_experts_per_tok": 2, "moe_layer_freq": [0, 1, 1, 1]}
 _M3 |= {"partial_rotary_factor": 0.5, "index_n_heads": 2, "index_head_dim": 6, "index_block_size": 8}
 _M3["layer_types"] = ["full_attention", "indexed_attention"] * 2
+_MUSE = _HEADS | {"num_local_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_MUSE |= {"moe_hidden_size": 14, "routed_scaling_factor": 1.5, "sliding_window": 5, "qk_scale_factor": 1.3}
+_MUSE |= {"output_multiplier": 0.7, "post_norm_eps": 1e-2, "residual_gate_temperature": 0.4}
+_MUSE |= {"final_logit_softcapping": 3.0, "layer_rope_theta": [5000.0, 0, 0, 5000.0]}
+_MUSE["rope_parameters"] = {"rope_type": "default", "rope_theta": _MUSE.pop("rope_theta")}
+_MUSE_TOWER = _TOWER | {
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "pos_emb_height": 3,
+    "pos_emb_width": 3,
+}
+_MUSE_TOWER["layer_types"] = ["full_attention", "window_attention", "window_attention"]
+_MUSE_TOWER["rope_parameters"] = {"rope_type": "axial", "rope_theta": 70.0}
+_PYRAMID = {"num_hidden_layers": 2, "patch_sizes": [3, 2], "hidden_sizes": [6, 10], "depths": [2, 1]}
+_PYRAMID |= {"mlp_ratio": 1.5, "conv_kernel_size": 3, "out_hidden_size": 24}
 
 # Megatron-Bridge builds these, and Megatron-LM cannot.
 BRIDGE_RECIPES = {
@@ -274,6 +289,16 @@ BRIDGE_RECIPES = {
         projector_hidden_size=22,
     ),
     "beam": ("BeamForCausalLM", _BEAM),
+    "muse_spark": _vision(
+        "MuseSpark",
+        _MUSE,
+        _MUSE_TOWER,
+        audio_config=_PYRAMID,
+        audio_token_id=SOUND,
+        out_hidden_size=64,
+        projector_hidden_size=22,
+        **_IMAGE_TOKENS,
+    ),
     "deepseek_v4": ("DeepseekV4ForCausalLM", _V4),
     "gemma": ("GemmaForCausalLM", _HEADS),
     "gemma2": ("Gemma2ForCausalLM", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
@@ -322,7 +347,9 @@ BRIDGE_RECIPES = {
         tie_word_embeddings=False,
     ),
 }
-_CENTRED_NORM = re.compile(r"(Qwen3_5(Moe)?|Gemma[23]?|MiniMaxM3VL)RMSNorm|NemotronLayerNorm1P")
+_CENTRED_NORM = re.compile(
+    r"(Qwen3_5(Moe)?|Gemma[23]?|MiniMaxM3VL|MuseSparkText\w+)RMSNorm|NemotronLayerNorm1P"
+)
 
 # These have tests of their own, in tests/hf/test_families.py and tests/megatron/test_families.py.
 MEGATRON_RECIPES = {
@@ -482,6 +509,11 @@ def inputs_for(config):
     if config.model_type == "gemma4":
         return _inputs_for_gemma4(config, tokens, generator)
     patches, grid = torch.randn(32, 24, generator=generator), torch.tensor([[1, 4, 4]] * 2)
+    if config.model_type == "muse_spark":  # Each row also has a sound of two tokens.
+        tokens[tokens == SOUND] -= 1
+        tokens[:, 9:11] = SOUND
+        sounds = torch.randn(2, 12, generator=generator)
+        return {"input_ids": tokens, "pixel_values": patches, "image_grid_thw": grid, "input_values": sounds}
     return {
         "input_ids": tokens,
         "pixel_values": patches,

@@ -43,6 +43,7 @@ IGNORED_BY_ITS_CODE = {
     "gemma4": {"attention_bias", "max_position_embeddings", "eoa_token_index"},
     "gpt_neox": {"is_decoder"},
     "hy_v3": {"enable_moe_fp32_combine"},  # a precision
+    "muse_spark": {"max_position_embeddings"},  # of the tower
     "nemotron_h": _MAMBA_TRAINING | _MAMBA_KERNELS | _UNREAD,
     **{model_type: {"head_dim"} for model_type in ("deepseek_v2", "deepseek_v32", "glm_moe_dsa")},
 }

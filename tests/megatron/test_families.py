@@ -24,7 +24,7 @@ from tests.released.fingerprints import recorded
 # Megatron's args do not tell these from an earlier family, which computes the same.
 READ_AS_ANOTHER = {"hy_v3", "qwen3_5_moe_text", "sarvam_moe", "sarvam_mla"}
 # One for each block or tower that is cut between ranks in a way of its own.
-CUT_ANEW = ["falcon_h1", "t5-untied", "gemma4_text-experts"]
+CUT_ANEW = ["muse_spark", "falcon_h1", "t5-untied", "gemma4_text-experts"]
 CUT_ANEW += [
     "glm_moe_dsa",
     "nemotron_h-latent",
@@ -34,7 +34,7 @@ CUT_ANEW += [
     "qwen3_5",
     "mistral3",
 ]
-IN_ONE_STAGE = ("t5", "mt5", "gemma4", "deepseek_v4", "minimax_m3", "beam")
+IN_ONE_STAGE = ("t5", "mt5", "gemma4", "deepseek_v4", "minimax_m3", "beam", "muse_spark")
 _GROWING = YARN | {"rope_theta": 5000.0, "llama_4_scaling_beta": 0.1}
 
 
@@ -378,3 +378,21 @@ def test_a_setting_of_a_block_that_the_model_lacks_is_no_difference(hf_folder, t
     run = written(source := hf_folder("nemotron_h"), "megatron")
     reloom.convert(run, tmp_path / "back", check=True)
     assert reloom.diff(run, source).equal
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"mlp_layer_types": ["dense", "sparse"] * 2}, "mlp_layer_types"),
+        ({"layer_rope_theta": [5000.0, 0, 7.0, 0]}, "layer_rope_theta"),
+        ({"attention_bias": True}, "cannot express"),
+        ({"tie_word_embeddings": True}, "never ties"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 5000.0}}, "unstretched"),
+    ],
+)
+def test_a_muse_spark_that_bridge_lacks_still_converts_to_hf(settings, cause, tmp_path):
+    text = MORE_RECIPES["muse_spark"][1]["text_config"] | settings
+    reloom.convert(source := saved(tmp_path / "hf", "muse_spark", text_config=text), tmp_path / "out")
+    assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(loaded(source)))
+    with pytest.raises(reloom.ReloomError, match=cause):
+        reloom.convert(source, tmp_path / "run", "megatron")

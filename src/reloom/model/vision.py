@@ -13,11 +13,13 @@ AUDIO = "audio_config"  # It is among the links of a model that may have an audi
 
 @dataclass(frozen=True)
 class VisionTower:
+    # The default of a key that lists a value for each layer is a function of their number.
     config: Mapping[str, Any]  # the keys of vision_config that bear on the arithmetic
     links: Mapping[str, Any]  # those of the whole model's config that do
     slots: Callable[[Sizes], Iterator[Slot]]
     model_type: str = ""  # where the whole model's does not imply it
     rope_theta: float = 10000.0
+    always_has_audio: bool = False  # The audio tower is built even if the config does not describe it.
 
 
 def _norm(name: str, size: int, bias: bool = False) -> Iterator[Slot]:
@@ -229,6 +231,54 @@ def _minimax(sizes: Sizes) -> Iterator[Slot]:
         yield from linear(f"{name}.linear_2", text, middle, bias=True)
 
 
+def _muse(sizes: Sizes) -> Iterator[Slot]:
+    size, inner, middle = sizes["hidden_size"], sizes["intermediate_size"], sizes["projector_hidden_size"]
+    patch = 3 * sizes["patch_temporal"] * sizes["patch_size"] ** 2
+    places = sizes["pos_emb_height"] * sizes["pos_emb_width"]
+    yield from linear("vision_tower.patch_embedder.patch_embedding", size, patch)
+    yield from linear("vision_tower.patch_embedder.position_embedding_table", places, size)
+    yield from _norm("vision_tower.ln_pre", size, bias=True)
+    yield from _repeated(
+        "vision_tower.layers",
+        sizes["num_hidden_layers"],
+        *(_norm(name, size, bias=True) for name in ("norm1", "norm2")),
+        *(linear(f"attn.{part}proj", size, size, bias=True) for part in ("q_", "k_", "v_", "")),
+        linear("mlp.fc1", inner, size, bias=True),
+        linear("mlp.fc2", size, inner, bias=True),
+    )
+    yield from _norm("vision_tower.ln_post", size, bias=True)
+    yield from linear("vision_adapter.fc1", middle, sizes["out_hidden_size"])
+    yield from linear("vision_adapter.fc2", middle, middle)
+    yield from linear("vision_projection", sizes["text_size"], middle)
+    yield from (replace(slot, role=f"audio_tower.{slot.role}") for slot in _pyramid(sizes[AUDIO]))
+
+
+def _pyramid(sizes: Sizes) -> Iterator[Slot]:
+    """Each layer joins several steps of the one before, beginning with the samples of a waveform."""
+    inputs = 1
+    layers = zip(sizes["hidden_sizes"], sizes["patch_sizes"], sizes["depths"], strict=True)
+    for number, (size, patch, depth) in enumerate(layers):
+        layer, inner = f"layers.{number}", int(size * sizes["mlp_ratio"])
+        yield from linear(f"{layer}.patch_embedder.proj", size, inputs * patch, bias=True)
+        yield from _norm(f"{layer}.patch_embedder.norm", size)
+        yield from _repeated(
+            f"{layer}.conv_blocks",
+            depth,
+            _convolution("conv", size, 1, sizes["conv_kernel_size"]),
+            _norm("norm", size),
+            linear("mlp.fc1", inner, size, bias=True),
+            linear("mlp.fc2", size, inner, bias=True),
+        )
+        inputs = size
+    yield from _norm("norm", inputs)
+    yield from linear("proj", sizes["out_hidden_size"], inputs, bias=True)
+    yield from _norm("post_proj_norm", sizes["out_hidden_size"])
+
+
+def _muse_layer_types(layers: int) -> list[str]:
+    return [f"{'window' if (n + 1) % 4 and n + 1 < layers else 'full'}_attention" for n in range(layers)]
+
+
 def _token_ids(**ids: int) -> dict[str, int]:
     return {f"{name}_token_id": number for name, number in ids.items()}
 
@@ -243,6 +293,10 @@ _CONFORMER |= {"subsampling_conv_channels": [128, 32], "conv_kernel_size": 5, "o
 _CONFORMER |= {"attention_chunk_size": 12, "attention_context_left": 13, "attention_context_right": 0}
 _CONFORMER |= {"attention_logit_cap": 50.0, "attention_invalid_logits_value": -1e9, "residual_weight": 0.5}
 _CONFORMER |= {"use_clipped_linears": True, "rms_norm_eps": 1e-6, "gradient_clipping": 1e10}
+_PYRAMID: dict[str, Any] = {"num_hidden_layers": 4, "mlp_ratio": 4.0, "conv_kernel_size": 7}
+_PYRAMID |= {"hidden_act": "gelu", "rms_norm_eps": 1e-6, "out_hidden_size": 8192}
+_PYRAMID |= {"patch_sizes": lambda layers: [16, 6, 5, 4], "depths": lambda layers: [2, 2, 2, 2]}
+_PYRAMID["hidden_sizes"] = lambda layers: [256, 512, 1024, 2048]
 
 TOWERS = {
     "qwen2_5_vl": VisionTower(
@@ -332,5 +386,15 @@ TOWERS = {
         | {"image_size": 2016, "hidden_act": "gelu", "layer_norm_eps": 1e-5},
         {"image_token_index": 200025, "video_token_index": 200026, "projector_hidden_size": 6144},
         _minimax,
+    ),
+    "muse": VisionTower(
+        {"num_hidden_layers": 50, "hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 16}
+        | {"patch_size": 14, "patch_temporal": 2, "merge_size": 2, "pos_emb_height": 32, "pos_emb_width": 32}
+        | {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "layer_types": _muse_layer_types},
+        {"out_hidden_size": 6144, "projector_hidden_size": 4096, "projector_hidden_act": "gelu"}
+        | {**_token_ids(image=200092, video=200091, audio=200038), AUDIO: _PYRAMID},
+        _muse,
+        "muse_spark_vision",
+        always_has_audio=True,
     ),
 }

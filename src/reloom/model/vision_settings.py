@@ -23,15 +23,29 @@ def vision_settings(tower: str, config: Config) -> Fields:
     theta = setting({**inner, **section(inner, "rope_parameters")}, "rope_theta", float, usual)
     if theta != usual:
         own["rope_theta"] = theta
+    if TOWERS[tower].always_has_audio:
+        config = {**config, AUDIO: section(config, AUDIO)}
     links = {key: _value(config, key, default) for key, default in TOWERS[tower].links.items()}
     return {"vision": tower, "vision_config": own, "vision_links": links}
 
 
 def _tower_keys(config: Config, defaults: Config) -> dict[str, Any]:
-    own = {key: _value(config, key, default) for key, default in defaults.items()}
+    own = {key: _value(config, key, default) for key, default in defaults.items() if not callable(default)}
     if (depth := own.get("depth") or own["num_hidden_layers"]) > MAX_LAYERS:
         raise ReloomError(f"A tower has {depth:,} layers; the limit is {MAX_LAYERS:,}.")
+    own |= {
+        key: _by_layer(config, key, usual(depth), depth) for key, usual in defaults.items() if callable(usual)
+    }
+    if (blocks := sum(own.get("depths", ()))) > MAX_LAYERS:
+        raise ReloomError(f"A tower has {blocks:,} blocks; the limit is {MAX_LAYERS:,}.")
     return own
+
+
+def _by_layer(config: Config, key: str, usual: list[Any], layers: int) -> list[Any]:
+    listed = config.get(key) or usual
+    if not isinstance(listed, list | tuple) or len(listed) != layers:
+        raise ReloomError(f"A tower's {key} must have an entry for each of its {layers} layers.")
+    return [setting({key: entry}, key, type(usual[0]), 0 if entry == 0 else None) for entry in listed]
 
 
 def _value(config: Config, key: str, default: Any) -> Any:

@@ -14,9 +14,11 @@ OLDER = "0.6.2"  # the last that has Gemma, Gemma 2, DeepSeek-V2 and Nemotron-4
 _JOBS = f"{__package__}.harness.jobs"
 
 
-def bridge_imports(hf_folder: Path, out: Path, *, release=NEWEST) -> None:
+def bridge_imports(hf_folder: Path, out: Path, *, release=NEWEST, **options) -> None:
     """`AutoBridge.import_ckpt`, which needs a tokenizer in `hf_folder` and keeps the config's dtype."""
-    _worker(release).call(f"{_JOBS}:import_model", 1, source=hf_folder.resolve(), out=out.resolve())
+    _worker(release).call(
+        f"{_JOBS}:import_model", 1, source=hf_folder.resolve(), out=out.resolve(), **options
+    )
 
 
 def bridge_outputs(

@@ -93,13 +93,13 @@ def test_kimi_computes_what_deepseek_does_with_its_yarn(tmp_path):
     assert error("control", bridge_outputs(tmp_path / "out", inputs, beta_fast=32.0), model) > 10 * TOLERANCE
 
 
-def imported(source, recipe):
+def imported(source, recipe, **options):
     words = tokenizers.models.WordLevel({f"w{number}": number for number in range(101)}, unk_token="w0")
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizers.Tokenizer(words), eos_token="w2"
     )
     tokenizer.save_pretrained(source)
-    bridge_imports(source, source.with_name("run"), release=release_for(recipe))
+    bridge_imports(source, source.with_name("run"), release=release_for(recipe), **options)
     return source.with_name("run")
 
 
@@ -116,7 +116,7 @@ def imported(source, recipe):
             "qwen3_vl_moe",
             "qwen3_5",
         ),
-        *("exaone4", "ernie4_5_moe", "falcon_h1", "beam"),
+        *("exaone4", "ernie4_5_moe", "falcon_h1", "beam", "muse_spark"),
     ],
 )
 def test_what_bridge_saved_is_the_same_model(recipe, hf_folder, tmp_path):
@@ -226,3 +226,21 @@ def test_control_bridge_runs_no_index_of_minimax_m3(tmp_path):
     assert error(recipe, judged(recipe, tmp_path / "out", model := eager(source)), model) > 100 * TOLERANCE
     (tmp_path / "out/reloom.json").unlink()
     assert reloom.diff(source, tmp_path / "out").equal
+
+
+def test_control_muse_sparks_gates_and_gains_are_told_apart(hf_folder, tmp_path):
+    model = eager(source := hf_folder("muse_spark"))
+    with editing_tensors(source) as tensors:
+        layer = "model.language_model.layers.2.post_feedforward_"
+        gate, gain = f"{layer}residual_gate.gate", f"{layer}layernorm.weight"
+        tensors[gate], tensors[gain] = tensors[gain], tensors[gate]
+    reloom.convert(source, tmp_path / "out", "megatron")
+    assert error("control", judged("muse_spark", tmp_path / "out", model), model) > 100 * TOLERANCE
+
+
+def test_bridges_import_of_muse_sparks_language_model_takes_the_towers_from_the_base(hf_folder, tmp_path):
+    run = imported(source := hf_folder("muse_spark"), "muse_spark", text_only=True)
+    with pytest.raises(reloom.ReloomError, match="--base"):
+        reloom.convert(run, tmp_path / "back")
+    reloom.convert(run, tmp_path / "back", base=source)
+    torch.testing.assert_close(first_output(eager(tmp_path / "back")), first_output(eager(source)))

@@ -114,6 +114,8 @@ def prepare(
         raise ReloomError(f"--for {options.for_} needs a decoder, written with --to megatron.", code="usage")
     if "sequence_head" in structure.parts:
         _require_value_head(model, consumer, remarks)
+    if "--etp" in provider_of(args).lacks:  # Otherwise it would follow --tp.
+        options = replace(options, etp=options.etp or 1)
     sharding = sharding_for(structure, options)
     _require_buildable(structure, provider_of(args), sharding)
     multiple = options.pad_vocab_multiple or _DEFAULT_VOCAB_MULTIPLE

@@ -18,12 +18,12 @@ IN_FLOAT32 = {"bf16": False, "fp16": False} | dict.fromkeys(
 UNFUSED = dict.fromkeys(["apply_rope_fusion", "moe_permute_fusion", "gradient_accumulation_fusion"], False)
 
 
-def import_model(source, out):
+def import_model(source, out, **options):
     _create_groups()
     token_dispatcher.hybrid_ep_dispatch = (
         NotImplemented  # DeepSeek-V4's bridge wants this kernel, and never calls it
     )
-    AutoBridge.import_ckpt(source, out, trust_remote_code=True)  # of the tests' own folders
+    AutoBridge.import_ckpt(source, out, trust_remote_code=True, **options)  # of the tests' own folders
 
 
 @torch.no_grad()
@@ -43,7 +43,7 @@ def outputs(checkpoint, hf_config, inputs, lenient, overrides):
     if isinstance(model, T5Model):  # with no padding, its layers need no masks
         tokens = inputs["input_ids"]
         return {"logits": whole_vocabulary(model.eval()(tokens, tokens[:, :7], None, None, None))}
-    if not hasattr(model, "language_model"):
+    if not (hasattr(model, "language_model") or hasattr(model, "vision_tower")):
         return run_pipeline([model], inputs)
     # transformers wants to be told where the images are and how long the sounds; Bridge goes by their tokens.
     told = ("token_type_ids", "input_features_mask")

@@ -10,6 +10,7 @@ from reloom.layouts.megatron.providers import (
     gemma4,
     mimo,
     minimax,
+    muse_spark,
     t5,
     text,
     vision,
@@ -48,6 +49,7 @@ PROVIDERS = {
     "gemma4_experts_towers": gemma4.SPARSE_WITH_TOWERS,
     "minimax_m3": minimax.MINIMAX_M3,
     "beam": beam.BEAM,
+    "muse_spark": muse_spark.MUSE_SPARK,
 }
 
 

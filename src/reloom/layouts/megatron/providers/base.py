@@ -6,6 +6,7 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.layouts.megatron.providers.renaming import Renaming
+from reloom.layouts.megatron.tables.mamba2 import PATTERN
 from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, Derived, Fields, Setting, setting
 from reloom.model.packing import Rule
@@ -21,6 +22,8 @@ class Provider:
     """Classes and functions are named from MODELS on."""
 
     classes: Sequence[str] = ()  # its own, of which the first is written; none if it is a plain class
+    builder: str = ""  # Where Bridge has no provider, its class is a model config, from which this builds.
+    transformer: str = ""  # Such a config keeps most of its fields in one of this class.
     with_experts: str = ""  # the class for a model that has experts, if that is another
     specs: Sequence[str] = ()  # its layer specs; with a plain class, the first is written
     states_spec: bool = False  # The first spec is written, since its own class has another by default.
@@ -57,6 +60,22 @@ def expert_layers(are_alike: bool) -> Setting:
         return {"moe_layer_freq": [max(marks)] * len(marks) if are_alike else marks}
 
     return Derived((), lambda args, fields: {}, write)
+
+
+def paired_layers(structure: Structure) -> dict[str, Any]:
+    """Gives the args of a hybrid model in which each block of `structure` is a layer."""
+
+    def on_attention(marks: list[int]) -> list[int] | None:
+        return [each for mark in marks for each in (mark, 0)] if any(marks) else None
+
+    return {
+        PATTERN: "".join("*E" if issubclass(feed, Experts) else "*-" for feed in structure.each("feed")),
+        "num_layers": 2 * structure["layers"],
+        "moe_layer_freq": 1,
+        "moe_grouped_gemm": True,  # Every other hybrid model groups its experts unasked.
+        "window_attn_skip_freq": on_attention([int(window > 0) for window in structure.each("window")]),
+        "no_rope_freq": on_attention([int(not rotated) for rotated in structure.each("rotated")]),
+    }
 
 
 def two_rotary_bases(args: Config) -> tuple[float, float]:

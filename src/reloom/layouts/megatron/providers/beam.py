@@ -3,12 +3,10 @@
 from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.layouts.megatron.providers.base import Provider
+from reloom.layouts.megatron.providers.base import Provider, paired_layers
 from reloom.layouts.megatron.providers.renaming import Renaming
 from reloom.layouts.megatron.tables.base import is_on
-from reloom.layouts.megatron.tables.mamba2 import PATTERN
 from reloom.model.blocks.depth_scaled import DepthScaledAttention
-from reloom.model.blocks.experts import Experts
 from reloom.model.config import Config, Derived, Fields, Key
 from reloom.model.layering import in_layer
 from reloom.model.structure import Structure
@@ -34,20 +32,8 @@ def _read(args: Config, fields: Fields) -> Fields:
 
 
 def _write(structure: Structure) -> dict[str, Any]:
-    def on_attention(marks: list[int]) -> list[int] | None:
-        return [each for mark in marks for each in (mark, 0)] if any(marks) else None
-
-    unrotated = on_attention([int(not rotated) for rotated in structure.each("rotated")])
-    return {
-        **dict.fromkeys(_ALWAYS, True),
-        PATTERN: "".join("*E" if feed is Experts else "*-" for feed in structure.each("feed")),
-        "num_layers": 2 * structure["layers"],
-        "moe_layer_freq": 1,
-        "moe_grouped_gemm": True,  # Every other hybrid model groups its experts unasked.
-        "window_attn_skip_freq": on_attention([int(window > 0) for window in structure.each("window")]),
-        "no_rope_freq": unrotated,
-        _GROWTH: bool(unrotated),
-    }
+    grows = not all(structure.each("rotated"))
+    return dict.fromkeys(_ALWAYS, True) | paired_layers(structure) | {_GROWTH: grows}
 
 
 BEAM = Provider(

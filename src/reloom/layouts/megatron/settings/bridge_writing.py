@@ -16,6 +16,9 @@ _ACTIVATIONS = {
     "fast_gelu": "megatron.core.activations.fast_gelu",
     "squared_relu": "megatron.core.activations.squared_relu",
 }
+# A model config has these itself, and the other fields in its `transformer`.
+_OUTER = """_target_ vocab_size make_vocab_size_divisible_by seq_length share_embeddings_and_output_weights
+    hybrid_layer_pattern position_embedding_type rotary_base rotary_percent hf_config""".split()  # noqa: SIM905
 
 
 def run_config(args: Config, dtype: str, has_state: bool = False) -> bytes:
@@ -25,6 +28,10 @@ def run_config(args: Config, dtype: str, has_state: bool = False) -> bytes:
     fields.pop(PROVIDER, None)
     model = {"_target_": f"{MODELS}.{_class(args)}", **fields, **_layer_spec(args)}
     model |= {"activation_func": _named(_ACTIVATIONS[activation]), "params_dtype": _named(f"torch.{dtype}")}
+    if (provider := provider_of(args)).builder:
+        outer = {name: model.pop(name) for name in _OUTER if name in model}
+        inner = {"_target_": f"{MODELS}.{provider.transformer}", **model}
+        model = outer | {"_builder_": f"{MODELS}.{provider.builder}", "transformer": inner}
     # Bridge asks these of a checkpoint before it resumes from it.
     saved = {"save_optim": has_state, "save_rng": False, "fully_parallel_save": True}
     return yaml.safe_dump({"model": model, "checkpoint": saved}).encode()

@@ -11,6 +11,7 @@ from reloom.layouts.megatron.tables import (
     latent_attention,
     mamba2,
     mlp,
+    muse_spark,
     sparse_attention,
 )
 
@@ -28,5 +29,6 @@ TABLES = (
         attention.DEPTH_SCALED,
         *gemma4.TABLES,
         *deepseek_v4.TABLES,
+        *muse_spark.TABLES,
     ),
 )
