@@ -85,9 +85,8 @@ def _has_zeros_at_padding(model: object) -> bool:
         and (not row.stacks or (row.nested and row.skips_padding))
         and not any(kind.__name__.endswith(_HEADS_THAT_READ_PADDING) for kind in type(each).__mro__)
         and getattr(getattr(each, "sequence_summary", None), "summary_type", "first") == "first"
-        and not getattr(
-            each.config, "add_adapter", False
-        )  # wav2vec2 then has convolutions after its encoder.
+        # wav2vec2 then has convolutions after its encoder.
+        and not getattr(each.config, "add_adapter", False)
         for each in modules
         if isinstance(each, PreTrainedModel)
     )

@@ -44,9 +44,8 @@ class Diff:
     other_dtype: int  # tensors that are stored in different dtypes, which alone is no difference
     damage: list[str]  # wrong checksums and unequal copies
     warnings: list[str]
-    files: list[FileDifference] = field(
-        default_factory=list
-    )  # tokenizer and such, which `equal` does not count
+    # `equal` does not count these, which are the tokenizer and such.
+    files: list[FileDifference] = field(default_factory=list)
     drift: Drift | None = None  # if it was asked for
 
     @property

@@ -66,9 +66,8 @@ class Publication:
 
     def _publish(self) -> None:
         draft = self.draft
-        if (
-            self.resume and "left_behind" in draft.journal.identity
-        ):  # a live run's folder gains logs and saves
+        # A live run's folder gains logs and saves.
+        if self.resume and "left_behind" in draft.journal.identity:
             self.plan = self.plan.reporting(left_behind=draft.journal.identity["left_behind"])
         jobs = draft.cut(self.plan.files)
         identity = identify(self.stamps, self.options, jobs, self.plan.model.config.get("model_type"))
@@ -114,9 +113,8 @@ class Publication:
     def _survey_again(self) -> dict[str, str]:
         try:
             return self._survey()
-        except (
-            ReloomError
-        ) as refusal:  # of something that has appeared meanwhile, so the work is worth keeping
+        # Something has appeared meanwhile, so the work is worth keeping.
+        except ReloomError as refusal:
             raise StorageError(str(refusal), code=refusal.code) from None
 
     def _build(self, jobs: Sequence[Job], identity: dict[str, Any]) -> None:

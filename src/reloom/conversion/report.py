@@ -29,9 +29,8 @@ class Report:
     origins: dict[str, list[str]]  # each written tensor, to the source tensors that it was made from
     tensors: int = 0  # of the model; a layout may store many under one name
     iteration: str | None = None  # the name of the run's save that was read
-    left_behind: dict[str, str] = field(
-        default_factory=dict
-    )  # the source's other files, each with the reason
+    # These are the source's other files, each with the reason.
+    left_behind: dict[str, str] = field(default_factory=dict)
     carried: list[str] = field(default_factory=list)  # the files that travelled beside the weights
     accepted: list[str] = field(default_factory=list)  # the differences that `--accept` let pass
     adapters: list[str] = field(default_factory=list)  # the marks of those that are merged into it

@@ -55,9 +55,8 @@ def given_up(save: Save, destination: Location) -> Export:
     with suppress(ReloomError, OSError):
         if draft.partial.is_dir():
             with draft.claimed():
-                if not (
-                    draft.journal.stamps or draft.journal.cleared
-                ):  # Otherwise it holds the only whole copy.
+                # Otherwise it holds the only whole copy.
+                if not (draft.journal.stamps or draft.journal.cleared):
                     draft.discard()
     return Export(
         save,

@@ -33,14 +33,12 @@ class Watch:
     run: Location
     destination: Location
     convert: Convert
-    _exported: dict[str, Mapping[str, str]] = field(
-        default_factory=dict
-    )  # the stamps of each save's files, by path
+    # Each save has the stamps of its files, by path.
+    _exported: dict[str, Mapping[str, str]] = field(default_factory=dict)
     _turns: deque[str] = field(default_factory=deque)
     _rewritten: set[str] = field(default_factory=set)
-    _failures: dict[str, tuple[Save, int, int]] = field(
-        default_factory=dict
-    )  # how often, and the poll to try again at
+    # Each has how often it failed, and the poll to try again at.
+    _failures: dict[str, tuple[Save, int, int]] = field(default_factory=dict)
     _said: set[tuple[str, str]] = field(default_factory=set)
 
     def exports(self, iterations: Iterations | None) -> Iterator[Export]:

@@ -88,9 +88,8 @@ def best_fit(
     def best(name: str) -> Fit:
         tried: list[Fit] = []
         for fit in fits(name):
-            if (
-                tried and tried[-1].placement.is_whole
-            ):  # transformers forgives one prefix, but engines do not.
+            # transformers forgives one prefix, but engines do not.
+            if tried and tried[-1].placement.is_whole:
                 now, before = fit.placement, tried[-1].placement
                 return (
                     fit

@@ -69,14 +69,12 @@ def with_stored_parts(
         raise ReloomError(f"{head} has {labels:,} labels; the limit is {MAX_LABELS:,}.")
 
     words, output, tied = find(WORDS), find(OUTPUT), structure.tied
-    is_declared = (
-        "lm_head" in structure.parts and "sequence_head" not in parts
-    )  # a reward model keeps its base's class
+    # A reward model keeps its base's class.
+    is_declared = "lm_head" in structure.parts and "sequence_head" not in parts
     if find("lm_head.transform.weight") if structure.kind == "encoder" else output or is_declared:
         parts.add("lm_head")
-    if (
-        structure.kind == "encoder-decoder"
-    ):  # transformers ties these by their values, whatever the config says
+    # transformers ties these by their values, whatever the config says.
+    if structure.kind == "encoder-decoder":
         tied = True
         if "lm_head" in parts and not output and not structure.tied:
             ledger.remarks.differ(

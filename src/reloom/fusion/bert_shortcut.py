@@ -30,9 +30,8 @@ from reloom.native.library import Library, Unsupported
 _MODELS = {"BertModel", "CamembertModel", "RobertaModel", "XLMRobertaModel"}
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _TABLES = {"ids": "word_embeddings", "types": "token_type_embeddings", "positions": "position_embeddings"}
-_ZEROS = torch.zeros((), dtype=torch.int64, device="cpu").expand(
-    2, 2
-)  # Its strides are 0, so it has any size.
+# Its strides are 0, so it has any size.
+_ZEROS = torch.zeros((), dtype=torch.int64, device="cpu").expand(2, 2)
 
 # This says, for the code that would be left out and a dtype, whether `_Whole` does the same.
 _proven: dict[object, bool] = {}

@@ -37,9 +37,8 @@ class EncodeCall(PoolingCall):
             return self.stock(*args, **kwargs)
         found = None
         if self.is_faithful is not False and len(given) == len(args) + len(kwargs):
-            with suppress(
-                AttributeError, KeyError, RuntimeError
-            ):  # The stock code then raises its own error.
+            # The stock code then raises its own error.
+            with suppress(AttributeError, KeyError, RuntimeError):
                 found = self._encode_one(given)
         if found is not None and self.is_faithful:
             return found

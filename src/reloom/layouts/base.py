@@ -40,9 +40,8 @@ class Adapter:
     recorded_base: object = None
     revision: object = None
     saved_base: Callable[[Request], Model] | None = None  # The save holds the frozen weights too.
-    left_out: Mapping[str, Tensor] = field(
-        default_factory=dict
-    )  # the save's frozen weights, if they are not read
+    # These are the save's frozen weights, if they are not read.
+    left_out: Mapping[str, Tensor] = field(default_factory=dict)
     own_keys: Sequence[str] = ()  # These keys of `--set` are the adapter's, and the rest its base's.
     resumed: Callable[[Model], Model] | None = None  # It gives the unmerged adapter the run's training state.
 

@@ -62,9 +62,8 @@ def _fp8(name: str, values: torch.Tensor, scheme: BlockFp8) -> tuple[torch.Tenso
 
 def _mxfp4(name: str, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     groups = matrix.float().reshape(len(matrix), -1, GROUP)
-    rounded_up = (
-        _peaks(name, groups, (2,)).view(torch.int32) + 0x3FFFFF
-    ) >> 23  # if the mantissa is above 1.5
+    # The exponent goes up if the mantissa is above 1.5.
+    rounded_up = (_peaks(name, groups, (2,)).view(torch.int32) + 0x3FFFFF) >> 23
     exponents = (rounded_up - 2).clamp(0, LARGEST_SAFE_SCALE)
     scaled = (groups.abs() * ((254 - exponents) << 23).view(torch.float32)).contiguous()
     magnitudes = scaled.new_tensor(MAGNITUDES)

@@ -110,9 +110,8 @@ def _from_files(model: Model) -> Pairs:
     tensors = {name: tensor for name, (tensor, _) in hf_stored(model).items()}
     integrity = Integrity(model.source)
     integrity.before()
-    integrity.after(
-        list(tensors.values())
-    )  # This is a read of its own, since what was yielded cannot be taken back.
+    # This is a read of its own, since what was yielded cannot be taken back.
+    integrity.after(list(tensors.values()))
 
     def read() -> Pairs:
         yield from ((name, to_torch(tensor)) for name, tensor in tensors.items())

@@ -22,9 +22,8 @@ from reloom.tensor.lazy import Tensor, Tile, mosaic
 
 
 class Notes(NamedTuple):
-    wholes: dict[
-        str, tuple[str, Shape]
-    ]  # for each name, the first that the same parameter has, and its shape
+    # Each name has the first name of the same parameter, and its shape.
+    wholes: dict[str, tuple[str, Shape]]
     tuning: Tuning | None
 
 

@@ -301,9 +301,8 @@ class Opening:
 
 
 def _tokens_in(*folders: Location) -> Tokens:
-    return Tokens(
-        {name: file for folder in folders for name, file in companions_in(folder).items()}
-    )  # The last wins.
+    # The last wins.
+    return Tokens({name: file for folder in folders for name, file in companions_in(folder).items()})
 
 
 def _needs_no_base(source: Source) -> ReloomError:

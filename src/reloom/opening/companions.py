@@ -51,9 +51,8 @@ _OWN_CLASS = re.compile(r"(\w+)\.\w+")
 _IMPORT = re.compile(
     rb"^[ \t]*(?:from[ \t]+\.(\w+)[ \t]+import|from[ \t]+\.[ \t]+import[ \t]+(\w+))", re.MULTILINE
 )
-_VOCABULARY = re.compile(
-    rb"""\w_file["']\s{0,9}:\s{0,9}["'](\w[\w.-]*\.\w+)["']"""
-)  # as in `vocab_files_names`
+# It finds the entries of `vocab_files_names`.
+_VOCABULARY = re.compile(rb"""\w_file["']\s{0,9}:\s{0,9}["'](\w[\w.-]*\.\w+)["']""")
 _REASONS = {
     "describes the source, not this output": r"(?i)readme.*|.*\.(md|png|jpg|gif|pdf)",
     "training state": r"(scheduler|scaler|rng_state|train\w*_(state|args)|latest).*|.*(optim|_states).*",

@@ -20,12 +20,13 @@ from reloom.storage.urls import without_credentials
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
 _PADDLE_FILES = ("model_state.pdparams", "model_state.pdparams.index.json")
 _CONFIGS = ("config.json", ADAPTER_CONFIG, "model_config.json")
+# Where nothing is listed, each costs a request.
 _USUAL_LEGAL = (
     "LICENSE",
     "LICENSE.txt",
     "LICENSE.md",
     "NOTICE",
-)  # Where nothing is listed, each costs a request.
+)
 _AT_ONCE = 8
 
 

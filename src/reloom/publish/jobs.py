@@ -90,9 +90,8 @@ class Job:
     pieces: list[Piece] = field(default_factory=list)
     needs: set[int] = field(default_factory=set)  # the jobs whose checksums it stores
     wave: int = 0  # above that of every job it needs
-    summed_again: list[Span] = field(
-        default_factory=list
-    )  # starts of payloads, so as not to wait for their jobs
+    # It sums these starts of payloads itself, so as not to wait for their jobs.
+    summed_again: list[Span] = field(default_factory=list)
 
     def blocks(self, sums: Sums, copy: Copier | None = None) -> Generator[bytes | memoryview]:
         """Gives the job's bytes; each block is valid until the next. `sums` holds those of the jobs that it

@@ -27,9 +27,8 @@ class Journal:
         False  # the old checkpoint is gone, and the new one's names in the destination are its own
     )
     doomed: dict[str, str] = field(default_factory=dict)  # the old checkpoint's files, each with its stamp
-    stamps: dict[str, str] = field(
-        default_factory=dict
-    )  # of the new files, by which they are known once moved
+    # By these the new files are known once they are moved.
+    stamps: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, entries: Iterable[bytes]) -> "Journal":

@@ -12,9 +12,8 @@ from reloom.tensor.dtypes import FLOAT32, FLOATS, Array, bits
 from reloom.tensor.lazy import Tensor
 
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
-_AWQ_PLACES = np.array(
-    [0, 4, 1, 5, 2, 6, 3, 7]
-)  # Each of eight neighbouring outputs has this place in their word.
+# Each of eight neighbouring outputs has this place in their word.
+_AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,9 +62,8 @@ class GlobalScale(Tensor):
 
     matrices: tuple[Tensor, ...]
     name: str
-    _known: list[float] = field(
-        default_factory=list, compare=False, repr=False
-    )  # Every window of codes asks.
+    # Every window of codes asks.
+    _known: list[float] = field(default_factory=list, compare=False, repr=False)
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return self

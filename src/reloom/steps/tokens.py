@@ -125,9 +125,8 @@ def _with_special_token(model: Model, role: str, number: int, text: str) -> Mode
             model = _edited(
                 model, name, {role: token | {"content": text} if isinstance(token, dict) else text}
             )
-    if [model.tokens.special_text(other) for other in _ROLES[:2]].count(
-        former
-    ):  # It still begins or ends a text.
+    # It still begins or ends a text.
+    if [model.tokens.special_text(other) for other in _ROLES[:2]].count(former):
         return model
     processor = deepcopy(model.tokens.content("tokenizer.json").get("post_processor"))
     for each in listed(mapping(processor).get("processors") or processor) if role in _ROLES[:2] else ():

@@ -12,9 +12,8 @@ from reloom.families.catalogue.renaming import Renaming
 from reloom.model.config import Config
 from reloom.model.ledger import MAX_TENSORS
 
-Sides = (
-    tuple[int | None, ...] | None
-)  # None stands for a side, or a whole shape, that the catalogue cannot tell.
+# None stands for a side, or a whole shape, that the catalogue cannot tell.
+Sides = tuple[int | None, ...] | None
 _ALWAYS_IGNORED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 # The first only counts, and the second only masks inputs in training. Published models lack them.
 _IDLE: tuple[str, ...] = (r"\.num_batches_tracked$", r"(^|\.)masked_spec_embed$")
@@ -86,9 +85,8 @@ class _Builder:
     def __init__(self, made: Blueprint) -> None:
         self.made = made
         self.ties: list[tuple[_Place, Mapping[str, str]]] = []
-        self.renamed: list[
-            tuple[str, str]
-        ] = []  # the class or type, and the module, of each set of renamings
+        # Each set of renamings has a class or type, and a module.
+        self.renamed: list[tuple[str, str]] = []
 
     def add_class(self, key: str, place: _Place) -> None:
         wanted, settings = entry(key)["config"], place.settings
@@ -166,9 +164,8 @@ class _Builder:
         made.ignored += ignored if type(ignored) is list else []
         is_known = isinstance(settings, Settings)
         is_tied = settings.get("tie_word_embeddings", False) if is_known else UNKNOWN
-        if ties is not None and (
-            is_tied is UNKNOWN or is_tied
-        ):  # Any name may be a copy if the ties are unknown.
+        # Any name may be a copy if the ties are unknown.
+        if ties is not None and (is_tied is UNKNOWN or is_tied):
             self.ties.append((place, ties if type(ties) is dict else {"": "$"}))
         model_type = settings.entry["type"] if is_known else ""
         rows = facts[3] if facts[3] is not None else settings.entry["renamings"] if is_known else None

@@ -16,9 +16,8 @@ def _read_layers(config: Config, fields: Fields) -> Fields:
         fields["layers"],
         setting({"no_rope_layer_interval": 4, **config}, "no_rope_layer_interval", int),
     )
-    rotated = config.get("no_rope_layers") or [
-        (n + 1) % every for n in range(layers)
-    ]  # 1 where there is rope
+    # It has 1 where there is rope.
+    rotated = config.get("no_rope_layers") or [(n + 1) % every for n in range(layers)]
     if not isinstance(rotated, list) or len(rotated) < layers:
         raise ReloomError(f"The setting no_rope_layers must have a 0 or a 1 for each of {layers} layers.")
     window = setting(config, "sliding_window", int, 0) * setting(config, "use_sliding_window", bool, False)

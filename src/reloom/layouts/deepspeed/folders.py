@@ -14,9 +14,8 @@ TRACKER, UNIVERSAL_TRACKER = "latest", "latest_universal"
 MODEL_FILE = "mp_rank_00_model_states.pt"
 FILES = (TRACKER, CONFIG, "config.json")
 
-IDENTITY = re.compile(
-    r"pp_rank_[0-9]+|^(fp32|exp_avg_sq|exp_avg)\b"
-)  # a file's rank, or what it is of a weight
+# These keys tell a file's rank, or what it is of a weight.
+IDENTITY = re.compile(r"pp_rank_[0-9]+|^(fp32|exp_avg_sq|exp_avg)\b")
 
 _STATES = re.compile(r"(mp_rank|(bf16_)?zero_pp_rank|layer|expert|expp_rank)_[0-9].*(model|optim)_states\.pt")
 _RANK_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_([0-9]{1,9})_mp_rank_00_(model|optim)_states\.pt")

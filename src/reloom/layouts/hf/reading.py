@@ -79,9 +79,8 @@ def _read_model(weights: Location, lacking: dict[str, Location], request: Reques
     recorded = read_json(config_file) if config_file.is_file() else {}
     if recorded:  # complete in itself: a key that its owner removed must not come back from reloom.json
         request = replace(request, saved={})
-    if (
-        own := weights.parent / "hf_quant_config.json"
-    ).is_file():  # ModelOpt may state its scheme only there.
+    # ModelOpt may state its scheme only there.
+    if (own := weights.parent / "hf_quant_config.json").is_file():
         recorded.setdefault(
             "quantization_config", {"quant_method": "modelopt", **mapping(read_json(own).get("quantization"))}
         )

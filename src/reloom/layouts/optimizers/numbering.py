@@ -20,9 +20,8 @@ from reloom.tensor.boxes import Shape
 from reloom.tensor.lazy import Tensor
 
 Shapes: TypeAlias = Mapping[str, Shape]
-Wanted: TypeAlias = Sequence[
-    Shape | None
-]  # A parameter that never had a gradient has no state to tell its shape.
+# A parameter that never had a gradient has no state to tell its shape.
+Wanted: TypeAlias = Sequence[Shape | None]
 Reading: TypeAlias = tuple[tuple[str, ...], ...]
 
 _PART = re.compile(r"(?:[^.0-9][^.]*\.){0,3}")  # such as a tower's blocks, its projector or the embedding

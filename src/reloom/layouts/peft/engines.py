@@ -16,9 +16,8 @@ class Engine:
     # It adapts the embedding and the head of these model types, or with None of all.
     vocabularies: Collection[str] | None = None
     joins: Sequence[Sequence[str]] = ()  # It takes these siblings only together.
-    stacks_experts_of: Collection[
-        str
-    ] = ()  # For these model types it wants peft's stacks, and not each expert.
+    # For these model types it wants peft's stacks, and not each expert.
+    stacks_experts_of: Collection[str] = ()
     ranks: Sequence[int] = ()  # `--max-lora-rank` takes these, and is the first by default.
 
     def adapts(self, module: str) -> bool:

@@ -128,9 +128,8 @@ class MegatronPart(Live):
         for (rank, name), tensor in tensors.items():
             states.setdefault(rank, {})[name] = tensor
         args, scales = self.args(), {key: scale for each in notes for key, scale in each.items()}
-        if (
-            args["position_embedding_type"] != "learned_absolute"
-        ):  # it is then only the length of the run's samples
+        # It is then only the length of the run's samples.
+        if args["position_embedding_type"] != "learned_absolute":
             args["max_position_embeddings"] = (
                 request.stated("max_position_embeddings") or args["max_position_embeddings"]
             )

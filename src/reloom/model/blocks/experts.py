@@ -43,9 +43,8 @@ class Experts(FeedForward):
         yield from self.norm.slots("norm", self.hidden_size)
         yield from linear("router", self.experts, self.hidden_size, self.mlp_bias)
         if self.router.selection_bias:
-            yield Slot(
-                "selection.bias", (self.experts,), trained=False
-            )  # moved by the load, not by a gradient
+            # The load moves it, and no gradient does.
+            yield Slot("selection.bias", (self.experts,), trained=False)
         if latent := self.expert_latent_size:
             yield from linear("latent_down", latent, self.hidden_size, self.mlp_bias)
             yield from linear("latent_up", self.hidden_size, latent, self.mlp_bias)

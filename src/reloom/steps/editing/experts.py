@@ -44,9 +44,8 @@ def upcycled(model: Model, experts: int, per_token: int) -> Model:
     for role, slot in structure.slots.items():
         if role.endswith(".moe.router.weight"):
             fresh[role] = Deferred(slot.shape, dtype, partial(_router, slot.shape, dtype, len(fresh)), (0, 0))
-        elif ".moe." in role and not _COPIED.search(
-            role
-        ):  # A shared expert adds nothing until it has learnt.
+        # A shared expert adds nothing until it has learnt.
+        elif ".moe." in role and not _COPIED.search(role):
             fresh[role] = Zeros(slot.shape, dtype if slot.trained else FLOAT32)
     model.remarks.change(
         f"each MLP copied to {experts:,} experts, {per_token:,} for a token, as {family.model_type}"

@@ -19,6 +19,7 @@ from reloom.model.tokens import MORE_TEMPLATES, TEMPLATE, TOKENIZER_CONFIG
 
 _LONGEST_PIECE = 256  # characters; SentencePiece's are far shorter, and finding merges takes the square
 _TEMPLATE_NAME = re.compile(rf"{re.escape(names.TEMPLATE)}\.(\w{{1,64}})", re.ASCII)
+# These add a start token unless a key says otherwise.
 _ADD_START = (
     "llama",
     "gemma4",
@@ -27,7 +28,7 @@ _ADD_START = (
     "llama3",
     "llama-v3",
     "tekken",
-)  # unless a key says otherwise
+)
 
 
 def special_ids(keys: Mapping[str, Any], architecture: str) -> dict[str, Any]:

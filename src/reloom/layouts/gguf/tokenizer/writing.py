@@ -206,9 +206,8 @@ def _types(vocabulary: Vocabulary, added: Mapping[int, Any], unknown: int | None
     for number, token in added.items():
         if token.get("special") and texts[number] not in _SHOWN.split():
             types[number] = UNKNOWN if number == unknown and model in ("llama", "t5") else CONTROL
-        elif not marks_spaces or texts[number].strip(
-            SPACE
-        ):  # Only a normal token's marks are read as spaces.
+        # Only a normal token's marks are read as spaces.
+        elif not marks_spaces or texts[number].strip(SPACE):
             types[number] = USER_DEFINED
     last, bytes_ = (
         {text: number for number, text in enumerate(texts)},

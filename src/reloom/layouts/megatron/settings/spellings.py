@@ -59,9 +59,8 @@ _ONLY_IN_ARGS = {
 
 def in_usual_spelling(args: Config) -> dict[str, Any]:
     older = {new: args[old] for old, new in OLDER.items() if old in args and not args.get(new)}
-    if args.get(
-        "partial_rotary_factor"
-    ):  # ms-swift 3 computes its rope from this, whatever rotary_percent says
+    # ms-swift 3 computes its rope from this, whatever rotary_percent says.
+    if args.get("partial_rotary_factor"):
         older["rotary_percent"] = args["partial_rotary_factor"]
     if args.get("multi_latent_attention") and "seed" in args and "cache_mla_latents" not in args:
         # Megatron 0.12 and 0.13, which lack that argument, stretch YaRN from this length.

@@ -55,9 +55,8 @@ def training_keys(args: Config, model_type: str, has_experts: bool) -> dict[str,
     """This is the inverse, for what the run records as one number."""
     attention, hidden, _ = _DROPOUTS.get(model_type, _USUAL_DROPOUTS)
     keys = {"attention_dropout": attention}
-    if model_type in _DROPOUTS or args.get(
-        "hidden_dropout"
-    ):  # other families have none, but a reshard needs it
+    # Other families have none, but a reshard needs it.
+    if model_type in _DROPOUTS or args.get("hidden_dropout"):
         keys["hidden_dropout"] = hidden
     keys |= {arg: key for arg, key in _ROUTER_KEYS.items() if has_experts and args.get(arg)}
     found: dict[str, Any] = {
