@@ -68,6 +68,8 @@ _TWINS = {
     "bailing_moe": "sarvam_moe",
     "bailing_moe_v2": "sarvam_moe",
 }
+_QWEN4_INDEX = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_QWEN4_INDEX |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 SIZES = {
     "kimi_k2": _KIMI_K2,
     "deepseek_v2": _V2_LITE,
@@ -82,6 +84,8 @@ SIZES = {
     "bailing_moe_v2": _LING_1T,
     "bailing_moe": _LING_1T,
     "gpt_neox": {"use_parallel_residual": False},
+    "qwen4_exp_text": _QWEN4_INDEX,
+    "qwen4_exp": {"text_config": _QWEN4_INDEX},
     "gemma4": {"vision_config": {}, "audio_config": {}},
     "gemma3": {
         "vision_config": {"hidden_size": 1152, "image_size": 896, "patch_size": 14, "vision_use_head": False}

@@ -247,6 +247,12 @@ _MUSE_TOWER["layer_types"] = ["full_attention", "window_attention", "window_atte
 _MUSE_TOWER["rope_parameters"] = {"rope_type": "axial", "rope_theta": 70.0}
 _PYRAMID = {"num_hidden_layers": 2, "patch_sizes": [3, 2], "hidden_sizes": [6, 10], "depths": [2, 1]}
 _PYRAMID |= {"mlp_ratio": 1.5, "conv_kernel_size": 3, "out_hidden_size": 24}
+QWEN4_INDEX = {"indexer_n_heads": 5, "indexer_kv_heads": 1, "indexer_head_dim": 14}
+QWEN4_INDEX |= {"indexer_budget": 6, "indexer_compress_ratio": 2}
+_QWEN4 = _QWEN3_5_MOE | QWEN4_INDEX | {"hc_count": 3, "hc_lowrank": 7, "output_gate_type": "sigmoid"}
+_QWEN4 |= {"layer_types": ["linear_attention", "indexed_attention"] * 2, "eos_token_id": [40, 2]}
+_QWEN4 |= {"ple_layer_ids": [1, 3], "ple_embed_dim": 20, "ple_conv_kernel_size": 2, "heads_per_ngram": 2}
+_QWEN4 |= {"ngram_vocab_size_base": 30, "make_ngram_vocab_size_divisible_by": 4, "split_ngram_parts": 11}
 
 # Megatron-Bridge builds these, and Megatron-LM cannot.
 BRIDGE_RECIPES = {
@@ -329,6 +335,15 @@ BRIDGE_RECIPES = {
     ),
     "qwen3_5": _vision("Qwen3_5", _QWEN3_5 | _WIDE, _QWEN3_TOWER, (3, 2, 1), **_QWEN_TOKENS),
     "qwen3_5_moe": _vision("Qwen3_5Moe", _QWEN3_5_MOE | _WIDE, _QWEN3_TOWER, (3, 2, 1), **_QWEN_TOKENS),
+    "qwen4_exp_text": ("Qwen4ExpForCausalLM", _QWEN4),
+    "qwen4_exp": _vision(
+        "Qwen4Exp",
+        _QWEN4 | _WIDE | {"output_gate_type": None},
+        _QWEN3_TOWER,
+        (3, 2, 1),
+        tie_word_embeddings=True,
+        **_QWEN_TOKENS,
+    ),
     "glm4v_moe": _vision(
         "Glm4vMoe",
         DECODER | _WIDE | _GROUPED_MOE,
@@ -348,7 +363,7 @@ BRIDGE_RECIPES = {
     ),
 }
 _CENTRED_NORM = re.compile(
-    r"(Qwen3_5(Moe)?|Gemma[23]?|MiniMaxM3VL|MuseSparkText\w+)RMSNorm|NemotronLayerNorm1P"
+    r"(Qwen3_5(Moe)?|Gemma[23]?|MiniMaxM3VL|Qwen4ExpText|MuseSparkText\w+)RMSNorm|NemotronLayerNorm1P"
 )
 
 # These have tests of their own, in tests/hf/test_families.py and tests/megatron/test_families.py.

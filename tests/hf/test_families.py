@@ -12,7 +12,7 @@ from reloom.families import FAMILIES
 from reloom.model.differences import differences
 from reloom.model.vision import TOWERS
 from tests.files import assert_same_tensors, tensors_in
-from tests.models import AS_ANOTHER, MORE_RECIPES, RECIPES, build, first_output, loaded, saved
+from tests.models import AS_ANOTHER, MORE_RECIPES, QWEN4_INDEX, RECIPES, build, first_output, loaded, saved
 
 IN_TRANSFORMERS = [model_type for model_type in FAMILIES if model_type not in AS_ANOTHER]
 HEADS = [(recipe, name) for recipe in ("llama", "gpt2", "bert") for name in FAMILIES[recipe].classes]
@@ -56,6 +56,8 @@ def config_class(model_type):
 def default_config(model_type):
     # transformers cannot run DeepSeek-V2 without the first, and gives Gemma 4 no tower unasked.
     stated = {"deepseek_v2": {"num_experts_per_tok": 6}, "gemma4": {"vision_config": {}, "audio_config": {}}}
+    index = QWEN4_INDEX | {"indexer_head_dim": 256}  # It cannot build Qwen4-Exp without one.
+    stated |= {"qwen4_exp_text": index, "qwen4_exp": {"text_config": index}}
     return config_class(model_type)(**stated.get(model_type, {}))
 
 
@@ -109,6 +111,7 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
         "sarvam_moe",
         "deepseek_v4",
         "minimax_m3_vl",
+        "qwen4_exp",
     ],
 )
 def test_a_model_whose_names_in_memory_differ_is_filled(recipe, hf_folder):

@@ -198,6 +198,13 @@ def test_rows_follow_their_tokens(hf_folder, tmp_path, old_kind, new_kind):
             torch.testing.assert_close(rows, before[old.encode(text, add_special_tokens=False)].mean(0))
 
 
+def test_no_token_moves_where_ngram_tables_hash_its_id(hf_folder, tmp_path):
+    trained_tokenizer(source := hf_folder("qwen4_exp_text"), 45)
+    trained_tokenizer(tmp_path / "new", 45, specials=("</s>", "<s>", "<pad>"))
+    with pytest.raises(reloom.ReloomError, match="n-gram tables"):
+        reloom.edit(source, tmp_path / "out", tokenizer=tmp_path / "new")
+
+
 def test_added_tokens_take_the_place_of_padding(hf_folder, tmp_path):
     source = hf_folder("llama-tied")
     old = trained_tokenizer(source, 45)

@@ -24,7 +24,7 @@ from tests.released.fingerprints import recorded
 # Megatron's args do not tell these from an earlier family, which computes the same.
 READ_AS_ANOTHER = {"hy_v3", "qwen3_5_moe_text", "sarvam_moe", "sarvam_mla"}
 # One for each block or tower that is cut between ranks in a way of its own.
-CUT_ANEW = ["muse_spark", "falcon_h1", "t5-untied", "gemma4_text-experts"]
+CUT_ANEW = ["muse_spark", "qwen4_exp_text", "falcon_h1", "t5-untied", "gemma4_text-experts"]
 CUT_ANEW += [
     "glm_moe_dsa",
     "nemotron_h-latent",
@@ -34,7 +34,7 @@ CUT_ANEW += [
     "qwen3_5",
     "mistral3",
 ]
-IN_ONE_STAGE = ("t5", "mt5", "gemma4", "deepseek_v4", "minimax_m3", "beam", "muse_spark")
+IN_ONE_STAGE = ("t5", "mt5", "gemma4", "deepseek_v4", "minimax_m3", "beam", "muse_spark", "qwen4_exp")
 _GROWING = YARN | {"rope_theta": 5000.0, "llama_4_scaling_beta": 0.1}
 
 
@@ -396,3 +396,29 @@ def test_a_muse_spark_that_bridge_lacks_still_converts_to_hf(settings, cause, tm
     assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(loaded(source)))
     with pytest.raises(reloom.ReloomError, match=cause):
         reloom.convert(source, tmp_path / "run", "megatron")
+
+
+@pytest.mark.parametrize("recipe", ["qwen4_exp_text", "qwen4_exp", "muse_spark"])
+def test_a_prediction_layer_that_the_table_lacks_stays_in_hf(recipe, hf_folder, tmp_path):
+    wanted = first_output(loaded(source := hf_folder(recipe)))
+    with editing_tensors(source) as tensors:
+        tensors["mtp.fc_hidden.weight"] = torch.ones(24, 24)
+    reloom.convert(source, tmp_path / "out")
+    assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(source))
+    with editing_tensors(tmp_path / "out") as tensors:
+        del tensors["mtp.fc_hidden.weight"]
+    assert torch.equal(first_output(loaded(tmp_path / "out")), wanted)
+    with pytest.raises(reloom.ReloomError, match=r"mtp\.fc_hidden"):
+        reloom.convert(source, tmp_path / "run", "megatron")
+    reloom.convert(written(source, "megatron", drop=["mtp.*"]), tmp_path / "back")
+    torch.testing.assert_close(first_output(back := loaded(tmp_path / "back")), wanted)
+    if recipe != "muse_spark":  # The n-grams depend on it, so the run itself records it.
+        assert back.config.get_text_config().eos_token_id == [40, 2]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"split_ngram_parts": 1}, {"ple_layer_ids": []}, {"ple_layer_ids": [3]}]
+)
+def test_qwen4_with_other_ngram_tables_comes_back(settings, tmp_path):
+    source = saved(tmp_path / "hf", "qwen4_exp_text", **settings)
+    assert_holds(written(source, "megatron", tp=2), source)

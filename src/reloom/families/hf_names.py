@@ -75,6 +75,8 @@ def read_hf_names(ledger: Ledger, config: Config, by_name: bool = False) -> Mode
     untouched = ledger.copy()
     try:
         model = _read_by_table(ledger, family, config)
+        if ledger.tensors and family.may_have_more:
+            raise Unmapped(f"It has no place for {some(ledger.tensors)}, which --drop GLOB leaves out.")
         if ledger.tensors and (fit := _fit(untouched, config, strict=False)) and fit.placement.is_certain:
             ledger.require_empty()
     except (Unmapped, Misfit) as refusal:

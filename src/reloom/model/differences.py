@@ -29,6 +29,7 @@ def plain_settings(structure: Structure) -> dict[str, Any]:
 
 def _effective(structure: Structure) -> dict[str, Any]:
     settings = plain_settings(structure)
+    settings.pop("ngram_parts", None)  # It only says how a table is stored.
     kinds = {scaling["rope_type"] for scaling in structure.each("rope_scaling") if scaling}
     if structure["positions"] != "learned" and not kinds & {"dynamic", "longrope"}:
         settings["max_positions"] = None

@@ -40,6 +40,7 @@ class Rule:
     swapped: bool = False  # the two halves of the weight's inputs have changed places
     as_row: bool = False  # a vector is stored as a matrix of one row
     stacked: bool = False  # all experts lie in one tensor, along a new first axis
+    joined: bool = False  # the numbered parts of a table lie end to end in one tensor
     suffixes: tuple[str, str] = (".weight", ".bias")
     also: tuple[str, ...] = ()  # other spellings of `name`, which are read and never written
     if_gated: bool = False  # holds only for a model with a gated MLP, where it overrides an earlier rule

@@ -66,7 +66,10 @@ class Schema:
             (groups, unplaced), numbered = grouped[key], prefix.format(layer)
             homeless += [numbered + role for role in unplaced]
             for group in groups:
-                own = (prediction if group.counts_predictions else layer, group.slots[0].number)
+                own = (
+                    prediction if group.counts_predictions else layer,
+                    None if group.rule.joined else group.slots[0].number,
+                )
                 numbers = tuple([number for number in own if number is not None])
                 roles = tuple([numbered + role for role in group.roles])
                 if group.counts_predictions and prediction and "{}" not in group.rule.name:
@@ -90,13 +93,15 @@ class Schema:
                 unplaced.append(slot.role.format(slot.number))
                 continue
             rule, suffix, place = found
-            if (key := (id(rule), suffix, None if rule.stacked else slot.number)) not in groups:
+            if (
+                key := (id(rule), suffix, None if rule.stacked or rule.joined else slot.number)
+            ) not in groups:
                 groups[key] = _Group(rule, suffix, own is not None)
             members.setdefault(key, []).append((place, slot))
         for key, group in groups.items():
             slots = [slot for _, slot in sorted(members[key], key=lambda m: (m[1].number or 0, m[0]))]
             group.roles = [slot.role.format(slot.number) for slot in slots]
-            group.slots = [slot for slot in slots if slot.number == slots[0].number]
+            group.slots = [slot for slot in slots if group.rule.joined or slot.number == slots[0].number]
             if isinstance(group.rule.role, Pack) and len(group.slots) > 1:
                 group.turns = group.rule.role.turns(slots[0])
         return list(groups.values()), unplaced

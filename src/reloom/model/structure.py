@@ -8,6 +8,7 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.model.blocks.base import Block, Slot, declaration
 from reloom.model.blocks.ends import Embedding, FinalNorm, Heads, RelativePositions
+from reloom.model.blocks.gated_streams import GatedJoin
 from reloom.model.blocks.layer_inputs import LayerInputs
 from reloom.model.blocks.opaque import Opaque
 from reloom.model.blocks.sharing_attention import SharingAttention
@@ -31,7 +32,7 @@ MAX_HEADS = 1 << 18  # likewise
 
 LAYER_COUNTS = ("layers", "decoder_layers", "prediction_layers")
 # These carry keys of the source's own config.
-_OF_NO_BLOCK = ("other", "text_extras", "vision_extras", "audio_extras")
+_OF_NO_BLOCK = ("other", "text_extras", "vision_extras", "audio_extras", "end_tokens")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Structure:
             if shared.get("layer_input_size")
             else ()
         )
-        end = (FinalNorm.of(shared),) if shared.get("norm_place", "pre") == "pre" else ()
+        last = GatedJoin if shared.get("gated_streams") else FinalNorm
+        end = (last.of(shared),) if shared.get("norm_place", "pre") == "pre" else ()
         join = (StreamJoin.of(shared),) if shared.get("streams") else ()
         towers = {
             "text": Tower(

@@ -317,10 +317,13 @@ TOWERS = {
         _QWEN_TOKENS,
         _qwen3,
     ),
-    "qwen3_5": VisionTower(
-        {**_QWEN3, **_TANH, "num_position_embeddings": 2304},
-        _token_ids(image=248056, video=248057, vision_start=248053, vision_end=248054),
-        _qwen3,
+    **dict.fromkeys(
+        ("qwen3_5", "qwen4"),  # The two are alike, but each has a provider of its own.
+        VisionTower(
+            {**_QWEN3, **_TANH, "num_position_embeddings": 2304},
+            _token_ids(image=248056, video=248057, vision_start=248053, vision_end=248054),
+            _qwen3,
+        ),
     ),
     "glm4v": VisionTower(
         {

@@ -116,7 +116,7 @@ def imported(source, recipe, **options):
             "qwen3_vl_moe",
             "qwen3_5",
         ),
-        *("exaone4", "ernie4_5_moe", "falcon_h1", "beam", "muse_spark"),
+        *("exaone4", "ernie4_5_moe", "falcon_h1", "beam", "muse_spark", "qwen4_exp_text", "qwen4_exp"),
     ],
 )
 def test_what_bridge_saved_is_the_same_model(recipe, hf_folder, tmp_path):
@@ -244,3 +244,14 @@ def test_bridges_import_of_muse_sparks_language_model_takes_the_towers_from_the_
         reloom.convert(run, tmp_path / "back")
     reloom.convert(run, tmp_path / "back", base=source)
     torch.testing.assert_close(first_output(eager(tmp_path / "back")), first_output(eager(source)))
+
+
+def test_control_qwen4s_index_and_ngram_tables_take_part(hf_folder, tmp_path):
+    model = eager(source := hf_folder("qwen4_exp_text"))
+    reloom.convert(source, tmp_path / "all", "megatron", set={"indexer_budget": 64})
+    with editing_tensors(source) as tensors:
+        first, second = (next(n for n in sorted(tensors) if f"shard_{part}." in n) for part in (2, 3))
+        tensors[first], tensors[second] = tensors[second], tensors[first]
+    reloom.convert(source, tmp_path / "swapped", "megatron")
+    for fault in ("all", "swapped"):
+        assert error(fault, judged("qwen4_exp_text", tmp_path / fault, model), model) > 100 * TOLERANCE

@@ -13,7 +13,7 @@ from reloom.model.family import Family
 from reloom.model.packing import Pack, Rule
 from reloom.model.rope import with_rope_parameters
 
-_LAYER = [
+LAYER = [
     *SHARED_EXPERT,
     Rule("linear_attn.in_proj_qkv", Pack("delta.query", "delta.key", "delta.value")),
     Rule("linear_attn.in_proj_z", "delta.gate"),
@@ -34,7 +34,7 @@ def _family(model_type: str, stem: str, settings: Sequence[Setting], **more: Any
         position_sections(),
         Key("mtp_num_hidden_layers", "prediction_layers", default=0, quiet=True),
     ]
-    family = delta_net.family(model_type, stem, [*shared, *settings], _LAYER, **more)
+    family = delta_net.family(model_type, stem, [*shared, *settings], LAYER, **more)
     return replace(family, as_written=_as_written)
 
 

@@ -8,7 +8,7 @@ from reloom.model.config import Config, Derived, Fields, Key
 from reloom.model.packing import Pack, Rule
 
 _QKV = Pack(*(f"blocks.{{}}.attn.{part}" for part in ("query", "key", "value")))
-_TOWER = [Rule("visual.", ""), Rule("visual.blocks.{}.attn.qkv", _QKV)]
+TOWER = [Rule("visual.", ""), Rule("visual.blocks.{}.attn.qkv", _QKV)]
 _DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 5e5}
 _SECTIONS = [position_sections((24, 20, 20))]
 
@@ -32,7 +32,7 @@ QWEN2_5_VL = with_vision(
     "qwen2_5_vl",
     "Qwen2_5_VLForConditionalGeneration",
     "qwen2_5_vl",
-    _TOWER[:1],
+    TOWER[:1],
     [position_sections((16, 24, 24), interleaved=False)],
     stored={"model.language_model.": "model.", "model.visual.": "visual."},
     text_may_tie=True,
@@ -69,14 +69,14 @@ _SPARSE = decoder_family(
     qk_norm=True,
     router_normalised=True,
 )
-QWEN3_VL = with_vision(_DENSE, "qwen3_vl", "Qwen3VLForConditionalGeneration", "qwen3_vl", _TOWER, _SECTIONS)
+QWEN3_VL = with_vision(_DENSE, "qwen3_vl", "Qwen3VLForConditionalGeneration", "qwen3_vl", TOWER, _SECTIONS)
 QWEN3_VL_MOE = with_vision(
-    _SPARSE, "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", "qwen3_vl", _TOWER, _SECTIONS
+    _SPARSE, "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", "qwen3_vl", TOWER, _SECTIONS
 )
 
 QWEN3_5, QWEN3_5_MOE = (
     with_vision(
-        text, name, f"{stem}ForConditionalGeneration", "qwen3_5", _TOWER, [position_sections((11, 11, 10))]
+        text, name, f"{stem}ForConditionalGeneration", "qwen3_5", TOWER, [position_sections((11, 11, 10))]
     )
     for text, name, stem in (
         (qwen3_5.QWEN3_5_TEXT, "qwen3_5", "Qwen3_5"),

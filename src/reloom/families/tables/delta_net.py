@@ -25,15 +25,15 @@ def _read_mixers(config: Config, fields: Fields) -> Fields:
 
 
 def _write_mixers(structure: Structure) -> dict[str, Any]:
-    types = [_LINEAR if mixer is DeltaNet else FULL for mixer in structure.each("mixer")]
+    types = [_LINEAR if mixer and issubclass(mixer, DeltaNet) else FULL for mixer in structure.each("mixer")]
     every = types.index(FULL) + 1 if FULL in types else len(types) + 1
     is_regular = all((kind == FULL) == ((layer + 1) % every == 0) for layer, kind in enumerate(types))
     # Megatron-Bridge and SGLang read the interval alone.
     return {"layer_types": types} | ({"full_attention_interval": every} if is_regular else {})
 
 
-_SETTINGS: list[Setting] = [
-    Derived(("layer_types", "full_attention_interval"), _read_mixers, _write_mixers),
+MIXERS = Derived(("layer_types", "full_attention_interval"), _read_mixers, _write_mixers)
+SIZES: list[Setting] = [
     Key("linear_num_key_heads", "delta_key_heads", default=16),
     Key("linear_key_head_dim", "delta_key_size", default=128),
     Key("linear_num_value_heads", "delta_value_heads", default=32),
@@ -41,7 +41,7 @@ _SETTINGS: list[Setting] = [
     Key("linear_conv_kernel_dim", "delta_kernel", default=4),
 ]
 
-_LAYER = [
+LAYER = [
     Rule("self_attn.q_proj", Pack("attention.query", "attention.gate", per="head")),
     Rule("input_layernorm", "delta.norm"),
     Rule("linear_attn.conv1d", Pack("delta.query_conv", "delta.key_conv", "delta.value_conv")),
@@ -65,8 +65,8 @@ def family(
     return decoder_family(
         model_type,
         stem,
-        [*_SETTINGS, *settings],
-        [*_LAYER, *layer],
+        [MIXERS, *SIZES, *settings],
+        [*LAYER, *layer],
         predictions="mtp.layers.{}.",
         outside=PREDICTION,
         # All but the norm of DeltaNet's output.

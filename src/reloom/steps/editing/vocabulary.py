@@ -35,6 +35,10 @@ def with_vocabulary(model: Model, size: int | None, tokenizer: Tokens | None) ->
             )
     else:
         pieces, moved = _matched(old, Vocabulary(tokenizer), old_size, size)
+    if any(structure.each("ngram_table")) and any(former != now for former, now in moved.items()):
+        raise ReloomError(
+            "The model hashes its tokens' ids into n-gram tables, so no token can get another id."
+        )
     new = structure.changed(**_sizes(structure, len(pieces)))
     tables = _tables_in(structure)
     choice = Choice.of(pieces, named)

@@ -46,6 +46,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     tensors: dict[str, Chunked] = {}
     roles: dict[str, list[str]] = {}
     objects = {"output_layer._extra_state/shard_0_1": NO_STATE} if structure.kind != "decoder" else {}
+    core = next((table.core for table in tables_for(structure) if table.core), "core_attention")
     for binding, is_local in _bindings(placement):
         key, place, counts = stacked_key(binding, structure, with_layers)
         for start, values in {"": target.tensors, **(state.tensors if state else {})}.items():
@@ -60,9 +61,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         if key.endswith(
             "self_attention.linear_proj.weight"
         ):  # asked for with sinks, and by Megatron before 0.15
-            objects[extra_state(key.replace("linear_proj.weight", "core_attention"), place, counts)] = (
-                NO_STATE
-            )
+            objects[extra_state(key.replace("linear_proj.weight", core), place, counts)] = NO_STATE
     folder = f"iter_{state.iteration:07d}" if state else target.consumer.folder
     files = [
         OutputFile(f"{folder}/common.pt", torch_file_parts(state.header if state else target.header())),

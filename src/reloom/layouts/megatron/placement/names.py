@@ -9,7 +9,7 @@ from reloom.layouts.megatron.providers import PROVIDERS, namer_of
 from reloom.layouts.megatron.providers.renaming import LANGUAGE_MODEL, Renaming
 from reloom.layouts.megatron.providers.t5 import INNER_HEAD
 from reloom.layouts.megatron.settings.args import tables_for
-from reloom.layouts.megatron.tables import TABLES, deepseek_v4
+from reloom.layouts.megatron.tables import TABLES, deepseek_v4, qwen4_exp
 from reloom.layouts.megatron.tables.base import Cut, Naming, Table
 from reloom.layouts.megatron.tables.model import PREDICTION, ends
 from reloom.model.blocks.attention_and_mamba import AttentionAndMamba
@@ -58,7 +58,9 @@ def schema(
     if structure["streams"]:
         rules += within("decoder.", "", deepseek_v4.JOIN)
         rules += within("mtp.layers.{}.", f"{PREDICTIONS}prediction.", deepseek_v4.PREDICTION)
-    if is_hybrid or structure.has(AttentionAndMamba):
+    if structure["gated_streams"]:
+        rules += qwen4_exp.JOIN
+    if is_hybrid or structure.has(AttentionAndMamba) or structure["gated_streams"]:
         rules.append(Rule(_HYBRID_NORM, "final_norm"))
         if is_dist:  # A hybrid model asks for this entry even if its output layer is tied.
             words = next(rule for rule in rules if rule.role == "embedding.words")

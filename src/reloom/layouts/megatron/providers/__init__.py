@@ -11,6 +11,7 @@ from reloom.layouts.megatron.providers import (
     mimo,
     minimax,
     muse_spark,
+    qwen4_exp,
     t5,
     text,
     vision,
@@ -50,6 +51,8 @@ PROVIDERS = {
     "minimax_m3": minimax.MINIMAX_M3,
     "beam": beam.BEAM,
     "muse_spark": muse_spark.MUSE_SPARK,
+    "qwen4_exp_text": qwen4_exp.TEXT,
+    "qwen4_exp": qwen4_exp.WITH_TOWER,
 }
 
 

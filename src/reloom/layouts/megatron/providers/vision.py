@@ -98,7 +98,7 @@ _REBUILT = [
     *within("vision_model.merger.", VISION + "merger.", _MERGER),
     *within("vision_model.decoder.deepstack_merger_list.{}.", VISION + "deepstack_merger_list.{}.", _MERGER),
 ]
-_FIXED_WHEN_REBUILT: dict[str, Any] = {"hidden_act": None, "rope_parameters": None, "rope_theta": None}
+FIXED_WHEN_REBUILT: dict[str, Any] = {"hidden_act": None, "rope_parameters": None, "rope_theta": None}
 
 QWEN2_5_VL = _sectioned(
     "qwen2_5_vl",
@@ -109,7 +109,7 @@ QWEN2_5_VL = _sectioned(
 
 QWEN3_VL = _sectioned(
     "qwen3_vl",
-    tower_row("qwen3_vl", "qwen3_vl", "Qwen3VLVisionConfig", **_FIXED_WHEN_REBUILT),
+    tower_row("qwen3_vl", "qwen3_vl", "Qwen3VLVisionConfig", **FIXED_WHEN_REBUILT),
     expert_layers(are_alike=True),
     classes=["qwen_vl.qwen3_vl_provider.Qwen3VLModelProvider"],
     with_experts="qwen_vl.qwen3_vl_provider.Qwen3VLMoEModelProvider",
@@ -119,7 +119,7 @@ QWEN3_VL = _sectioned(
 
 QWEN3_5 = _sectioned(
     "qwen3_5",
-    tower_row("qwen3_5", "qwen3_5", "Qwen3_5VisionConfig", **_FIXED_WHEN_REBUILT),
+    tower_row("qwen3_5", "qwen3_5", "Qwen3_5VisionConfig", **FIXED_WHEN_REBUILT),
     expert_layers(are_alike=True),
     classes=[
         "qwen_vl.qwen35_vl_provider.Qwen35VLModelProvider",

@@ -18,7 +18,8 @@ _ACTIVATIONS = {
 }
 # A model config has these itself, and the other fields in its `transformer`.
 _OUTER = """_target_ vocab_size make_vocab_size_divisible_by seq_length share_embeddings_and_output_weights
-    hybrid_layer_pattern position_embedding_type rotary_base rotary_percent hf_config""".split()  # noqa: SIM905
+    hybrid_layer_pattern position_embedding_type rotary_base rotary_percent hf_config vision_config
+    image_token_id video_token_id vision_start_token_id vision_end_token_id""".split()  # noqa: SIM905
 
 
 def run_config(args: Config, dtype: str, has_state: bool = False) -> bytes:

@@ -12,6 +12,7 @@ from reloom.layouts.megatron.tables import (
     mamba2,
     mlp,
     muse_spark,
+    qwen4_exp,
     sparse_attention,
 )
 
@@ -30,5 +31,6 @@ TABLES = (
         *gemma4.TABLES,
         *deepseek_v4.TABLES,
         *muse_spark.TABLES,
+        *qwen4_exp.TABLES,
     ),
 )

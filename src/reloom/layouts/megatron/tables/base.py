@@ -44,6 +44,7 @@ class Table:
     # Reads which layers have the block, as `mixer` or `feed`. It is written only for a model that has it.
     layers: Setting | None = None
     cut_by: Sequence[tuple[str, str]] = ()  # each setting that TP must divide, and what it counts
+    core: str = ""  # the module that computes an attention's scores, if that is not `core_attention`
     needs_engine: bool = False  # Megatron builds it from Transformer Engine's layers only
 
 
