@@ -422,3 +422,12 @@ def test_a_prediction_layer_that_the_table_lacks_stays_in_hf(recipe, hf_folder, 
 def test_qwen4_with_other_ngram_tables_comes_back(settings, tmp_path):
     source = saved(tmp_path / "hf", "qwen4_exp_text", **settings)
     assert_holds(written(source, "megatron", tp=2), source)
+
+
+def test_qwen4_with_other_parts_than_its_config_says_still_converts_to_hf(hf_folder, tmp_path):
+    with editing_json((source := hf_folder("qwen4_exp_text")) / "config.json") as config:
+        config["split_ngram_parts"] = 512
+    reloom.convert(source, tmp_path / "out")
+    assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(loaded(source)))
+    with pytest.raises(reloom.ReloomError, match="shard_0"):
+        reloom.convert(source, tmp_path / "run", "megatron")

@@ -75,14 +75,14 @@ def read_hf_names(ledger: Ledger, config: Config, by_name: bool = False) -> Mode
     untouched = ledger.copy()
     try:
         model = _read_by_table(ledger, family, config)
-        if ledger.tensors and family.may_have_more:
+        if ledger.tensors and family.may_not_fit:
             raise Unmapped(f"It has no place for {some(ledger.tensors)}, which --drop GLOB leaves out.")
         if ledger.tensors and (fit := _fit(untouched, config, strict=False)) and fit.placement.is_certain:
             ledger.require_empty()
     except (Unmapped, Misfit) as refusal:
         # A table leaves out some of the variants that transformers builds.
         fit = _fit(untouched, config, strict=False)
-        if not fit or not _is_variant(fit, refusal):
+        if not fit or not _is_variant(fit, family, refusal):
             raise
         ledger.restore(untouched)
         return _as_named(ledger, fit.apply(ledger, config), f"its table cannot express it. {refusal}")
@@ -98,8 +98,8 @@ def _fit(ledger: Ledger, config: Config, strict: bool = True) -> Fit | None:
         return None
 
 
-def _is_variant(fit: Fit, refusal: ReloomError) -> bool:
-    if isinstance(refusal, Unmapped):
+def _is_variant(fit: Fit, family: Family, refusal: ReloomError) -> bool:
+    if isinstance(refusal, Unmapped) or family.may_not_fit:
         return fit.placement.is_whole
     return isinstance(refusal, Misfit) and fit.placement.is_certain
 

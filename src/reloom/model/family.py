@@ -37,8 +37,8 @@ class Family:
     centred: Sequence[str] = ()  # globs of the roles of the norms that are stored less one
     former_classes: Mapping[str, str] = field(default_factory=dict)  # as old configs name one of `classes`
     stale: Sequence[str] = ()  # globs of stored tensors that transformers ignores
-    # A checkpoint with more tensors than the table has, such as a prediction layer's, keeps its own names.
-    may_have_more: bool = False
+    # A whole checkpoint keeps its own names if it has more tensors than the table, or divides one otherwise.
+    may_not_fit: bool = False
     copies: Mapping[str, str] = field(default_factory=dict)  # name to role, for each prediction layer
     respelt: Callable[[Config], dict[str, Any]] = (
         with_flat_rope  # a config, in the spelling that `settings` read

@@ -100,7 +100,7 @@ _TEXT = decoder_family(
 
 _PARTS = ("vision_tower", "vision_adapter", "vision_projection", "audio_tower")
 _FAMILY = with_vision(
-    replace(_TEXT, respelt=dict, may_have_more=True),
+    replace(_TEXT, respelt=dict, may_not_fit=True),
     "muse_spark",
     "MuseSparkForConditionalGeneration",
     "muse",

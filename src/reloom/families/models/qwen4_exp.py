@@ -91,7 +91,7 @@ QWEN4_EXP_TEXT = replace(
     _TEXT,
     classes={"Qwen4ExpForCausalLM": {"lm_head"}, "Qwen4ExpTextModel": set()},
     as_written=with_rope_parameters,
-    may_have_more=True,
+    may_not_fit=True,
 )
 QWEN4_EXP = with_vision(
     QWEN4_EXP_TEXT,
