@@ -13,7 +13,7 @@ from reloom.tensor.computed import Rounded, cast, has_infinity, round_into
 from reloom.tensor.dtypes import FLOAT32, FLOAT64, Array, DType
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 
-STEP = 1 << 18  # elements
+STEP = 1 << 19  # With fewer elements, threads queue for the GIL.
 _TRANSPOSED_STEP = 1 << 20  # Each block of a transposed matrix takes a little from every stored row.
 
 
@@ -50,6 +50,10 @@ class Combined(Rounded):
     @property
     def block_bytes(self) -> int:
         return 4 * BLOCK_BYTES if _step(self.terms) > STEP else BLOCK_BYTES
+
+    @property
+    def buffer_bytes(self) -> int:
+        return 32 * min(self.size, STEP)  # A rule holds several blocks, some of them in float64.
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return replace(self, shape=sizes, starts=tuple(map(int.__add__, self.starts, starts)))
