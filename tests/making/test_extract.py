@@ -10,9 +10,10 @@ import torch
 import reloom
 from reloom.tensor.nearest_low_rank import nearest_low_rank, squared_distance
 from reloom.tensor.stored import from_array
-from tests.files import editing_tensors, tensors_in
+from tests.files import assert_same_tensors, editing_tensors, tensors_in
 from tests.making.conftest import moved, run
 from tests.models import first_output, loaded
+from tests.resilience.helpers import Stop
 
 
 def adapted(base, adapter):
@@ -86,6 +87,20 @@ def test_a_wide_matrix_in_passes(decay, size, monkeypatch):
     left_over = np.square(change - found.up.astype(float) @ found.down / size).sum()
     assert left_over - best[5:].sum() < 1e-3 * best[:5].sum()
     assert found.held / found.total == pytest.approx(1 - left_over / best.sum(), abs=1e-5)
+
+
+def test_factors_that_were_solved_otherwise_are_not_mixed(family, tmp_path, monkeypatch):
+    def with_other_signs(*arguments):
+        found = nearest_low_rank(*arguments)
+        return found._replace(up=-found.up, down=-found.down)
+
+    base, tuned = family("llama-tied", 1)
+    with pytest.raises(KeyboardInterrupt):
+        reloom.extract(tuned, tmp_path / "lora", base=base, rank=2, progress=Stop())
+    monkeypatch.setattr("reloom.steps.extract.nearest_low_rank", with_other_signs)
+    reloom.extract(tuned, tmp_path / "lora", base=base, rank=2, resume=True)
+    reloom.extract(tuned, tmp_path / "wanted", base=base, rank=2)
+    assert_same_tensors(tensors_in(tmp_path / "lora"), tensors_in(tmp_path / "wanted"))
 
 
 def test_refusals(hf_folder, tmp_path):

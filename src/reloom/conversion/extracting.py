@@ -82,10 +82,10 @@ class Extraction(Conversion):
         integrity.before()
         lora, facts = extract(tuned, base, self.rank, self.linear_only, solve, remarks)
         integrity.after([*tuned.weights.values(), *base.weights.values()])
-        # Another CPU may find other factors of the same product, which must not join those already written.
-        options = {**source.options, "factors": hashlib.sha256(b"".join(sorted(digests))).hexdigest()}
+        # Another CPU may find other factors of the same product, and those must not join these.
+        solution = hashlib.sha256(b"".join(sorted(digests))).hexdigest()
         source = replace(
-            source, is_adapter=True, base=named, options=options, steps=[step | facts], checks=()
+            source, is_adapter=True, base=named, solution=solution, steps=[step | facts], checks=()
         )
         adapter = unmerged(recording_base(lora, str(named)), base)
         return replace(adapter, source=source, remarks=remarks, companions=tuned.companions)

@@ -72,6 +72,7 @@ class Publication:
         jobs = draft.cut(self.plan.files)
         identity = identify(self.stamps, self.options, jobs, self.plan.model.config.get("model_type"))
         identity["left_behind"] = self.plan.report.left_behind
+        identity["solution"] = self.plan.source.solution
         self._admit(identity)
         with self._keeping_work():
             if not draft.is_published():
@@ -84,7 +85,11 @@ class Publication:
         draft, earlier = self.draft, self.draft.journal
         self._begun, self._is_replacing = earlier.doomed, False
         if self.resume and earlier.identity and is_of_this_version(earlier.identity):
-            require_same(earlier.identity, identity, draft.destination)
+            is_solved_alike = earlier.identity.get("solution") == identity["solution"]
+            own_plan = {} if is_solved_alike else {"plan": identity["plan"]}
+            require_same({**earlier.identity, **own_plan}, identity, draft.destination)
+            if not is_solved_alike:
+                draft.discard()
         elif earlier.jobs and not (self.overwrite or self.resume):
             raise ReloomError(
                 f"A conversion to {draft.destination} was interrupted. "

@@ -31,6 +31,7 @@ class Source:
     # Of a model that `merge`, `edit` or `extract` made, these are its record in reloom.json.
     made_from: Sequence[Mapping[str, Any]] = ()
     steps: Sequence[Mapping[str, Any]] = ()
+    solution: str = ""  # It is a digest of values that another machine may compute a little otherwise.
 
     def require_unchanged(self) -> None:
         """Call this after reading values: a file may have been rewritten while it was open."""
