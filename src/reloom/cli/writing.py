@@ -72,7 +72,7 @@ class WithLayoutOptions(TyperCommand):
             title: [] for title in ("Arguments", "Options", *_PURPOSES)
         }
         for param in self.get_params(ctx):
-            usual = "Options" if isinstance(param, TyperOption) else "Arguments"
+            usual = "Options" if param.param_type_name == "option" else "Arguments"
             sections[purposes.get(str(param.name), usual)] += filter(None, [param.get_help_record(ctx)])
         for title, records in sections.items():
             with formatter.section(title):

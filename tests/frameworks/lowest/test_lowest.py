@@ -11,6 +11,7 @@ from tests.frameworks.environments import ENVIRONMENTS, run_in
 from tests.resilience.helpers import weights
 
 RUN = GOLDEN / "megatron-llama-dist-tp2-pp2/checkpoint"
+WRITING = ["convert", "merge", "edit", "extract"]
 WITHOUT_FLOCK = """
 import errno, fcntl, sys, reloom
 def refuse(*_):
@@ -24,10 +25,10 @@ def lowest(*arguments):
     return run_in("lowest", "-m", "reloom", *arguments)
 
 
-@pytest.mark.parametrize("command", ["", "convert", "inspect", "diff", "verify", "layouts"])
+@pytest.mark.parametrize("command", ["", *WRITING, "inspect", "diff", "drift", "verify", "layouts"])
 def test_help(command):
     shown = lowest(*command.split(), "--help")
-    assert "Usage" in shown and ("--grouped-gemm" in shown) == (command == "convert")
+    assert "Usage" in shown and ("--grouped-gemm" in shown) == (command in WRITING)
 
 
 @pytest.mark.parametrize(
