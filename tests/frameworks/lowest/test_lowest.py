@@ -25,7 +25,7 @@ def lowest(*arguments):
     return run_in("lowest", "-m", "reloom", *arguments)
 
 
-@pytest.mark.parametrize("command", ["", *WRITING, "inspect", "diff", "drift", "verify", "layouts"])
+@pytest.mark.parametrize("command", ["", *WRITING, "inspect", "diff", "verify", "layouts"])
 def test_help(command):
     shown = lowest(*command.split(), "--help")
     assert "Usage" in shown and ("--grouped-gemm" in shown) == (command in WRITING)
