@@ -1,5 +1,6 @@
 """Google's BERT, held to the outputs and files of the real one."""
 
+import copy
 import json
 
 import pytest
@@ -254,7 +255,8 @@ def test_bert_base_goes_through_tensorflow_and_deepspeed_with_the_same_logits(tm
     inputs = tokenizer("Paris is the [MASK] of France.", return_tensors="pt")
     with torch.no_grad():
         got = loaded(tmp_path / "hf")(**inputs)
-        wanted = transformers.BertForPreTraining.from_pretrained(name)(**inputs)
+        # A copy is aligned as `loaded` aligns its weights, so that both round alike.
+        wanted = copy.deepcopy(transformers.BertForPreTraining.from_pretrained(name))(**inputs)
     assert torch.equal(got.prediction_logits, wanted.prediction_logits)
     assert torch.equal(got.seq_relationship_logits, wanted.seq_relationship_logits)
     assert tokenizer.decode(got.prediction_logits[0, 4].argmax()) == "capital"
