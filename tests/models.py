@@ -499,9 +499,8 @@ def loaded(folder):
         folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not any(info.values()), info
-    for (
-        parameter
-    ) in model.parameters():  # In a mapped file they lie at any offset, which changes the rounding.
+    # In a mapped file they lie at any offset, which changes the rounding.
+    for parameter in model.parameters():
         parameter.data = parameter.data.clone()
     return model.eval()
 

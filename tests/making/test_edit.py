@@ -55,6 +55,7 @@ def with_layers(model, picked):
         ("gemma3_text", [2, 3, 0]),
         ("gpt_oss", [1, 1, 0]),
         ("smollm3", [2, 0, 2]),
+        ("beam", [0, 1]),
     ],
 )
 def test_layers_and_their_settings(hf_folder, tmp_path, recipe, picked):
@@ -92,6 +93,8 @@ def test_a_layers_own_inputs_follow_it(tmp_path):
         ("llama-bias", "--experts 4 --experts-per-token 2", "mlp_bias"),
         ("mixtral", "--experts 4 --experts-per-token 2", "has experts"),
         ("deepseek_v3", "--layers 3,0", "cannot express"),
+        ("beam", "--layers 0,1,3", "by its depth"),
+        ("qwen4_exp_text", "--layers 2,3", "ngram_table"),
         ("glm_moe_dsa", "--layers 1,2", "index from an earlier"),
         ("qwen3_vl", "--vocab-size 50", "image_token_id"),
     ],

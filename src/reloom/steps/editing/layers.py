@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError, some
+from reloom.model.blocks.depth_scaled import DepthScaledAttention
 from reloom.model.layering import PREDICTED, in_layer
 from reloom.model.model import Model
 from reloom.model.structure import MAX_LAYERS, Structure
@@ -76,6 +77,11 @@ def _require_possible(structure: Structure, picked: Sequence[int]) -> None:
     if structure.other.get("scale_attn_by_inverse_layer_idx"):
         raise ReloomError(
             "With scale_attn_by_inverse_layer_idx, a layer computes otherwise in another place."
+        )
+    if structure.has(DepthScaledAttention) and list(picked) != list(range(len(picked))):
+        raise ReloomError(
+            "This model weights each layer by its depth, so a layer computes otherwise in another place. "
+            "--layers can only keep its first layers."
         )
 
 
