@@ -1,14 +1,14 @@
-"""The vision towers: the settings of each, with transformers' defaults, and the shapes of its tensors."""
+"""The vision towers: the settings of each, with transformers' defaults."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from reloom.model.blocks.base import Slot, linear
+from reloom.model import vision_tensors
+from reloom.model.blocks.base import Slot
+from reloom.model.vision_tensors import AUDIO, Sizes
 
-Sizes: TypeAlias = Mapping[str, Any]
 VISION = "vision."  # goes before the roles of a tower
-AUDIO = "audio_config"  # It is among the links of a model that may have an audio tower too.
 
 
 @dataclass(frozen=True)
@@ -20,259 +20,6 @@ class VisionTower:
     model_type: str = ""  # where the whole model's does not imply it
     rope_theta: float = 10000.0
     always_has_audio: bool = False  # The audio tower is built even if the config does not describe it.
-
-
-def _norm(name: str, size: int, bias: bool = False) -> Iterator[Slot]:
-    """Every framework stores these alike, so none is marked as a scale that may be stored less one."""
-    return (Slot(f"{name}.{kind}", (size,)) for kind in ("weight", "bias")[: 1 + bias])
-
-
-def _convolution(name: str, *shape: int, bias: bool = True) -> list[Slot]:
-    return [Slot(f"{name}.weight", shape), Slot(f"{name}.bias", shape[:1])][: 1 + bias]
-
-
-def _gated(name: str, size: int, inner: int, bias: bool = False) -> Iterator[Slot]:
-    yield from linear(f"{name}.gate_proj", inner, size, bias)
-    yield from linear(f"{name}.up_proj", inner, size, bias)
-    yield from linear(f"{name}.down_proj", size, inner, bias)
-
-
-def _repeated(name: str, count: int, *parts: Iterable[Slot]) -> Iterator[Slot]:
-    slots = [slot for part in parts for slot in part]
-    return (replace(slot, role=f"{name}.{{}}.{slot.role}", depth=n) for n in range(count) for slot in slots)
-
-
-def _video_patches(sizes: Sizes, bias: bool) -> list[Slot]:
-    kernel = (sizes["temporal_patch_size"], sizes["patch_size"], sizes["patch_size"])
-    return _convolution("patch_embed.proj", sizes["hidden_size"], sizes["in_channels"], *kernel, bias=bias)
-
-
-def _qwen2_5(sizes: Sizes) -> Iterator[Slot]:
-    size = sizes["hidden_size"]
-    merged = size * sizes["spatial_merge_size"] ** 2
-    yield from _video_patches(sizes, bias=False)
-    yield from _repeated(
-        "blocks",
-        sizes["depth"],
-        _norm("norm1", size),
-        linear("attn.qkv", 3 * size, size, bias=True),
-        linear("attn.proj", size, size, bias=True),
-        _norm("norm2", size),
-        _gated("mlp", size, sizes["intermediate_size"], bias=True),
-    )
-    yield from _norm("merger.ln_q", size)
-    yield from linear("merger.mlp.0", merged, merged, bias=True)
-    yield from linear("merger.mlp.2", sizes["out_hidden_size"], merged, bias=True)
-
-
-def _qwen3(sizes: Sizes) -> Iterator[Slot]:
-    """Megatron-Bridge rebuilds this one from its own layers, so its queries, keys and values are roles apart."""
-    size, inner, heads = sizes["hidden_size"], sizes["intermediate_size"], sizes["num_heads"]
-    merged = size * sizes["spatial_merge_size"] ** 2
-    merging = [
-        *linear("linear_fc1", merged, merged, bias=True),
-        *linear("linear_fc2", sizes["out_hidden_size"], merged, bias=True),
-    ]
-    yield from _video_patches(sizes, bias=True)
-    yield from linear("pos_embed", sizes["num_position_embeddings"], size)
-    yield from _repeated(
-        "blocks",
-        sizes["depth"],
-        _norm("norm1", size, bias=True),
-        *(linear(f"attn.{part}", size, size, bias=True, head=heads) for part in ("query", "key", "value")),
-        linear("attn.proj", size, size, bias=True),
-        _norm("norm2", size, bias=True),
-        linear("mlp.linear_fc1", inner, size, bias=True),
-        linear("mlp.linear_fc2", size, inner, bias=True),
-    )
-    yield from (replace(s, role=f"merger.{s.role}") for s in (*_norm("norm", size, bias=True), *merging))
-    taps = len(sizes.get("deepstack_visual_indexes", ()))
-    yield from _repeated("deepstack_merger_list", taps, _norm("norm", merged, bias=True), merging)
-
-
-def _glm4v(sizes: Sizes) -> Iterator[Slot]:
-    size, out, merge = sizes["hidden_size"], sizes["out_hidden_size"], sizes["spatial_merge_size"]
-    yield from _video_patches(sizes, bias=True)
-    yield from _norm("post_conv_layernorm", size)
-    yield from linear(
-        "embeddings.position_embedding", (sizes["image_size"] // sizes["patch_size"]) ** 2, size
-    )
-    yield from _repeated(
-        "blocks",
-        sizes["depth"],
-        _norm("norm1", size),
-        linear("attn.qkv", 3 * size, size, sizes["attention_bias"]),
-        linear("attn.proj", size, size),
-        _norm("norm2", size),
-        _gated("mlp", size, out),
-    )
-    yield from _norm("post_layernorm", size)
-    yield from _convolution("downsample", out, size, merge, merge)
-    yield from linear("merger.proj", out, out)
-    yield from _norm("merger.post_projection_norm", out, bias=True)
-    yield from _gated("merger", out, sizes["intermediate_size"])
-
-
-def _clip_layers(sizes: Sizes) -> Iterator[Slot]:
-    size, inner = sizes["hidden_size"], sizes["intermediate_size"]
-    yield from _repeated(
-        "tower.encoder.layers",
-        sizes["num_hidden_layers"],
-        _norm("layer_norm1", size, bias=True),
-        *(linear(f"self_attn.{part}_proj", size, size, bias=True) for part in ("q", "k", "v", "out")),
-        _norm("layer_norm2", size, bias=True),
-        linear("mlp.fc1", inner, size, bias=True),
-        linear("mlp.fc2", size, inner, bias=True),
-    )
-
-
-def _siglip(sizes: Sizes) -> Iterator[Slot]:
-    size, patch = sizes["hidden_size"], sizes["patch_size"]
-    yield from _convolution("tower.embeddings.patch_embedding", size, sizes["num_channels"], patch, patch)
-    yield from linear("tower.embeddings.position_embedding", (sizes["image_size"] // patch) ** 2, size)
-    yield from _clip_layers(sizes)
-    yield from _norm("tower.post_layernorm", size, bias=True)
-    yield from _norm("projector.norm", size)
-    yield from linear("projector.output", sizes["text_size"], size)
-
-
-def _pixtral(sizes: Sizes) -> Iterator[Slot]:
-    size, text, patch, taps = (
-        sizes["hidden_size"],
-        sizes["text_size"],
-        sizes["patch_size"],
-        sizes["vision_feature_layer"],
-    )
-    yield from _convolution("tower.patch_conv", size, sizes["num_channels"], patch, patch, bias=False)
-    yield from _norm("tower.ln_pre", size)
-    yield from _repeated(
-        "tower.transformer.layers",
-        sizes["num_hidden_layers"],
-        _norm("attention_norm", size),
-        *(linear(f"attention.{part}_proj", size, size) for part in "qkvo"),
-        _norm("ffn_norm", size),
-        _gated("feed_forward", size, sizes["intermediate_size"]),
-    )
-    yield from _norm("projector.norm", size)
-    yield from linear("projector.patch_merger.merging_layer", size, size * sizes["spatial_merge_size"] ** 2)
-    features = size * (len(taps) if isinstance(taps, list) else 1)
-    yield from linear("projector.linear_1", text, features, sizes["multimodal_projector_bias"])
-    yield from linear("projector.linear_2", text, text, sizes["multimodal_projector_bias"])
-
-
-def _clipped(name: str, outputs: int, inputs: int, sizes: Sizes) -> Iterator[Slot]:
-    yield from linear(f"{name}.linear", outputs, inputs)
-    bounds = ("input_min", "input_max", "output_min", "output_max") if sizes["use_clipped_linears"] else ()
-    yield from (Slot(f"{name}.{bound}", (), trained=False) for bound in bounds)
-
-
-def _gemma4(sizes: Sizes) -> Iterator[Slot]:
-    size, inner, head = sizes["hidden_size"], sizes["intermediate_size"], sizes["head_dim"]
-    queries, keys = head * sizes["num_attention_heads"], head * sizes["num_key_value_heads"]
-    linears = {"self_attn.q": (queries, size), "self_attn.k": (keys, size), "self_attn.v": (keys, size)}
-    linears |= {"self_attn.o": (size, queries), "mlp.down": (size, inner)}
-    linears |= {"mlp.gate": (inner, size), "mlp.up": (inner, size)}
-    norms = ("input", "post_attention", "pre_feedforward", "post_feedforward")
-    yield from linear("vision_tower.patch_embedder.input_proj", size, 3 * sizes["patch_size"] ** 2)
-    yield Slot(
-        "vision_tower.patch_embedder.position_embedding_table", (2, sizes["position_embedding_size"], size)
-    )
-    yield from _repeated(
-        "vision_tower.encoder.layers",
-        sizes["num_hidden_layers"],
-        *(_clipped(f"{name}_proj", *shape, sizes) for name, shape in linears.items()),
-        *(_norm(f"self_attn.{part}_norm", head) for part in "qk"),
-        *(_norm(f"{place}_layernorm", size) for place in norms),
-    )
-    for name in ("std_bias", "std_scale") if sizes["standardize"] else ():
-        yield Slot(f"vision_tower.{name}", (size,), trained=False)
-    yield from linear("embed_vision.embedding_projection", sizes["text_size"], size)
-    if audio := sizes[AUDIO]:
-        yield from (replace(slot, role=f"audio_tower.{slot.role}") for slot in _conformer(audio))
-        yield from linear("embed_audio.embedding_projection", sizes["text_size"], audio["output_proj_dims"])
-
-
-def _conformer(sizes: Sizes) -> Iterator[Slot]:
-    size, (first, second) = sizes["hidden_size"], sizes["subsampling_conv_channels"]
-    head = size // sizes["num_attention_heads"]
-    width, feeds = head * sizes["num_attention_heads"], ("feed_forward1", "feed_forward2")
-    linears = {f"self_attn.{part}_proj": (width, size) for part in "qkv"} | {"self_attn.post": (size, size)}
-    linears |= {"lconv1d.linear_start": (2 * size, size), "lconv1d.linear_end": (size, size)}
-    norms = ["lconv1d.pre_layer_norm", "lconv1d.conv_norm", "norm_pre_attn", "norm_post_attn", "norm_out"]
-    for feed in feeds:
-        linears |= {f"{feed}.ffw_layer_1": (4 * size, size), f"{feed}.ffw_layer_2": (size, 4 * size)}
-        norms += [f"{feed}.pre_layer_norm", f"{feed}.post_layer_norm"]
-    for name, outputs, inputs in (("layer0", first, 1), ("layer1", second, first)):
-        yield from _convolution(f"subsample_conv_projection.{name}.conv", outputs, inputs, 3, 3, bias=False)
-        yield from _norm(f"subsample_conv_projection.{name}.norm", outputs)
-    yield from linear("subsample_conv_projection.input_proj_linear", size, first // 4 * second)
-    yield from _repeated(
-        "layers",
-        sizes["num_hidden_layers"],
-        *(_clipped(name, *shape, sizes) for name, shape in linears.items()),
-        linear("self_attn.relative_k_proj", width, size),
-        [Slot("self_attn.per_dim_scale", (head,))],
-        _convolution("lconv1d.depthwise_conv1d", size, 1, sizes["conv_kernel_size"], bias=False),
-        *(_norm(name, size) for name in norms),
-    )
-    yield from linear("output_proj", sizes["output_proj_dims"], size, bias=True)
-
-
-def _minimax(sizes: Sizes) -> Iterator[Slot]:
-    size, text, middle = sizes["hidden_size"], sizes["text_size"], sizes["projector_hidden_size"]
-    kernel = (sizes["temporal_patch_size"], sizes["patch_size"], sizes["patch_size"])
-    yield from _convolution(
-        "tower.embeddings.patch_embedding", size, sizes["num_channels"], *kernel, bias=False
-    )
-    yield from _norm("tower.pre_layrnorm", size, bias=True)
-    yield from _clip_layers(sizes)
-    for name, inputs in (("projector", size), ("merger", text * sizes["spatial_merge_size"] ** 2)):
-        yield from linear(f"{name}.linear_1", middle, inputs, bias=True)
-        yield from linear(f"{name}.linear_2", text, middle, bias=True)
-
-
-def _muse(sizes: Sizes) -> Iterator[Slot]:
-    size, inner, middle = sizes["hidden_size"], sizes["intermediate_size"], sizes["projector_hidden_size"]
-    patch = 3 * sizes["patch_temporal"] * sizes["patch_size"] ** 2
-    places = sizes["pos_emb_height"] * sizes["pos_emb_width"]
-    yield from linear("vision_tower.patch_embedder.patch_embedding", size, patch)
-    yield from linear("vision_tower.patch_embedder.position_embedding_table", places, size)
-    yield from _norm("vision_tower.ln_pre", size, bias=True)
-    yield from _repeated(
-        "vision_tower.layers",
-        sizes["num_hidden_layers"],
-        *(_norm(name, size, bias=True) for name in ("norm1", "norm2")),
-        *(linear(f"attn.{part}proj", size, size, bias=True) for part in ("q_", "k_", "v_", "")),
-        linear("mlp.fc1", inner, size, bias=True),
-        linear("mlp.fc2", size, inner, bias=True),
-    )
-    yield from _norm("vision_tower.ln_post", size, bias=True)
-    yield from linear("vision_adapter.fc1", middle, sizes["out_hidden_size"])
-    yield from linear("vision_adapter.fc2", middle, middle)
-    yield from linear("vision_projection", sizes["text_size"], middle)
-    yield from (replace(slot, role=f"audio_tower.{slot.role}") for slot in _pyramid(sizes[AUDIO]))
-
-
-def _pyramid(sizes: Sizes) -> Iterator[Slot]:
-    """Each layer joins several steps of the one before, beginning with the samples of a waveform."""
-    inputs = 1
-    layers = zip(sizes["hidden_sizes"], sizes["patch_sizes"], sizes["depths"], strict=True)
-    for number, (size, patch, depth) in enumerate(layers):
-        layer, inner = f"layers.{number}", int(size * sizes["mlp_ratio"])
-        yield from linear(f"{layer}.patch_embedder.proj", size, inputs * patch, bias=True)
-        yield from _norm(f"{layer}.patch_embedder.norm", size)
-        yield from _repeated(
-            f"{layer}.conv_blocks",
-            depth,
-            _convolution("conv", size, 1, sizes["conv_kernel_size"]),
-            _norm("norm", size),
-            linear("mlp.fc1", inner, size, bias=True),
-            linear("mlp.fc2", size, inner, bias=True),
-        )
-        inputs = size
-    yield from _norm("norm", inputs)
-    yield from linear("proj", sizes["out_hidden_size"], inputs, bias=True)
-    yield from _norm("post_proj_norm", sizes["out_hidden_size"])
 
 
 def _muse_layer_types(layers: int) -> list[str]:
@@ -310,19 +57,19 @@ TOWERS = {
         }
         | {"tokens_per_second": 4, "window_size": 112, "fullatt_block_indexes": [7, 15, 23, 31]},
         _QWEN_TOKENS,
-        _qwen2_5,
+        vision_tensors.qwen2_5,
     ),
     "qwen3_vl": VisionTower(
         {**_QWEN3, **_TANH, "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24]},
         _QWEN_TOKENS,
-        _qwen3,
+        vision_tensors.qwen3,
     ),
     **dict.fromkeys(
         ("qwen3_5", "qwen4"),  # The two are alike, but each has a provider of its own.
         VisionTower(
             {**_QWEN3, **_TANH, "num_position_embeddings": 2304},
             _token_ids(image=248056, video=248057, vision_start=248053, vision_end=248054),
-            _qwen3,
+            vision_tensors.qwen3,
         ),
     ),
     "glm4v": VisionTower(
@@ -338,7 +85,7 @@ TOWERS = {
         | {"rms_norm_eps": 1e-5},
         _token_ids(image=151363, video=151364, image_start=151339, image_end=151340)
         | _token_ids(video_start=151341, video_end=151342),
-        _glm4v,
+        vision_tensors.glm4v,
     ),
     "siglip": VisionTower(
         {
@@ -361,7 +108,7 @@ TOWERS = {
             "boi_token_index": 255999,
             "eoi_token_index": 256000,
         },
-        _siglip,
+        vision_tensors.siglip,
         "siglip_vision_model",
     ),
     "pixtral": VisionTower(
@@ -369,7 +116,7 @@ TOWERS = {
         | {"num_channels": 3, "image_size": 1024, "patch_size": 16, "hidden_act": "gelu"},
         {"image_token_index": 10, "projector_hidden_act": "gelu", "vision_feature_layer": -1}
         | {"multimodal_projector_bias": False, "spatial_merge_size": 2},
-        _pixtral,
+        vision_tensors.pixtral,
         "pixtral",
     ),
     "gemma4": VisionTower(
@@ -379,7 +126,7 @@ TOWERS = {
         | {"use_clipped_linears": False, "standardize": False}
         | {"default_output_length": 280},  # vLLM cannot do without this one.
         {**_token_ids(image=258880, video=258884, audio=258881), AUDIO: _CONFORMER},
-        _gemma4,
+        vision_tensors.gemma4,
         "gemma4_vision",
         rope_theta=100.0,
     ),
@@ -388,7 +135,7 @@ TOWERS = {
         | {"num_channels": 3, "patch_size": 14, "temporal_patch_size": 2, "spatial_merge_size": 2}
         | {"image_size": 2016, "hidden_act": "gelu", "layer_norm_eps": 1e-5},
         {"image_token_index": 200025, "video_token_index": 200026, "projector_hidden_size": 6144},
-        _minimax,
+        vision_tensors.minimax,
     ),
     "muse": VisionTower(
         {"num_hidden_layers": 50, "hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 16}
@@ -396,7 +143,7 @@ TOWERS = {
         | {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "layer_types": _muse_layer_types},
         {"out_hidden_size": 6144, "projector_hidden_size": 4096, "projector_hidden_act": "gelu"}
         | {**_token_ids(image=200092, video=200091, audio=200038), AUDIO: _PYRAMID},
-        _muse,
+        vision_tensors.muse,
         "muse_spark_vision",
         always_has_audio=True,
     ),

@@ -5,7 +5,8 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.model.config import Config, Fields, setting
 from reloom.model.structure import MAX_LAYERS
-from reloom.model.vision import AUDIO, TOWERS
+from reloom.model.vision import TOWERS
+from reloom.model.vision_tensors import AUDIO
 
 _LAYER_LISTS = ("vision_feature_layer", "fullatt_block_indexes", "deepstack_visual_indexes")
 

@@ -11,8 +11,9 @@ from reloom.model.packing import Rule
 from reloom.model.rope import with_yarn_type
 from reloom.model.schema import Schema, within
 from reloom.model.structure import Structure
-from reloom.model.vision import AUDIO, TOWERS, VISION
+from reloom.model.vision import TOWERS, VISION
 from reloom.model.vision_settings import section, vision_settings
+from reloom.model.vision_tensors import AUDIO
 
 # As `stored`, for the families whose checkpoints hold a whole language model with its head.
 OLDER_NAMES = {

@@ -22,8 +22,9 @@ from reloom.model.config import Config, Derived, Fields, Key, setting
 from reloom.model.layering import in_layer
 from reloom.model.packing import Rule
 from reloom.model.structure import Structure
-from reloom.model.vision import AUDIO, VISION
+from reloom.model.vision import VISION
 from reloom.model.vision_settings import section
+from reloom.model.vision_tensors import AUDIO
 
 # By setting, the fields for the layers without a window.
 _DENSE = {
