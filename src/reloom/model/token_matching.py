@@ -14,7 +14,7 @@ _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level BPE spells each byte as one letter: a printable one as itself, and the others from U+0100 on.
 _LETTERS = {byte: chr(byte) for byte in _PRINTED}
 _LETTERS |= {byte: chr(256 + n) for n, byte in enumerate(sorted({*range(256)} - {*_PRINTED}))}
-_BYTES = {letter: byte for byte, letter in _LETTERS.items()}
+BYTE_OF_LETTER = {letter: byte for byte, letter in _LETTERS.items()}
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _SPACE = "\u2581"  # as SentencePiece spells it
 
@@ -40,8 +40,8 @@ class Vocabulary:
         text = self.texts[number]
         if number in self.added:
             return text.encode(errors="replace")
-        if self.spelling == "bytes" and all(letter in _BYTES for letter in text):
-            return bytes(map(_BYTES.__getitem__, text))
+        if self.spelling == "bytes" and all(letter in BYTE_OF_LETTER for letter in text):
+            return bytes(map(BYTE_OF_LETTER.__getitem__, text))
         if self.spelling == "word pieces":
             text = text[2:] if text.startswith("##") and text[2:] else f" {text}"
         elif byte := _ONE_BYTE.fullmatch(text):

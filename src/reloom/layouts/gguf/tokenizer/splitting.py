@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from reloom.model.token_matching import BYTE_OF_LETTER
 from reloom.model.tokens import listed, mapping
 
 
@@ -56,8 +57,7 @@ SPLITTINGS = [
     Splitting("deepseek-llm", [r"[\r\n]", rf"\s?[{_CASED_LETTERS}]+", _WIDE_SIGNS, r"\s+$", _CJK, _NUMBER]),
     Splitting("deepseek-coder", [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT]),
 ]
-# A byte that is no visible character of Latin-1 stands for itself under a number from 256 on.
-_BYTES = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+_BYTES = str.maketrans(BYTE_OF_LETTER)
 _RESPELT = {"\r": r"\r", "\n": r"\n", "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": _SHORTENED}
 
 
