@@ -129,6 +129,11 @@ class Derived:
     write: Callable[[Structure], dict[str, Any]] = lambda structure: {}
 
 
+def only_written(write: Callable[[Structure], dict[str, Any]]) -> Setting:
+    """This is for keys that some loader wants, and that follow from other settings."""
+    return Derived((), lambda config, fields: {}, write)
+
+
 def only_with(kind: type[Block], rows: Sequence[Setting]) -> Setting:
     """Applies `rows` only to a model that has a block of this kind. An earlier row says which blocks it has."""
     return Derived(

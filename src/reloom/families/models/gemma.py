@@ -6,7 +6,7 @@ from typing import Any
 from reloom.families.models.qwen import ATTENTION_BIAS
 from reloom.families.tables.decoder import UNUSED, decoder_family
 from reloom.families.tables.windows import FULL, SLIDING, window_by_layer_types
-from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, setting
+from reloom.model.config import Config, Derived, Fields, Key, Setting, Usually, only_written, setting
 from reloom.model.family import Family
 from reloom.model.packing import Rule
 from reloom.model.structure import Structure
@@ -81,7 +81,7 @@ GEMMA2 = with_output_norms(
         window_by_layer_types(4096, lambda layer: FULL if layer % 2 else SLIDING),
         Key("attn_logit_softcapping", "attention_cap", default=50.0, null=0.0),
         Key("final_logit_softcapping", "logit_cap", default=30.0, null=0.0),
-        Derived((), lambda config, fields: {}, activation("hidden_act").write),  # SGLang reads this too.
+        only_written(activation("hidden_act").write),  # SGLang reads this too.
     ],
     {},
 )

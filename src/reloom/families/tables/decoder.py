@@ -9,7 +9,7 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.families.live_names import FUSED_EXPERTS
 from reloom.model.blocks.latent_attention import LatentAttention
-from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
+from reloom.model.config import Config, Derived, Fields, Key, Setting, only_written, setting
 from reloom.model.family import DENSE, Family
 from reloom.model.packing import Rule
 from reloom.model.schema import Schema, within
@@ -102,7 +102,7 @@ def decoder_family(
 
 def restated(key: str, value: Callable[[Structure], Any]) -> Setting:
     """Serving engines read this key, where transformers reads another or none. It is written to agree."""
-    return Derived((), lambda config, fields: {}, lambda structure: {key: value(structure)})
+    return only_written(lambda structure: {key: value(structure)})
 
 
 def stored_under(prefix: str, family: Family) -> Family:

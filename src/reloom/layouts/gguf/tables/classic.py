@@ -12,10 +12,9 @@ from reloom.layouts.gguf.tables.shared import (
     RMS_EPS,
     SIZES,
     mlp,
-    only_written,
     schema,
 )
-from reloom.model.config import Config, Derived, Fields, Key
+from reloom.model.config import Config, Derived, Fields, Key, only_written
 from reloom.model.family import DENSE
 from reloom.model.packing import Pack, Rule
 from reloom.model.schema import Schema, within

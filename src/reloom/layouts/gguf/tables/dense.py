@@ -17,10 +17,9 @@ from reloom.layouts.gguf.tables.shared import (
     WIDTH,
     WINDOW,
     decoder,
-    only_written,
 )
 from reloom.model.blocks.experts import Experts
-from reloom.model.config import Config, Derived, Fields, Key, only_with, read_settings, setting
+from reloom.model.config import Config, Derived, Fields, Key, only_with, only_written, read_settings, setting
 from reloom.model.layering import per_layer
 from reloom.model.packing import Pack, Rule
 from reloom.model.structure import Structure

@@ -26,12 +26,11 @@ from reloom.layouts.gguf.tables.shared import (
     each_layer,
     layer_array,
     mlp,
-    only_written,
     windows,
 )
 from reloom.model.blocks.layer_inputs import ClosingExperts, ClosingMlp
 from reloom.model.blocks.sharing_attention import SharingAttention
-from reloom.model.config import Config, Derived, Fields, Key, Setting, only_with, setting
+from reloom.model.config import Config, Derived, Fields, Key, Setting, only_with, only_written, setting
 from reloom.model.layering import per_layer
 from reloom.model.packing import Rule
 from reloom.model.schema import within

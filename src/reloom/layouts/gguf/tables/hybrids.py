@@ -21,13 +21,12 @@ from reloom.layouts.gguf.tables.shared import (
     WIDTH,
     decoder,
     each_layer,
-    only_written,
     period_of,
 )
 from reloom.model.blocks.attention import Attention
 from reloom.model.blocks.delta_net import DeltaNet
 from reloom.model.blocks.experts import Experts
-from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
+from reloom.model.config import Config, Derived, Fields, Key, Setting, only_written, setting
 from reloom.model.layering import per_layer, single_blocks
 from reloom.model.packing import Pack, Rule
 from reloom.model.schema import within

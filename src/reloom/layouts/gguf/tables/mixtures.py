@@ -18,13 +18,12 @@ from reloom.layouts.gguf.tables.shared import (
     VALUE_SIZE,
     WIDTH,
     decoder,
-    only_written,
     told_by,
     windows,
 )
 from reloom.model.blocks.experts import Experts
 from reloom.model.blocks.latent_attention import LatentAttention
-from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
+from reloom.model.config import Config, Derived, Fields, Key, Setting, only_written, setting
 from reloom.model.packing import Rule
 from reloom.model.schema import within
 from reloom.model.structure import Structure

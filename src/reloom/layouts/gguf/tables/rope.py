@@ -12,8 +12,7 @@ import numpy as np
 from reloom.errors import ReloomError
 from reloom.layouts.gguf.architecture import HINT, Architecture
 from reloom.layouts.gguf.forms import regrouped
-from reloom.layouts.gguf.tables.shared import only_written
-from reloom.model.config import Config, Derived, Fields, Key, Setting, setting
+from reloom.model.config import Config, Derived, Fields, Key, Setting, only_written, setting
 from reloom.model.rope import yarn_attention_factor, yarn_magnitude
 from reloom.model.structure import Structure
 from reloom.tensor.dtypes import FLOAT32, Array

@@ -1,6 +1,6 @@
 """The rows and rules that most architectures have."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,11 +96,6 @@ def windows(usual_period: int, usual_window: int | None) -> Setting:
         return {WINDOW: max(each) or structure["max_positions"], PATTERN: period_of([not w for w in each])}
 
     return Derived((WINDOW, PATTERN), read, write)
-
-
-def only_written(write: Callable[[Structure], dict[str, Any]]) -> Setting:
-    """This is for keys that llama.cpp wants, and that follow from other settings."""
-    return Derived((), lambda config, fields: {}, write)
 
 
 def _read_predictions(config: Config, fields: Fields) -> Fields:
