@@ -6,6 +6,7 @@ Remainders confirm nothing, so they are placed only where the order is known and
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -35,10 +36,13 @@ def locate(
     is_quantised: bool,
     where: str,
     ledger: Ledger,
+    *,
+    is_coalesced: bool = False,
 ) -> dict[Key, dict[str, Tensor]]:
     """Gives the state of those of `weights` that `buffers` hold, which are expected in that order.
 
     Unless the order is known to be Megatron's, or where a buffer departs from it, only one may fit each place.
+    A buffer is one bucket, unless it `is_coalesced`.
     """
     buffers = [_vectors(buffer, where) for buffer in buffers]
     whole = [buffer for buffer in buffers if buffer[MASTER].dtype in FLOATS]
@@ -54,15 +58,16 @@ def locate(
             master.reshape(weights[key].shape), weights[key], is_coarse, f"{where}: {key}", is_thorough
         )
 
+    placed = partial(_by_values, whole, weights, is_ordered, is_coalesced, where)
     try:
-        found = dict(_by_values(whole, weights, is_ordered, is_same, where))
+        found = dict(placed(is_same))
         for key, state in found.items():
             complaint = f"{where}: the master weights that were taken for {key} are not that parameter's."
             rounded = cast(state[MASTER], weights[key].dtype, str(key))
             ledger.thorough_checks.append(Duplicate(rounded, weights[key], complaint))
     except _Unplaced:
         # Weights that went through FP8, and masters that went through float16, are only near each other.
-        found = dict(_by_values(whole, weights, is_ordered, lambda *pair: rounding(*pair).holds(), where))
+        found = dict(placed(lambda *pair: rounding(*pair).holds()))
         ledger.thorough_checks += [rounding(key, state[MASTER], True) for key, state in found.items()]
     if len(whole) < len(buffers):
         waiting = {key: tensor for key, tensor in weights.items() if key not in found}
@@ -82,16 +87,19 @@ def _by_values(
     buffers: Sequence[Buffer],
     weights: Mapping[Key, Tensor],
     is_ordered: bool,
-    agrees: Callable[[Key, Tensor], bool],
+    is_coalesced: bool,
     where: str,
+    agrees: Callable[[Key, Tensor], bool],
 ) -> Iterator[tuple[Key, dict[str, Tensor]]]:
     waiting = list(weights)
     for buffer in buffers:
         master, bucket, end = buffer[MASTER], 0, 0
         while end < master.size:
-            # A buffer may be several buckets end to end, and a new one starts with no gap.
             aligned = end + (bucket - end) % _ALIGNMENT
-            places = [start for start in dict.fromkeys((aligned, end)) if start < master.size]
+            # A further bucket starts with no gap. Where there is none, the gap must not be searched: Megatron saves
+            # uninitialised memory there, which may hold a stale copy of a small parameter.
+            starts = dict.fromkeys((aligned, end) if is_coalesced else (aligned,))
+            places = [start for start in starts if start < master.size]
 
             def fits(key: Key, start: int, master: Tensor = master) -> bool:
                 stop = start + weights[key].size

@@ -176,9 +176,16 @@ def with_rank_state(
                 if not name.endswith("expert_bias")
                 and (len(chained) == 1 or (".experts." in name) == bool(number))
             }
-            for (chunk, name), kinds in locate(
-                _buffers(buffers, where), weights, True, is_quantised(run.args), str(where), ledger
-            ).items():
+            found = locate(
+                _buffers(buffers, where),
+                weights,
+                True,
+                is_quantised(run.args),
+                str(where),
+                ledger,
+                is_coalesced=True,
+            )
+            for (chunk, name), kinds in found.items():
                 states.setdefault(Rank(file.tp, file.pp, file.ep, chunk), {})[name] = kinds
     values = by_role(model, placement_of(model, stored, run.ranks, is_local), states)
     for key in ("optimizer", "opt_param_scheduler", _BUFFERS_FILE):
