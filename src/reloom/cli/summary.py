@@ -125,4 +125,7 @@ def _summarise(report: "Report", dst: str, seconds: float | None) -> None:
     if report.left_behind:
         say(f"  Files not carried: {'; '.join(by_reason(report.left_behind))}")
     if report.load_flags:
-        say(f"Load it with --load {place} and:\n  {' '.join(map(pasteable, report.load_flags))}")
+        from reloom.layouts.registry import layout_named
+
+        loading = layout_named(report.layout).load_argument(place, report.details)
+        say(f"Load it with {loading} and:\n  {' '.join(map(pasteable, report.load_flags))}")

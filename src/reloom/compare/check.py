@@ -17,7 +17,13 @@ from reloom.workers.threads import Progress, Workers
 
 
 def check_output(
-    model: Model, source: Source, layout: Layout, folder: Location, workers: Workers, progress: Progress
+    model: Model,
+    source: Source,
+    layout: Layout,
+    folder: Location,
+    workers: Workers,
+    progress: Progress,
+    scratch: str | None = None,
 ) -> list[str]:
     """Raises ReloomError unless `folder` holds `model` bit for bit, and every checksum and every
     redundant copy, in it and in the source, is right. Returns warnings."""
@@ -49,7 +55,7 @@ def check_output(
         *source.thorough_checks,
     ]
     not_finite = set()
-    for index, complaint in failures(checks, "Reading back", workers, progress):
+    for index, complaint in failures(checks, "Reading back", workers, progress, scratch=scratch):
         if complaint.code != NOT_FINITE:
             raise _failure(str(complaint))
         not_finite.add(index)

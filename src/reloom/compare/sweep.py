@@ -12,6 +12,7 @@ from reloom.tensor.checks import Check, Duplicate, Summed, in_stored_order
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.read_ahead import reading, tensors_in
 from reloom.tensor.tally import Tally
+from reloom.workers.source_order import in_stages
 from reloom.workers.threads import Demand, Progress, Threads, Workers, spread
 
 TASK_BYTES = 24 << 20  # of a transposed matrix, a thread holds all of this at once
@@ -32,7 +33,12 @@ def windows(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 
 def failures(
-    checks: Sequence[Check], step: str, workers: Workers, progress: Progress, seen: Tally | None = None
+    checks: Sequence[Check],
+    step: str,
+    workers: Workers,
+    progress: Progress,
+    seen: Tally | None = None,
+    scratch: str | None = None,
 ) -> Iterator[tuple[int, ReloomError]]:
     """Gives the index and complaint of each check that fails, as it is found. `seen` knows bytes read before."""
     tasks = [
@@ -46,11 +52,12 @@ def failures(
     )
     done, total = 0, sum(check.nbytes for check in checks)
     for sums in (False, True):
-        batches = _batches([task for task in tasks if _is_summed(task[1]) == sums])
-        for batch, found in spread(partial(_run, tally), batches, workers, _demand):
-            done += sum(check.nbytes for _, check in batch)
-            progress(step, done, total)
-            yield from found
+        chosen = [task for task in tasks if _is_summed(task[1]) == sums]
+        for stage in in_stages(chosen, lambda task: tensors_in(task[1]), workers, scratch=scratch):
+            for batch, found in spread(partial(_run, tally), _batches(stage), workers, _demand):
+                done += sum(check.nbytes for _, check in batch)
+                progress(step, done, total)
+                yield from found
         tally.close()
 
 

@@ -26,6 +26,10 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     # A graph repeats its nodes. Declared as single, they merge into one that lists every operation.
     "Graph": {"nodes": (1, "Nodes")},
     "Nodes": {"operations": (2, ["bytes"])},
+    "Event": {"summary": (5, "Summary")},
+    "Summary": {"values": (1, ["Value"])},
+    "Value": {"tag": (1, "string"), "tensor": (8, "Texts")},
+    "Texts": {"texts": (8, ["bytes"])},
     "CheckpointState": {"model_checkpoint_path": (1, "string")},
 }
 

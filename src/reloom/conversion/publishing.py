@@ -19,6 +19,7 @@ from reloom.publish.journal import Done, Journal
 from reloom.storage.location import Location
 from reloom.storage.urls import without_credentials
 from reloom.tensor.tally import Tally
+from reloom.workers.source_order import in_stages
 from reloom.workers.threads import Demand, Progress, Threads, Workers, spread
 
 
@@ -145,18 +146,31 @@ class Publication:
             self._write([job for job in jobs if job.file == name], identity["bytes"])
         self._check(draft.assemble())
 
+    @property
+    def _scratch(self) -> str | None:
+        """The disk that takes the output has room for a part of the source, which the system's own may not."""
+        return self.draft.partial.path if self.draft.partial.is_local else None
+
     def _check(self, folder: Location) -> None:
         if self.check:
             from reloom.compare.check import check_output
 
             plan = self.plan
             self._warnings += check_output(
-                plan.model, plan.source, plan.layout, folder, self.workers, self.progress
+                plan.model, plan.source, plan.layout, folder, self.workers, self.progress, self._scratch
             )
 
     def _write(self, jobs: Sequence[Job], total: int, tally: Tally | None = None) -> None:
         draft, on_cluster = self.draft, not isinstance(self.workers, Threads)
-        for wave in in_waves([job for job in jobs if job.number not in draft.journal.jobs]):
+        left = {job.number: job for job in jobs if job.number not in draft.journal.jobs}
+        stages = in_stages(
+            list(left.values()),
+            Job.tensors,
+            self.workers,
+            needs=lambda job: [left[number] for number in job.needs & left.keys()],
+            scratch=self._scratch,
+        )
+        for wave in (wave for stage in stages for wave in in_waves(stage)):
             sums = {number: done.sums for number, done in draft.journal.jobs.items()}
             tasks = [Task(job, job.sums_for(sums), draft.writer(job, on_cluster), tally) for job in wave]
             results = spread(Task.run, tasks, self.workers, _demand)

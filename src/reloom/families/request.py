@@ -26,7 +26,8 @@ GUESSED_SETTING = Difference(
 _GENERAL_KEYS = {"architectures", "model_type", "id2label", "label2id", "problem_type", "use_cache"}
 _GENERAL_KEYS |= {f"{token}_token_id" for token in ("bos", "eos", "pad", "sep", "decoder_start")}
 _SECTIONS = (TEXT_CONFIG, "vision_config")  # of a vision model's config
-_OF_OPTIMIZER, _OPTIMIZER_KEYS = "optimizer.", ("frozen", "by_head")
+RATES = ("lr", "betas", "eps", "weight_decay")
+_OF_OPTIMIZER, _OPTIMIZER_KEYS = "optimizer.", ("frozen", "by_head", *RATES)
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Request:
         }
         for key in own:
             if key not in _OPTIMIZER_KEYS:
-                known = " and ".join(_OF_OPTIMIZER + each for each in _OPTIMIZER_KEYS)
+                known = ", ".join(_OF_OPTIMIZER + each for each in _OPTIMIZER_KEYS)
                 raise ReloomError(
                     f"--set {_OF_OPTIMIZER}{key} is refused: --optimizer takes {known}.", code="usage"
                 )

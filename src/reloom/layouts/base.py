@@ -59,6 +59,7 @@ class Layout:
     options: Sequence[Option] = ()
     # What `write` makes of a model's training state. With "masters" it wants float32, and keeps a working copy too.
     resumes_from: Literal["weights", "masters"] | None = None
+    lacks_rates: bool = False  # Its saves record no rate, betas, eps or decay, which `--set` then gives.
     resumes_adapters: bool = False  # With that state, it takes the unmerged adapter of a LoRA run too.
     # Set if `write` takes an unmerged adapter, and says whether it needs `Model.base`.
     adapter: Unmerged | None = None
@@ -72,4 +73,6 @@ class Layout:
     fit: Callable[[Model, Remarks], Model] = lambda model, remarks: model  # It drops what has no place.
     dtype: DType | None = None  # Its framework restores no other, so this stands for `--dtype` by default.
     quantises: bool = False  # Its `write` obeys `--quantize` itself, with types of its own.
+    # It gives what names the output to its framework, from the output's place and the report's details.
+    load_argument: Callable[[str, Mapping[str, Any]], str] = lambda place, details: f"--load {place}"
     borrows_tower: bool = False  # A run may lack its vision tower, which `--base` then gives.

@@ -8,6 +8,7 @@ from reloom.errors import ReloomError
 from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, paddle, peft, tf_bert, torchtitan
 from reloom.layouts.base import Layout
 from reloom.layouts.gguf import GGUF, GGUF_LORA
+from reloom.layouts.maxtext import MAXTEXT
 from reloom.layouts.megatron.lora import MEGATRON_LORA
 from reloom.layouts.options import Option
 from reloom.layouts.peft.reading import has_values
@@ -23,6 +24,7 @@ LAYOUTS = {
         deepspeed.DEEPSPEED_KERNEL,
         deepspeed.DEEPSPEED_TORCH,
         deepspeed.DEEPSPEED_ZERO,
+        MAXTEXT,
         torchtitan.TORCHTITAN,
         dcp.DCP,
         fsdp_ranks.FSDP_RANKS,

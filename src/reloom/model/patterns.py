@@ -1,4 +1,4 @@
-"""An adapter's rank_pattern and alpha_pattern: regular expressions from a file, which must not be able to hang."""
+"""Regular expressions from a file, such as an adapter's rank_pattern, which must not be able to hang."""
 
 import re
 import time
@@ -17,8 +17,8 @@ _SECONDS = 5.0  # of the processor, for all names together
 class Patterns:
     """Most are the plain names of modules, and are looked up. Only the others are tried one by one."""
 
-    def __init__(self, key: str, values: Mapping[str, Any]) -> None:
-        self.key, self.values, self.seconds = key, list(values.values()), _SECONDS
+    def __init__(self, key: str, values: Mapping[str, Any], owner: str = "The adapter's") -> None:
+        self.key, self.values, self.seconds = f"{owner} {key}", list(values.values()), _SECONDS
         self.plain: dict[tuple[bool, str], int] = {}
         self.dots: dict[int, set[tuple[int, ...]]] = {}  # for each length, the places of such dots
         self.others: list[tuple[int, Any]] = []
@@ -30,9 +30,7 @@ class Patterns:
             else:
                 self.others.append((number, self._compiled(pattern)))
         if max([len(self.others), *map(len, self.dots.values())]) > _MOST_OTHERS:
-            raise ReloomError(
-                f"The adapter's {key} is past the limit of {_MOST_OTHERS:,} patterns that are no names."
-            )
+            raise ReloomError(f"{self.key} is past the limit of {_MOST_OTHERS:,} patterns that are no names.")
 
     def _compiled(self, pattern: str) -> Any:
         import regex  # type: ignore[import-untyped]  # Unlike `re`, it can be given a time limit.
@@ -45,9 +43,7 @@ class Patterns:
             re.compile(whole)
             return regex.compile(whole)
         except (re.error, regex.error, OverflowError, RecursionError) as error:
-            raise ReloomError(
-                f"The adapter's {self.key} has the faulty pattern {pattern:.80}: {error}."
-            ) from None
+            raise ReloomError(f"{self.key} has the faulty pattern {pattern:.80}: {error}.") from None
 
     def first_for(self, name: str, default: Any) -> Any:
         """As in peft, a pattern must match the whole name or all that follows one of its dots."""
@@ -71,8 +67,6 @@ class Patterns:
                 raise TimeoutError
             return pattern.match(name, timeout=min(self.seconds, 1.0)) is not None
         except TimeoutError:
-            raise ReloomError(
-                f"The adapter's {self.key} takes too long to match, at {pattern.pattern:.80}."
-            ) from None
+            raise ReloomError(f"{self.key} takes too long to match, at {pattern.pattern:.80}.") from None
         finally:
             self.seconds -= time.process_time() - started

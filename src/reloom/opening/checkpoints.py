@@ -6,7 +6,7 @@ from typing import Any
 
 from reloom.errors import ReloomError
 from reloom.families.own_names import judge_names
-from reloom.families.request import Request
+from reloom.families.request import RATES, Request
 from reloom.layouts.averages import is_average
 from reloom.layouts.base import Adapter, Layout, Unmerged
 from reloom.layouts.hf.folders import TRAINER_SAVE
@@ -177,6 +177,11 @@ class Opening:
             by_name=self.by_name,
             unmerged=bool(self.unmerged),
         )
+        if (rates := request.of_optimizer.keys() & set(RATES)) and not (
+            layout.lacks_rates and self.optimizer
+        ):
+            why = f"a save of {layout.name} records its own" if self.optimizer else "--optimizer is not given"
+            raise ReloomError(f"--set optimizer.{min(rates)} would change nothing, as {why}.", code="usage")
         return request, inherited, folders
 
     def _judge_names(self, model: Model, request: Request) -> None:

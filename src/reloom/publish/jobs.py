@@ -107,6 +107,9 @@ class Job:
                     for piece in stretch:
                         yield from _piece_blocks(piece, sums, copy)
 
+    def tensors(self) -> Iterator[Tensor]:
+        return (piece.tensor for piece in (*self.summed_again, *self.pieces) if isinstance(piece, Span))
+
     def sums_for(self, finished: Mapping[int, Sums]) -> Sums:
         """Gives what `blocks` needs, from the `own_sums` of finished jobs."""
         sums: Sums = {}

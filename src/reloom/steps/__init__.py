@@ -11,12 +11,13 @@ from reloom.model.offsets import recentred
 from reloom.steps.base import Target
 from reloom.steps.cast import cast_weights
 from reloom.steps.merge import judge_rounding
-from reloom.steps.optimizer_state import ready_to_resume
+from reloom.steps.optimizer_state import judge_offsets, ready_to_resume
 from reloom.steps.quantise import quantise
 
 
 def _recentre(model: Model, target: Target) -> Model:
     centred = target.layout.centred(model, target.options)
+    judge_offsets(model, model.centred ^ centred, model.remarks)
     return recentred(model, centred, model.remarks, may_read=target.may_read)
 
 

@@ -2,13 +2,26 @@
 
 from dataclasses import replace
 
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, some
+from reloom.layouts.optimizers.grouping import WEIGHT_DECAY
 from reloom.layouts.optimizers.live import is_adapter, trained_roles
 from reloom.layouts.registry import LAYOUTS
 from reloom.model.model import Model, common_dtype
+from reloom.model.remarks import Remarks
 from reloom.steps.base import Target
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS
+
+
+def judge_offsets(model: Model, shifted: frozenset[str], remarks: Remarks) -> None:
+    """Decay draws what is stored to zero, which is a scale of one on the side that stores it less one."""
+    groups = model.training.members if model.training else {}
+    if decaying := sorted(role for role in shifted if role in groups and groups[role].weight_decay):
+        remarks.differ(
+            WEIGHT_DECAY,
+            f"The run decays {some(decaying, 3)}, which the target stores with another offset of one, and so would "
+            "draw towards another value.",
+        )
 
 
 def ready_to_resume(model: Model, target: Target) -> Model:

@@ -70,6 +70,17 @@ class Rounded(Tensor):
     """Computed in float32 and then rounded to its dtype, which may therefore be replaced by another."""
 
 
+def rescaled(tensor: Tensor, name: str, scale: float, dtype: DType) -> Tensor:
+    """It is like `affine`, but a later cast takes the place of the rounding to `dtype`."""
+    return tensor.map_leaves(lambda leaf: _Rescaled(leaf.shape, dtype, leaf, name, scale), dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class _Rescaled(Computed, Rounded):
+    def _of(self, source: Tensor) -> Tensor:
+        return replace(self, shape=source.shape, source=source)
+
+
 @dataclass(frozen=True, slots=True)
 class Dequantised(Rounded):
     """A window on an 8-bit matrix, each block of which is multiplied by its own scale."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from reloom.tensor.boxes import Shape
-from reloom.tensor.dtypes import Array, bits
-from reloom.tensor.lazy import Tensor
+from reloom.tensor.dtypes import Array, DType, bits
+from reloom.tensor.lazy import Change, Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,9 @@ class Regrouped(Tensor):
                 start, size = self.skip + start - skip, skip + size + -(skip + size) % period
             source = source.narrow(axis, start, start + size)
         return replace(self, shape=sizes, source=source, skip=skip)
+
+    def map_leaves(self, change: Change, dtype: DType) -> Tensor:
+        return replace(self, dtype=dtype, source=self.source.map_leaves(change, dtype))
 
     def fill(self, out: Array) -> None:
         order = np.arange(self.source.shape[self.axis]).reshape(-1, *self.group).swapaxes(1, 2).ravel()

@@ -13,7 +13,7 @@ from reloom.model.model import Model
 from reloom.model.optimizers import ADAMW, MUON
 from reloom.model.packing import Binding
 from reloom.model.remarks import Remarks
-from reloom.model.training import Training
+from reloom.model.training import TRAINING_SETTING, Training
 from reloom.tensor.dtypes import FLOAT32
 from reloom.tensor.lazy import Tensor, Zeros
 
@@ -64,12 +64,16 @@ def state_for(
         training = muon.fitted(training, muon.TORCHTITAN, ways, remarks)
         if is_by_head := MUON in training.optimizers and training.matrices != ways[0]:
             more.append("Give Muon compute layouts that take the attention's projections head by head.")
-    elif unlike := ["their optimizer"] if MUON in training.optimizers else grouping.uneven(training.groups):
-        raise ReloomError(
-            f"The run's parameter groups differ in {some(unlike)}, and torchtitan 0.2 has one AdamW for all. "
-            "--titan-release 0.3 and 0.4 keep the groups."
-        )
     else:
+        has_muon = MUON in training.optimizers
+        if unlike := ["their optimizer"] if has_muon else grouping.uneven(training.groups):
+            text = (
+                f"The run's parameter groups differ in {some(unlike)}, and torchtitan 0.2 has one AdamW for all. "
+                "--titan-release 0.3 and 0.4 keep the groups."
+            )
+            if has_muon:
+                raise ReloomError(text)
+            remarks.differ(TRAINING_SETTING, text)
         training = grouping.in_two_groups(training, lambda role: True, "torchtitan 0.2", remarks)
     training = replace(training, groups=tuple(group for group in training.groups if group.members))
     model = replace(model, training=replace(training, samples=None, megatron_schedule={}, loss_scale=None))

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from reloom.errors import ReloomError, some
+from reloom.errors import some
 from reloom.layouts.megatron.optimizer.records import Kind, decays, is_embedding
 from reloom.layouts.optimizers import grouping, loss_scales, records
 from reloom.model.model import Model
 from reloom.model.optimizers import ADAMW, MUON
 from reloom.model.remarks import Remarks
-from reloom.model.training import Group, Training
+from reloom.model.training import TRAINING_SETTING, Group, Training
 
 FORM = "fully_reshardable"
 
@@ -34,9 +34,10 @@ def regrouped(model: Model, training: Training, remarks: Remarks) -> dict[Kind, 
         rate = rates[bool(apart) and is_embedding(role)]
         unlike |= set() if _agree((group.lr, rate.lr), (group.peak_lr, rate.peak_lr)) else {"lr"}
     if unlike:
-        raise ReloomError(
+        remarks.differ(
+            TRAINING_SETTING,
             f"The run's parameter groups differ in {some(sorted(unlike))}, and Megatron's flags give one value to all, "
-            "but for a second rate of the embedding and the head. dcp, hf and deepspeed-universal keep the groups."
+            "but for a second rate of the embedding and the head. dcp, hf and deepspeed-universal keep the groups.",
         )
     decay = next(
         (g.weight_decay for g in sorted(groups, key=lambda g: g.optimizer is not MUON) if g.weight_decay), 0.0

@@ -1,0 +1,91 @@
+"""The groups that MaxText's flags amount to, once its scales are taken out of the weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from reloom.layouts.maxtext.flags import Flags
+from reloom.layouts.maxtext.folds import Folds
+from reloom.layouts.maxtext.names import Parameter
+from reloom.layouts.optimizers import muon
+from reloom.model.optimizers import ADAMW, MUON, Optimizer
+from reloom.model.patterns import Patterns
+from reloom.model.remarks import Difference
+from reloom.model.training import Group, Training
+
+OPTAX_MUON = Difference(
+    "optax-muon",
+    "MaxText's Muon corrects its average for bias, and its Adam beside it has Nesterov's term. No other trainer's do.",
+    "Accept it to go on from the same averages with the target's update.",
+)
+OPTAX_MUON_TEXT = (
+    "In a run with Muon, MaxText gives Nesterov's term to Adam too, and corrects Muon's average for bias, which "
+    "tells in the first hundred steps. The trainers of torch do neither."
+)
+
+
+def path_of(parameter: Parameter) -> str:
+    return parameter.name.replace(".", "/")
+
+
+def with_factor(group: Group, factor: float) -> Group:
+    """An update ignores the scale of its gradient, so a weight that is `factor` times as large needs such a rate."""
+    if factor == 1:
+        return group
+    own = {**group.own, **({"eps": group.own["eps"] / factor} if "eps" in group.own else {})}
+    rates = {"lr": group.lr * factor, "peak_lr": group.peak_lr * factor}
+    return replace(group, **rates, weight_decay=group.weight_decay / factor, own=own)
+
+
+def groups_of(
+    trained: Sequence[tuple[Parameter, Optimizer]], flags: Flags, lr: float, folds: Folds
+) -> tuple[Group, ...]:
+    """The groups into which no scale is folded come first."""
+    has_muon = any(optimizer is MUON for _, optimizer in trained)
+    mask = Patterns(
+        "adamw_mask", {f".*(?:{pattern}).*": False for pattern in flags["adamw_mask"]}, "The run's"
+    )
+    members: dict[tuple[bool, float, bool, bool], list[str]] = {}
+    for parameter, optimizer in trained:
+        decays = has_muon or mask.first_for(path_of(parameter), True)
+        for role in parameter.roles:
+            factor = folds.factors.get(role, 1.0)
+            members.setdefault((factor != 1, factor, optimizer is not MUON, not decays), []).append(role)
+    plain = _plain_groups(flags, lr)
+    return tuple(
+        with_factor(
+            replace(
+                plain[ADAMW if is_adams else MUON],
+                members=tuple(roles),
+                **({"weight_decay": 0.0} if is_spared else {}),  # type: ignore[arg-type]
+            ),
+            factor,
+        )
+        for (_, factor, is_adams, is_spared), roles in sorted(members.items())
+    )
+
+
+def _plain_groups(flags: Flags, lr: float) -> Mapping[Optimizer, Group]:
+    rms = flags["muon_consistent_rms"]
+    own = {"betas": (flags["adam_b1"], flags["adam_b2"]), "eps": flags["adam_eps"]}
+    adam = Group(
+        members=(),
+        optimizer=ADAMW,
+        lr=lr,
+        peak_lr=flags["learning_rate"],
+        weight_decay=flags["adam_weight_decay"],
+        own=own,
+    )
+    own = {"momentum": flags["muon_beta"], "nesterov": True, "coefficients": (muon.JORDANS,) * 5}
+    own |= {"scale": muon.SPECTRAL if rms else muon.SHAPE, "factor": rms or 1.0}
+    return {
+        ADAMW: adam,
+        MUON: replace(adam, optimizer=MUON, weight_decay=flags["muon_weight_decay"], own=own),
+    }
+
+
+def matrices(training: Training, block: str, is_by_head: bool) -> frozenset[str]:
+    """MaxText does not know Gemma 2's attention by its name, and so takes each of its arrays as a stack."""
+    if MUON not in training.optimizers:
+        return frozenset()
+    heads = muon.heads(training, "MaxText") if is_by_head or block == "gemma2" else frozenset()
+    return heads | ({"attention.output across its heads"} if block == "gemma2" else set())

@@ -1,0 +1,67 @@
+"""MaxText's schedule of the learning rate, which its flags give in fractions of the whole run."""
+
+from typing import Any
+
+from reloom.errors import ReloomError
+from reloom.layouts.maxtext.flags import Flags
+from reloom.model.schedule import CONSTANT, Schedule
+
+_STYLES = ("linear", "cosine")
+_LEVEL = {"learning_rate_final_fraction": 1.0, "warmup_steps_fraction": 0.0}
+
+
+def length_of(flags: Flags) -> int:
+    return int(
+        flags["learning_rate_schedule_steps" if flags["learning_rate_schedule_steps"] > 0 else "steps"]
+    )
+
+
+def schedule_of(flags: Flags) -> Schedule:
+    length, floor = length_of(flags), flags["learning_rate_final_fraction"]
+    warmup = start = int(length * flags["warmup_steps_fraction"])
+    style = flags["lr_schedule_type"]
+    if style == "wsd":
+        style, start = flags["wsd_decay_style"], length - int(length * flags["wsd_decay_steps_fraction"])
+    if style not in _STYLES:
+        raise ReloomError(f"reloom does not know the schedule {style:.40} of MaxText.")
+    if floor == 1 or start >= length:
+        return Schedule(style=CONSTANT, warmup=warmup)
+    return Schedule(style=style, warmup=warmup, decay_from=start, decay_to=length - 1, floor=floor)
+
+
+def rate_at(flags: Flags, step: int) -> float:
+    """A run that is longer than its schedule goes on at a rate of zero."""
+    has_ended = length_of(flags) <= step and length_of(flags) < flags["steps"]
+    return 0.0 if has_ended else float(flags["learning_rate"] * schedule_of(flags).share(step))
+
+
+def flags_for(schedule: Schedule, step: int) -> dict[str, Any] | None:
+    """It gives None for a shape that MaxText lacks."""
+    if schedule.style == CONSTANT and step >= schedule.warmup:
+        return dict(_LEVEL)
+    length = schedule.decay_to + 1
+    if schedule.style not in _STYLES or step >= length:
+        return None
+
+    def fraction(steps: int) -> float:
+        """MaxText rounds down, so half a step more gives the same count whatever the product's last bit."""
+        return (steps + 0.5) / length if 0 < steps < length else steps / length
+
+    flags: dict[str, Any] = {
+        "learning_rate_schedule_steps": length,
+        "learning_rate_final_fraction": schedule.floor,
+    }
+    flags |= {"warmup_steps_fraction": fraction(schedule.warmup), "lr_schedule_type": "cosine"}
+    if schedule.style != "cosine" or schedule.decay_from > schedule.warmup:
+        decay = min(fraction(length - schedule.decay_from), 1 - flags["warmup_steps_fraction"])
+        if (
+            int(length * decay) != length - schedule.decay_from
+        ):  # The two fractions may not add up to over one.
+            decay = (length - schedule.decay_from) / length
+            flags["warmup_steps_fraction"] = min(1 - decay, flags["warmup_steps_fraction"])
+        flags |= {
+            "lr_schedule_type": "wsd",
+            "wsd_decay_style": schedule.style,
+            "wsd_decay_steps_fraction": decay,
+        }
+    return flags
