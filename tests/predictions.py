@@ -20,6 +20,15 @@ _FORMS = {
         *(("token_layernorm", "hidden_layernorm", "final_layernorm"), "input_proj", _COUNT),
     ),
     "mimo_v2_flash": ("model.mtp.layers.0.", 1, 0, "model.mtp.layers.0.", *_DEEPSEEK, {}),
+    "deepseek_v3": (
+        "model.layers.4.",
+        3,
+        3,
+        "model.layers.4.",
+        ("enorm", "hnorm", "shared_head.norm"),
+        "eh_proj",
+        _COUNT,
+    ),
     "deepseek_v4": ("mtp.0.", 0, 1, "mtp.0.", ("enorm", "hnorm", "norm"), "h_proj", _COUNT),
     "bailing_moe_v2": ("model.layers.4.", 3, 3, "model.layers.4.", *_DEEPSEEK, _COUNT),
 }

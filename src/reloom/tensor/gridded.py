@@ -51,4 +51,4 @@ class Gridded(Tensor):
 
     def fill(self, out: Array) -> None:
         for place, part in self._parts():
-            part.fill(out[(*slices(place, part.shape), ...)])
+            part.fill(out[slices(place, part.shape)] if place else out)

@@ -35,8 +35,8 @@ class EngineError(Exception):
 class Engine:
     """Its methods are the functions of `harness/in_NAME.py`. After an error the process is started afresh."""
 
-    def __init__(self, name):
-        self.name, self.process = name, None
+    def __init__(self, name, suite="engines", variables=None):
+        self.name, self.suite, self.variables, self.process = name, suite, variables or {}, None
 
     def __enter__(self):
         return self
@@ -49,16 +49,22 @@ class Engine:
         self.process = None
 
     def _start(self):
-        python = ENVIRONMENTS / "engines" / "bin" / "python"
-        assert python.exists(), "run scripts/test-frameworks engines, which installs it"
+        python = ENVIRONMENTS / self.suite / "bin" / "python"
+        assert python.exists(), f"run scripts/test-frameworks {self.suite}, which installs it"
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*_ISOLATED, python, "-m", f"{__package__}.harness", f"in_{self.name}"],
+            [
+                *_ISOLATED,
+                python,
+                "-m",
+                f"{__package__}.harness",
+                f"tests.frameworks.{self.suite}.harness.in_{self.name}",
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
             text=True,
-            env=os.environ | _VARIABLES,
+            env=os.environ | _VARIABLES | self.variables,
         )
 
     def call(self, function, **arguments):

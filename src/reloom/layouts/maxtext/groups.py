@@ -32,8 +32,13 @@ def with_factor(group: Group, factor: float) -> Group:
     if factor == 1:
         return group
     own = {**group.own, **({"eps": group.own["eps"] / factor} if "eps" in group.own else {})}
-    rates = {"lr": group.lr * factor, "peak_lr": group.peak_lr * factor}
-    return replace(group, **rates, weight_decay=group.weight_decay / factor, own=own)
+    return replace(
+        group,
+        lr=group.lr * factor,
+        peak_lr=group.peak_lr * factor,
+        weight_decay=group.weight_decay / factor,
+        own=own,
+    )
 
 
 def groups_of(
@@ -50,18 +55,12 @@ def groups_of(
         for role in parameter.roles:
             factor = folds.factors.get(role, 1.0)
             members.setdefault((factor != 1, factor, optimizer is not MUON, not decays), []).append(role)
-    plain = _plain_groups(flags, lr)
-    return tuple(
-        with_factor(
-            replace(
-                plain[ADAMW if is_adams else MUON],
-                members=tuple(roles),
-                **({"weight_decay": 0.0} if is_spared else {}),  # type: ignore[arg-type]
-            ),
-            factor,
-        )
-        for (_, factor, is_adams, is_spared), roles in sorted(members.items())
-    )
+    plain, groups = _plain_groups(flags, lr), []
+    for (_, factor, is_adams, is_spared), roles in sorted(members.items()):
+        group = plain[ADAMW if is_adams else MUON]
+        decay = 0.0 if is_spared else group.weight_decay
+        groups.append(with_factor(replace(group, members=tuple(roles), weight_decay=decay), factor))
+    return tuple(groups)
 
 
 def _plain_groups(flags: Flags, lr: float) -> Mapping[Optimizer, Group]:

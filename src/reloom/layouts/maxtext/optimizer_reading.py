@@ -124,7 +124,7 @@ def _settings(
     if lacking := dict.fromkeys(key for flag, key in remedies.items() if flag not in stated):
         remarks.differ(
             GUESSED_SETTING,
-            "The save records none of the optimizer's settings, and the run has no log of its flags. Assuming MaxText's "
+            "The save lacks the optimizer's settings, and the run has no log of its flags. Assuming MaxText's "
             f"defaults; {' '.join(f'--set {key}=VALUE' for key in lacking)} settles it.",
         )
     if "learning_rate" in given or not stated & {"steps", "learning_rate_schedule_steps"}:

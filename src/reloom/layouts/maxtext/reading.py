@@ -15,6 +15,7 @@ from reloom.model.model import Model
 from reloom.model.remarks import Difference
 from reloom.model.training import TRAINING_STATE
 from reloom.storage.location import Location
+from reloom.tensor.lazy import Tensor
 
 ABSENT_CHUNKS = Difference(
     "absent-chunks",
@@ -52,7 +53,8 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
         )
     own = {parameter.name: arrays[stored[parameter.name]] for parameter in parameters}
     axis = scan_axis(parameters, own, structure, run.flags["param_scan_axis"])
-    weights, origins = {}, {}
+    weights: dict[str, Tensor] = {}
+    origins: dict[str, tuple[str, ...]] = {}
     for parameter in parameters:
         ledger.take(name := stored[parameter.name])
         weights |= roles_in(parameter, own[parameter.name], structure, axis, remarks)

@@ -1,5 +1,6 @@
 """MaxText's schedule of the learning rate, which its flags give in fractions of the whole run."""
 
+import math
 from typing import Any
 
 from reloom.errors import ReloomError
@@ -43,25 +44,17 @@ def flags_for(schedule: Schedule, step: int) -> dict[str, Any] | None:
     if schedule.style not in _STYLES or step >= length:
         return None
 
-    def fraction(steps: int) -> float:
-        """MaxText rounds down, so half a step more gives the same count whatever the product's last bit."""
-        return (steps + 0.5) / length if 0 < steps < length else steps / length
-
-    flags: dict[str, Any] = {
-        "learning_rate_schedule_steps": length,
-        "learning_rate_final_fraction": schedule.floor,
+    flags = {"learning_rate_schedule_steps": length, "learning_rate_final_fraction": schedule.floor}
+    flags |= {"warmup_steps_fraction": _fraction(schedule.warmup, length)}
+    if schedule.style == "cosine" and schedule.decay_from == schedule.warmup:
+        return {**flags, "lr_schedule_type": "cosine"}
+    decay = {
+        "wsd_decay_style": schedule.style,
+        "wsd_decay_steps_fraction": _fraction(length - schedule.decay_from, length),
     }
-    flags |= {"warmup_steps_fraction": fraction(schedule.warmup), "lr_schedule_type": "cosine"}
-    if schedule.style != "cosine" or schedule.decay_from > schedule.warmup:
-        decay = min(fraction(length - schedule.decay_from), 1 - flags["warmup_steps_fraction"])
-        if (
-            int(length * decay) != length - schedule.decay_from
-        ):  # The two fractions may not add up to over one.
-            decay = (length - schedule.decay_from) / length
-            flags["warmup_steps_fraction"] = min(1 - decay, flags["warmup_steps_fraction"])
-        flags |= {
-            "lr_schedule_type": "wsd",
-            "wsd_decay_style": schedule.style,
-            "wsd_decay_steps_fraction": decay,
-        }
-    return flags
+    return {**flags, "lr_schedule_type": "wsd", **decay}
+
+
+def _fraction(steps: int, length: int) -> float:
+    """MaxText multiplies it by the length and rounds down, so it must not be short by its last bit."""
+    return steps / length if int(length * (steps / length)) == steps else math.nextafter(steps / length, 1)

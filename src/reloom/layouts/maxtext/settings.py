@@ -57,7 +57,6 @@ def model_type_of(flags: Flags) -> str:
 
 
 def structure_of(flags: Flags) -> Structure:
-    """The scale of the attention's scores is left at its default, since any other is folded into a weight."""
     if unusual := [f"{name}={spelt(flags[name])}" for name in USUAL if flags[name] != USUAL[name]]:
         raise ReloomError(f"The run has {some(unusual)}, which reloom has no counterpart for.")
     block, is_tied = flags["decoder_block"], flags["logits_via_embedding"]
@@ -92,6 +91,8 @@ def _attention(flags: Flags, fields: Fields) -> Fields:
         return found
     if fields["norm_eps"] != _GEMMAS_EPSILON:
         fields["other"]["normalization_layer_epsilon"] = fields["norm_eps"]
+    if flags["model_name"] == "gemma3-27b":
+        found["attention_scale_size"] = fields["hidden_size"] // fields["heads"]
     is_normed = flags["use_post_attn_norm"] and flags["use_post_ffw_norm"]
     return found | {"norm_eps": _GEMMAS_EPSILON, "scaled_embedding": True, "output_norms": is_normed}
 
@@ -160,6 +161,7 @@ def _deepseeks_experts(flags: Flags, fields: Fields, size: int) -> Fields:
 
 def losses(structure: Structure, flags: Flags) -> Differences:
     """Gives the settings in which MaxText, with these flags, computes another model than `structure`."""
+    # Any scale of the scores can be folded into a weight, and no flag bounds the length.
     free = {name: structure[name] for name in ("attention_scale_size", "max_positions")}
     return differences(structure, structure_of(flags).changed(**free))
 

@@ -7,7 +7,7 @@ import sys
 
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
-engine = importlib.import_module(f"{__package__}.{sys.argv[1]}")
+engine = importlib.import_module(sys.argv[1])
 for line in sys.stdin:
     function, arguments = json.loads(line)
     try:
