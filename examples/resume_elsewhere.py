@@ -1,29 +1,49 @@
-"""Trains one small Llama under DeepSpeed, Megatron-LM and FSDP2 in turn, and draws its loss.
+"""Trains one small Qwen3 under DeepSpeed, Megatron-LM, MaxText and FSDP2 in turn, and draws its loss.
 
-Run `scripts/test-frameworks resuming` once to install the frameworks, then `python -m examples.resume_elsewhere`.
+Run `scripts/test-frameworks maxtext` once to install the frameworks, then `python -m examples.resume_elsewhere`.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
+import reloom
+from tests.frameworks.maxtext.judge import COURSE, started, take
 from tests.frameworks.resuming import course
 from tests.frameworks.resuming.relay import Stretch, run, unbroken
 from tests.models import saved
 
 LEGS = [
-    ("deepspeed", 3, {"stage": 2}, "DeepSpeed ZeRO 2, 3 ranks"),
-    ("megatron", 4, {"tp": 2, "pp": 2}, "Megatron TP 2, PP 2, 4 ranks"),
+    ("deepspeed", 3, {"stage": 2}, "DeepSpeed ZeRO 2"),
+    ("megatron", 4, {"tp": 2, "pp": 2}, "Megatron TP 2, PP 2"),
+    ("maxtext", 4, {}, "MaxText, 4 devices"),
     ("fsdp", 2, {}, "FSDP2, 2 ranks"),
 ]
 STEPS_EACH = 10
 LEFT, TOP, WIDTH, HEIGHT = 50, 36, 660, 260
 
 
+def in_maxtext(start: Path, stretch: Stretch) -> list[float]:
+    assert stretch.save
+    place = stretch.save / "checkpoints" if stretch.has_state else stretch.save.with_suffix(".weights")
+    report = reloom.convert(stretch.source, place, "maxtext", config=start, optimizer=stretch.has_state)
+    flags = [
+        *report.load_flags,
+        "enable_tensorboard=true",
+    ]  # The next conversion finds the flags in that log.
+    steps = range(stretch.start, stretch.stop)
+    with started() as maxtext:
+        if stretch.has_state:
+            return take(maxtext, flags, stretch.save, steps)
+        flags += [*COURSE.split(), f"load_parameters_path={place}/0/items"]
+        batches = [course.batch(step).tolist() for step in steps]
+        return maxtext.call("steps", flags=flags, run=stretch.save, batches=batches, stop=len(steps))
+
+
 def train(work: Path) -> tuple[list[float], list[float], list[float]]:
     """The losses of the unbroken run, of the one that keeps its state, and of the one that loses it."""
     start = saved(
-        work / "start", "llama", vocab_size=course.VOCABULARY, num_hidden_layers=2, pad_token_id=None
+        work / "start", "qwen3", vocab_size=course.VOCABULARY, num_hidden_layers=2, pad_token_id=None
     )
     sources, losses = {True: start, False: start}, {True: [], False: []}
     for number, (framework, ranks, options, _) in enumerate(LEGS):
@@ -39,9 +59,11 @@ def train(work: Path) -> tuple[list[float], list[float], list[float]]:
             )
             for keeps, source in sources.items()
         ]
-        for keeps, stretch, found in zip(
-            losses, stretches, run(framework, ranks, start, stretches), strict=True
-        ):
+        if framework == "maxtext":
+            taken = [in_maxtext(start, stretch) for stretch in stretches]
+        else:
+            taken = run(framework, ranks, start, stretches)
+        for keeps, stretch, found in zip(losses, stretches, taken, strict=True):
             sources[keeps] = stretch.save
             losses[keeps] += found
     return unbroken(start, len(LEGS) * STEPS_EACH), losses[True], losses[False]

@@ -7,7 +7,8 @@ from tests.predictions import with_prediction_layer
 
 _GEMMA = {"rms_norm_eps": 1e-6}
 _GEMMA3 = _GEMMA | {"sliding_window_pattern": 6}
-_DEEPSEEK = {"rope_scaling": YARN | {"mscale": 0.6, "mscale_all_dim": 0.6}}
+_LATENT = {"kv_lora_rank": 12}  # Four devices must divide it.
+_DEEPSEEK = _LATENT | {"q_lora_rank": 28, "rope_scaling": YARN | {"mscale": 0.6, "mscale_all_dim": 0.6}}
 
 CASES = {
     "llama": ("llama", {}),
@@ -22,7 +23,10 @@ CASES = {
     "gemma3_text": ("gemma3_text", _GEMMA3 | {"num_hidden_layers": 14}),
     "gemma3_text-27b": ("gemma3_text", _GEMMA3 | {"num_hidden_layers": 6, "query_pre_attn_scalar": 6}),
     "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
-    "deepseek_v3-direct": ("deepseek_v3-direct", {"first_k_dense_replace": 2, "n_group": 1, "topk_group": 1}),
+    "deepseek_v3-direct": (
+        "deepseek_v3-direct",
+        _LATENT | {"first_k_dense_replace": 2, "n_group": 1, "topk_group": 1},
+    ),
     "deepseek_v3-mtp": ("deepseek_v3", _DEEPSEEK),
     "gpt_oss": ("gpt_oss", {}),
 }

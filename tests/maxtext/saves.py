@@ -16,18 +16,17 @@ def restored(plain, save, form, chunks_of, scan_axis=1):
     tree = json.loads((plain / "items/_METADATA").read_text())
     (items := save / "items").mkdir(parents=True)
     (items / "_METADATA").write_text(
-        json.dumps(tree | {"use_ocdbt": form == "ocdbt", "use_zarr3": form != "zarr2"})
+        json.dumps(tree | {"use_ocdbt": form == "ocdbt", "use_zarr3": form in ("ocdbt", "zarr3")})
     )
     base = {"driver": "ocdbt", "base": f"file://{items}/"} if form == "ocdbt" else f"file://{items}/"
     keys = tensorstore.KvStore.open(base, context=tensorstore.Context({"file_io_sync": False})).result()
-    for folder in sorted(path.parent for path in plain.glob("items/*/zarr.json")):
-        values = (
-            tensorstore.open({"driver": "zarr3", "kvstore": f"file://{folder}/"}).result().read().result()
-        )
-        values = np.moveaxis(values, 1, scan_axis) if "layers." in folder.name else values
-        codecs = [{"name": "bytes", "configuration": {"endian": "little"}}]
-        codecs += [] if form == "plain" else [{"name": "zstd"}]
-        spec = {"driver": "zarr"} if form == "zarr2" else {"driver": "zarr3", "metadata": {"codecs": codecs}}
+    for folder in sorted(path.parent for path in plain.glob("items/*/.zarray")):
+        values = tensorstore.open({"driver": "zarr", "kvstore": f"file://{folder}/"}).result().read().result()
+        values = np.moveaxis(values, 1, scan_axis) if "decoder.layers." in folder.name else values
+        codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd"}]
+        spec = {"driver": "zarr3", "metadata": {"codecs": codecs}}
+        if form in ("zarr2", "plain"):
+            spec = {"driver": "zarr", "metadata": {"compressor": None if form == "plain" else {"id": "zstd"}}}
         array = tensorstore.open(
             spec | {"store_data_equal_to_fill_value": True},
             kvstore=keys / f"{folder.name}/",

@@ -104,5 +104,5 @@ def tree_file(folder: str, leaves: Iterable[str], empty: Iterable[str] = ()) -> 
         }
         for name in sorted(kinds)
     }
-    described = {"tree_metadata": entries, "use_ocdbt": False, "use_zarr3": True, _EVERY_CHUNK: True}
+    described = {"tree_metadata": entries, "use_ocdbt": False, "use_zarr3": False, _EVERY_CHUNK: True}
     return OutputFile(f"{folder}/{TREE}", [json_bytes(described | {"custom_metadata": None})])

@@ -1,6 +1,5 @@
 """All that reloom asks of tensorstore, which reads OCDBT and compressed zarr."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import numpy as np
 
 from reloom.errors import ReloomError, StorageError
 from reloom.storage.location import Location
+from reloom.storage.remote import RemoteFiles
 from reloom.storage.urls import without_credentials
 from reloom.tensor.boxes import Box, Shape, slices
 from reloom.tensor.dtypes import Array
@@ -30,7 +30,7 @@ def _tensorstore(folder: Location) -> Any:
 
 
 def _key_value_store(folder: Location) -> dict[str, Any]:
-    if folder.is_local:
+    if not isinstance(folder.files, RemoteFiles):
         return {"driver": "file", "path": f"{folder.path}/"}
     scheme, _, rest = str(folder).partition("://")
     bucket, _, path = rest.partition("/")
@@ -38,8 +38,13 @@ def _key_value_store(folder: Location) -> dict[str, Any]:
     if scheme in ("gs", "gcs") and "::" not in rest:
         return {"driver": "gcs", **place}
     if scheme in ("s3", "s3a") and "::" not in rest:
-        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        return {"driver": "s3", **place, **({"endpoint": endpoint} if endpoint else {})}
+        # s3fs may have another server from any of several settings. Amazon's own, tensorstore finds by the bucket.
+        endpoint = folder.files.fs.s3.meta.endpoint_url
+        return {
+            "driver": "s3",
+            **place,
+            **({} if endpoint.endswith(".amazonaws.com") else {"endpoint": endpoint}),
+        }
     raise ReloomError(
         f"{folder} is compressed, and tensorstore reads it only from a disk, gs:// or s3://. Download it first."
     )

@@ -10,21 +10,18 @@ from reloom.errors import ReloomError
 from reloom.storage.location import Location
 from reloom.tensor.boxes import Box, Shape, dense_strides
 from reloom.tensor.compressed import Compressed, Unpacker
-from reloom.tensor.dtypes import BY_NAME, Array, DType
+from reloom.tensor.dtypes import BFLOAT16, BY_NAME, FLOATS, Array, DType
 from reloom.tensor.gridded import Grid
 from reloom.tensor.lazy import Tensor, Zeros
 from reloom.tensor.output import OutputFile, Payload
 from reloom.tensor.stored import Stored, checked_shape
 
-METADATA, METADATA_2 = "zarr.json", ".zarray"
+METADATA = ".zarray"
 MAX_CHUNKS, MAX_CHUNK_BYTES = 1 << 20, 1 << 35
 
-_PLAIN = {
-    "zarr_format": 3,
-    "node_type": "array",
-    "chunk_key_encoding": {"name": "default"},
-    "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}],
-}
+# It is zarr 2, since Orbax warns that a folder of zarr 3 may be malformed.
+_PLAIN = {"zarr_format": 2, "order": "C", "compressor": None, "filters": None, "dimension_separator": "."}
+_SPELLINGS = {dtype: dtype.name if dtype == BFLOAT16 else dtype.str for dtype in (*FLOATS, BY_NAME["int32"])}
 
 
 @dataclass(frozen=True)
@@ -125,22 +122,20 @@ class _Plain(Grid):
 
 
 def _key(index: Sequence[int]) -> str:
-    return "/".join(["c", *map(str, index)])
+    return ".".join(map(str, index)) or "0"
 
 
 def plain_array(folder: Location, store: Store, unpacker: Unpacker) -> ZarrArray | None:
     """Gives the array in `folder` if its chunks are bare values and all are there."""
     described = read_json(folder / METADATA) if (folder / METADATA).is_file() else {}
-    match described:
-        case {
-            "data_type": str(name),
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
-        } if name in BY_NAME and all(described.get(key) == value for key, value in _PLAIN.items()):
-            shape, chunk = (checked_shape(each, folder) for each in (described.get("shape"), chunk))
-        case _:
-            return None
+    dtype = next(
+        (dtype for dtype, spelling in _SPELLINGS.items() if spelling == described.get("dtype")), None
+    )
+    if dtype is None or any(described.get(key) != value for key, value in _PLAIN.items()):
+        return None
+    shape, chunk = (checked_shape(described.get(key), folder) for key in ("shape", "chunks"))
     array = ZarrArray(
-        shape=shape, dtype=BY_NAME[name], chunk=chunk, store=store, unpacker=unpacker, plain_folder=folder
+        shape=shape, dtype=dtype, chunk=chunk, store=store, unpacker=unpacker, plain_folder=folder
     )
     grid, size = (
         _Plain(array, folder, Arrangement(tuple(range(len(shape))))),
@@ -160,8 +155,9 @@ def array_files(
     folder: str, shape: Shape, chunk: Shape, chunks: Sequence[tuple[Shape, Tensor]]
 ) -> Iterator[OutputFile]:
     """Each of `chunks` is an index, and a tensor that has the chunk's values in row-major order."""
-    grid = {"name": "regular", "configuration": {"chunk_shape": chunk}}
-    own = {"shape": shape, "data_type": chunks[0][1].dtype.name, "chunk_grid": grid, "fill_value": 0}
+    if (dtype := chunks[0][1].dtype) not in _SPELLINGS:
+        raise ReloomError(f"{folder} would be in {dtype.name}, in which reloom writes no zarr.")
+    own = {"shape": shape, "chunks": chunk, "dtype": _SPELLINGS[dtype], "fill_value": None}
     yield OutputFile(f"{folder}/{METADATA}", [json_bytes(_PLAIN | own)])
     for index, tensor in chunks:
         yield OutputFile(f"{folder}/{_key(index)}", [Payload(tensor)])

@@ -13,6 +13,7 @@ from reloom.storage.remote import RemoteFiles
 from reloom.workers.ray_cluster import LOCAL_NODE, on_loopback
 from tests.files import command, editing_tensors
 from tests.frameworks.cluster.objects import objects, same
+from tests.maxtext.saves import MOE
 from tests.resilience.helpers import Stop, contents
 from tests.state.cases import RELAYS, RESUMING, assert_has_the_state_of, checkpoint, unrecorded
 
@@ -39,6 +40,15 @@ def wanted(large, tmp_path_factory):
     out = tmp_path_factory.mktemp("wanted") / "out"
     reloom.convert(large, out, **LEGACY)
     return contents(out)
+
+
+def test_maxtexts_plain_chunks_are_spread_and_compressed_ones_refused(cluster, tmp_path):
+    save, options = MOE / "checkpoint", {"config": MOE / "config.json"}
+    reloom.convert(save, tmp_path / "plain", "maxtext", **options)
+    reloom.convert(tmp_path / "plain", tmp_path / "out", ray=cluster.address, check=True)
+    assert reloom.diff(save, tmp_path / "out", for_a=options).equal
+    with pytest.raises(ReloomError, match="Leave out --ray"):
+        reloom.convert(save, tmp_path / "never", ray=cluster.address, **options)
 
 
 def test_a_cluster_of_its_own(tiny, tmp_path):

@@ -79,7 +79,11 @@ def test_a_save_of_two_processes(maxtext, tmp_path):
 def test_the_prediction_layer_computes_what_megatrons_did(maxtext, tmp_path):
     stored = stored_outputs(case := GOLDEN / "megatron-deepseekv3-dist-mtp")
     flags = reloom.convert(case / "checkpoint", tmp_path / "there", "maxtext").load_flags
-    flags.append(f"load_parameters_path={tmp_path}/there/0/items")
+    flags += [
+        f"load_parameters_path={tmp_path}/there/0/items",
+        "ici_fsdp_parallelism=1",
+        "ici_data_parallelism=4",
+    ]
     got = maxtext.call(
         "logits", flags=flags, run=tmp_path / "run", tokens=stored["input.input_ids"].tolist(), head=1
     )

@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import reloom
 from reloom.model.optimizers import MUON
 from reloom.opening.checkpoints import Opening
+from tests.frameworks.maxtext.judge import COURSE, take
 from tests.frameworks.resuming import course
 from tests.frameworks.resuming.relay import Stretch, run, unbroken
 from tests.maxtext.cases import source
@@ -19,15 +20,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 TOLERANCE = 1e-4
 SIZES = {"vocab_size": course.VOCABULARY, "num_hidden_layers": 2, "pad_token_id": None}
-# These are the course's optimizer and schedule. The log is where reloom finds them again.
-COURSE = f"""learning_rate=0.01 adam_b1=0.85 adam_b2=0.97 adam_eps=1e-6 adam_weight_decay=0.1 adamw_mask=["scale"]
-    lr_schedule_type=wsd wsd_decay_steps_fraction=1 warmup_steps_fraction=0 learning_rate_final_fraction=0
-    learning_rate_schedule_steps={course.STEPS + 1} enable_tensorboard=true checkpoint_period=2"""
-
-
-def take(maxtext, flags, run, steps):
-    batches = [course.batch(step).tolist() for step in steps]
-    return maxtext.call("steps", flags=flags, run=run, batches=batches, stop=steps.stop)
 
 
 def begun(maxtext, start, stop, flags=""):
@@ -106,7 +98,7 @@ def test_a_llama_whose_scale_is_folded_goes_on_in_torch(maxtext, tmp_path):
 @pytest.mark.parametrize(
     ("case", "flags"),
     [
-        ("mixtral", "opt_type=muon muon_beta=0.9 muon_weight_decay=0.02 muon_include_routers=false"),
+        ("qwen3_moe", "opt_type=muon muon_beta=0.9 muon_weight_decay=0.02 muon_include_routers=false"),
         (
             "deepseek_v3",
             'trainable_parameters_mask=["self_attention","MoeBlock_0/w"] skip_step_on_spikes=true',

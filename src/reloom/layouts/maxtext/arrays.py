@@ -1,6 +1,6 @@
 """Takes the roles out of one of MaxText's arrays, and puts them into the chunks of one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 from reloom.containers.zarr import ZarrArray, array_files
 from reloom.errors import Misfit, ReloomError
@@ -8,24 +8,21 @@ from reloom.layouts.maxtext.names import Parameter
 from reloom.model.remarks import Remarks
 from reloom.model.roles import VOCABULARY_ROLES
 from reloom.model.structure import Structure
+from reloom.tensor.boxes import Shape
 from reloom.tensor.dtypes import FLOATS
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.output import OutputFile
 
-SCAN_AXIS = 1
 _CHUNK_BYTES = 256 << 20  # A host loads the whole of each chunk that it needs a part of.
 
 
-def scan_axis(
-    parameters: Sequence[Parameter], arrays: Mapping[str, ZarrArray], structure: Structure, stated: int
-) -> int:
-    """The shapes tell it, unless a model has as many layers as each array has rows."""
-    for axis in (stated, 0, 1):
-        if axis in (0, 1) and all(
-            arrays[p.name].shape == p.shape(structure, axis) for p in parameters if p.is_scanned
-        ):
-            return axis
-    return SCAN_AXIS
+def scan_axis(arrays: Iterable[tuple[Parameter, ZarrArray]], structure: Structure, stated: int) -> int:
+    """One array may have as many layers as rows, so all that share the axis must tell it. Failing that, `stated` does."""
+    scanned = [(parameter, array.shape) for parameter, array in arrays if parameter.is_scanned]
+    fitting = [
+        axis for axis in (0, 1) if all(shape == each.shape(structure, axis) for each, shape in scanned)
+    ]
+    return fitting[0] if len(fitting) == 1 else min(1, max(0, stated))
 
 
 def roles_in(
@@ -68,13 +65,17 @@ def files_of(
     rows, *rest = parameter.layer_shape(structure)
     step = -(-rows // -(-layers[0].nbytes // _CHUNK_BYTES))
     height = step * layers[0].shape[0] // rows  # The packed tensor has heads and their size as one axis.
-    place = (lambda number: (number,)) if parameter.is_scanned else (lambda number: ())
+    axis = 1 if parameter.is_trained else 0  # What is no parameter is scanned along its first axis.
+
+    def with_layer(values: Shape, layer: int) -> Shape:
+        return (*values[:axis], layer, *values[axis:]) if parameter.is_scanned else values
+
     chunks = [
         (
-            (top // height, *place(number), *[0] * len(rest)),
+            with_layer((top // height, *[0] * len(rest)), number),
             layer.narrow(0, top, min(top + height, layer.shape[0])).pad_rows(height),
         )
         for number, layer in enumerate(layers)
         for top in range(0, layer.shape[0], height)
     ]
-    return array_files(folder, parameter.shape(structure, SCAN_AXIS), (step, *place(1), *rest), chunks)
+    return array_files(folder, parameter.shape(structure, axis), with_layer((step, *rest), 1), chunks)

@@ -82,9 +82,5 @@ def _plain_groups(flags: Flags, lr: float) -> Mapping[Optimizer, Group]:
     }
 
 
-def matrices(training: Training, block: str, is_by_head: bool) -> frozenset[str]:
-    """MaxText does not know Gemma 2's attention by its name, and so takes each of its arrays as a stack."""
-    if MUON not in training.optimizers:
-        return frozenset()
-    heads = muon.heads(training, "MaxText") if is_by_head or block == "gemma2" else frozenset()
-    return heads | ({"attention.output across its heads"} if block == "gemma2" else set())
+def matrices(training: Training, is_by_head: bool) -> frozenset[str]:
+    return muon.heads(training, "MaxText") if is_by_head else frozenset()

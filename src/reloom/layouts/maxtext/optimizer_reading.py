@@ -77,9 +77,7 @@ def read(
     if MUON in training.optimizers:
         recorded = is_by_head if "muon_per_head_qkv" in run.stated else None
         is_by_head = muon.is_by_head(training, recorded, request, remarks)
-    return replace(
-        training, matrices=groups.matrices(training, flags["decoder_block"], is_by_head)
-    ).following(shape)
+    return replace(training, matrices=groups.matrices(training, is_by_head)).following(shape)
 
 
 def _was_dropped(name: str, remarks: Remarks) -> bool:

@@ -32,6 +32,7 @@ _MUON = muon.Muon(
     polynomials=[(muon.JORDANS,) * 5],
     needs_nesterov=True,
 )
+_WITH_MUON = ("llama2", "qwen3", "qwen3_moe", "gemma3", "deepseek", "gpt_oss")
 _ENDS = ("token_embedder.embedding", "decoder.logits_dense.kernel")
 _CLOSE = 1e-9  # A setting that was multiplied by a scale comes back within this.
 
@@ -53,7 +54,9 @@ def state_for(
     if source.step is None:
         raise ReloomError("MaxText trains the embedding and the norms with Adam, and the run has no Adam.")
     block, trained = folds.flags["decoder_block"], _trained(source, parameters)
-    ways = [groups.matrices(source, block, by_head) for by_head in (False, True)]
+    if MUON in source.optimizers and block not in _WITH_MUON:
+        raise ReloomError(f"MaxText has no Muon for decoder_block={block}, only for {', '.join(_WITH_MUON)}.")
+    ways = [groups.matrices(source, by_head) for by_head in (False, True)]
     fitted = muon.fitted(source, _MUON, ways, remarks)
     stored = _as_stored(fitted, folds)
     adam = _most_common(stored, ADAMW)
@@ -69,7 +72,7 @@ def state_for(
     if has_frozen := len(trained) < sum(parameter.is_trained for parameter in parameters):
         flags |= _mask("trainable_parameters_mask", [parameter for parameter, _ in trained], parameters)
     own = groups.groups_of(trained, DEFAULTS | flags, adam.lr, folds)
-    _judge_groups(fitted, own, flags, folds, remarks)
+    _judge_groups(fitted, own, folds, remarks)
     moments = {
         kind: {role: folds.stored(role, tensor, POWERS[kind]) for role, tensor in of.items()}
         for kind, of in source.moments.items()
@@ -174,9 +177,7 @@ def _mask(flag: str, chosen: Sequence[Parameter], parameters: Sequence[Parameter
     return {flag: list(found)} if found else {}
 
 
-def _judge_groups(
-    source: Training, own: Sequence[Group], flags: dict[str, Any], folds: Folds, remarks: Remarks
-) -> None:
+def _judge_groups(source: Training, own: Sequence[Group], folds: Folds, remarks: Remarks) -> None:
     unlike: dict[str, list[str]] = {}
     for group, target in ((group, target) for group in source.groups for target in own):
         if shared := [role for role in target.members if source.members[role] is group]:

@@ -51,13 +51,15 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
             f"The save lacks {len(missing)} of the arrays that a {run.family.model_type} with these settings has: "
             f"{some(missing, 3)}." + (f"\nNo rule places these: {some(sorted(others), 3)}." if others else "")
         )
-    own = {parameter.name: arrays[stored[parameter.name]] for parameter in parameters}
-    axis = scan_axis(parameters, own, structure, run.flags["param_scan_axis"])
+    own = [(parameter, arrays[stored[parameter.name]]) for parameter in parameters]
+    axis = scan_axis((each for each in own if each[0].is_trained), structure, run.flags["param_scan_axis"])
     weights: dict[str, Tensor] = {}
     origins: dict[str, tuple[str, ...]] = {}
-    for parameter in parameters:
+    for parameter, array in own:
         ledger.take(name := stored[parameter.name])
-        weights |= roles_in(parameter, own[parameter.name], structure, axis, remarks)
+        # An older MaxText took the selection bias for a parameter, and scanned it as one.
+        its = axis if name.startswith("params.params.") else scan_axis([(parameter, array)], structure, 0)
+        weights |= roles_in(parameter, array, structure, axis if parameter.is_trained else its, remarks)
         origins |= dict.fromkeys(parameter.roles, (name,))
     folds, usual = Folds(structure, run.flags), usual_dtype(weights)
     model = Model(

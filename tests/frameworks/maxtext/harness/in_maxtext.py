@@ -17,6 +17,7 @@ from maxtext.common import checkpointing
 from maxtext.input_pipeline.synthetic_data_processing import SyntheticDataIterator
 from maxtext.trainers.pre_train import train
 from maxtext.utils import max_utils, train_utils
+from tensorboardX import writer
 
 # Cloud monitoring and distributed start-up are on by default.
 _ON_A_CPU = """hardware=cpu skip_jax_distributed_system=true enable_goodput_recording=false monitor_goodput=false
@@ -83,8 +84,8 @@ def steps(flags, run, batches, stop):
     with (
         tempfile.NamedTemporaryFile("r") as metrics,
         patch.object(SyntheticDataIterator, "__next__", next_batch),
-        # Without its cloud services, MaxText would log into its own package instead of the run.
-        patch.object(max_utils, "is_decoupled", lambda: False),
+        # Without its cloud services, MaxText would keep no log. This one is a file in the run.
+        patch.multiple(max_utils, is_decoupled=lambda: False, writer=writer, _TENSORBOARDX_AVAILABLE=True),
     ):
         train.main(
             _arguments([*flags, f"steps={stop}", f"metrics_file={metrics.name}"], run, rows, length - 1)
