@@ -218,6 +218,7 @@ LAYOUTS = {
     "hf-gpt2": (partial(_converted, "deepspeed-zero3-gpt2", "hf"), "megatron-legacy"),
     "hf-t5": (partial(_converted, "libai-t5", "hf"), "libai"),
     "hf-moe": (partial(_converted, "megatron-deepseekv3-legacy", "hf"), "megatron"),
+    "maxtext": (partial(_converted, "megatron-mixtral-legacy-ep2", "maxtext"), "hf"),
     "megatron-bridge": (_bridge, "hf"),
     **{
         case: (partial(_golden, case), targets)

@@ -139,6 +139,23 @@ def test_what_maxtext_cannot_compute_is_refused(recipe, settings, cause, tmp_pat
         reloom.convert(saved(tmp_path / "start", recipe, **settings), tmp_path / "out", "maxtext")
 
 
+def test_gemma_3s_published_config_serves_for_its_text(tmp_path):
+    reloom.convert(
+        start := source(tmp_path / "start", "gemma3_text", num_hidden_layers=2), tmp_path / "there", "maxtext"
+    )
+    (whole := tmp_path / "whole.json").write_text(
+        json.dumps({"model_type": "gemma3", "text_config": config_of(start)})
+    )
+    assert (
+        reloom.diff(start, without_records(tmp_path / "there"), for_b={"config": whole}).largest_error < 1e-6
+    )
+
+
+def test_a_rate_that_is_still_rising_to_a_constant():
+    shape = Schedule(style="constant", warmup=7)
+    assert schedule.schedule_of(DEFAULTS | schedule.flags_for(shape, 3)) == shape
+
+
 def test_a_schedule_comes_back_from_its_fractions():
     chance = random.Random(0)
     for _ in range(3000):

@@ -1,13 +1,17 @@
 """The optimizer's state, held to the live state of MaxText's own runs."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import reloom
+from reloom.model.optimizers import ADAMW
+from reloom.model.training import Group, Training
 from reloom.opening.checkpoints import Opening
 from tests.differences import differs
 from tests.files import editing_json
+from tests.maxtext.cases import source
 from tests.maxtext.saves import LLAMA, MOE
 from tests.maxtext.test_settings import SAVED_AT, flags_of, log
 from tests.state.cases import assert_has_the_state_of, checkpoint
@@ -64,6 +68,19 @@ def test_a_llama_from_torch_cannot_keep_its_queries_rate():
         accept="weight-decay",
     )
     assert "one lr, so layers.*.attention.query.weight" in text and "a group of their own" in text
+
+
+def test_a_norm_that_decays_cannot_change_its_offset(tmp_path):
+    model = reloom.open(source(tmp_path / "start", "gemma2", num_hidden_layers=2))
+    own = {"betas": (0.9, 0.95), "eps": 1e-8}
+    group = Group(
+        members=tuple(model.weights), optimizer=ADAMW, lr=0.1, peak_lr=0.1, weight_decay=0.1, own=own
+    )
+    state = Training(
+        moments=dict.fromkeys(ADAMW.moments, model.weights), groups=(group,), step=1, iteration=1
+    )
+    text = differs(replace(model, training=state), "weight-decay", "maxtext", accept="training-setting")
+    assert "another offset of one" in text
 
 
 def test_the_settings_come_from_the_log_or_must_be_given(tmp_path):

@@ -17,7 +17,7 @@ _CHUNK_BYTES = 256 << 20  # A host loads the whole of each chunk that it needs a
 
 
 def scan_axis(arrays: Iterable[tuple[Parameter, ZarrArray]], structure: Structure, stated: int) -> int:
-    """One array may have as many layers as rows, so all that share the axis must tell it. Failing that, `stated` does."""
+    """One array may have as many layers as rows, so all must tell the axis together, or else `stated` does."""
     scanned = [(parameter, array.shape) for parameter, array in arrays if parameter.is_scanned]
     fitting = [
         axis for axis in (0, 1) if all(shape == each.shape(structure, axis) for each, shape in scanned)

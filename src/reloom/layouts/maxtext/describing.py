@@ -12,7 +12,7 @@ from reloom.layouts.maxtext.flags import DEFAULTS, OF_MODEL, OF_TRAINING, Flags,
 from reloom.layouts.maxtext.run_flags import GIVEN, own_record, recorded_flags
 from reloom.model.config import Config
 from reloom.model.differences import Differences, describe_losses
-from reloom.model.family import Family
+from reloom.model.family import TEXT_CONFIG, Family
 from reloom.model.remarks import Difference, Remarks
 from reloom.model.structure import Structure
 from reloom.storage.location import Location
@@ -52,7 +52,7 @@ def described(save: Location, request: Request, has_predictions: bool, remarks: 
     stated |= known_flags(own, "--set")
     request = replace(
         request,
-        given={} if given else request.given,
+        given={} if given else _of_the_text(request.given),
         overrides={key: value for key, value in request.overrides.items() if key not in own},
     )
     recorded = {} if request.given or given else _config_beside(save)
@@ -86,6 +86,15 @@ def described(save: Location, request: Request, has_predictions: bool, remarks: 
     return Run(
         family=family, config=config, structure=structure, flags=flags, stated=known, own=own_record(save)
     )
+
+
+def _of_the_text(config: Config) -> Config:
+    """Gemma 3 is published with its tower, which MaxText leaves out unless it is asked for."""
+    text = config.get(TEXT_CONFIG)
+    if config.get("model_type") != "gemma3" or not isinstance(text, dict):
+        return config
+    tokens = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
+    return text | tokens | {"model_type": "gemma3_text"}
 
 
 def _are_alike(flags: Flags, family: Family) -> bool:

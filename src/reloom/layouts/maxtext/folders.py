@@ -81,6 +81,8 @@ def save_at(path: Location) -> Location:
     newest = max(found, key=lambda save: (not save.unfinished, save.number or 0))
     if newest.unfinished:
         raise ReloomError(f"{newest.path} is not complete: {newest.unfinished}.", code="unfinished_save")
+    if (newest.path / COMMIT).is_file():
+        (newest.path / COMMIT).size()  # It is now one of the source's files, and so must stay as it is.
     return newest.path
 
 

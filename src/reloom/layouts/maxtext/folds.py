@@ -8,6 +8,7 @@ from functools import cached_property
 from reloom.layouts.maxtext import rope
 from reloom.layouts.maxtext.flags import Flags
 from reloom.layouts.optimizers.grouping import patterns
+from reloom.model.remarks import Remarks
 from reloom.model.roles import WORDS
 from reloom.model.structure import Structure
 from reloom.tensor.computed import affine, rescaled
@@ -43,7 +44,7 @@ class Folds:
         slots = structure.slots if changed else {}
         return {role: factor for role in slots for ending, factor in changed.items() if role.endswith(ending)}
 
-    def described(self) -> str:
+    def _described(self) -> str:
         by_factor: dict[float, list[str]] = {}
         for role, factor in self.factors.items():
             by_factor.setdefault(factor, []).append(role)
@@ -51,6 +52,14 @@ class Folds:
             f"{' and '.join(patterns(roles, self.structure.slots))} by {factor:.4g}"
             for factor, roles in by_factor.items()
         )
+
+    def record(self, verb: str, usual: DType, remarks: Remarks) -> None:
+        if self.factors:
+            remarks.change(f"MaxText's scales {verb} {self._described()}")
+        if self.structure.tied and usual.itemsize > 2:
+            remarks.note(
+                "MaxText rounds a tied embedding to bfloat16 for the logits, even when it computes in float32."
+            )
 
     def stored(self, role: str, tensor: Tensor, power: int = 1) -> Tensor:
         """Sixteen bits would round the product, so it is kept in float32 unless it is exact."""

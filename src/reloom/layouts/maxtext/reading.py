@@ -69,8 +69,7 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
         family=run.family,
         origins=origins,
     )
-    if folds.factors:
-        remarks.change(f"MaxText's scales taken out, multiplying {folds.described()}")
+    folds.record("taken out, multiplying", usual, remarks)
     if request.optimizer:
         model = replace(model, training=optimizer_reading.read(tree, parameters, axis, run, request, remarks))
     if tree.with_absent_chunks:

@@ -1,6 +1,7 @@
 """MaxText's schedule of the learning rate, which its flags give in fractions of the whole run."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
@@ -8,6 +9,7 @@ from reloom.layouts.maxtext.flags import Flags
 from reloom.model.schedule import CONSTANT, Schedule
 
 _STYLES = ("linear", "cosine")
+_NEVER = 10**9  # MaxText counts steps in 32 bits.
 _LEVEL = {"learning_rate_final_fraction": 1.0, "warmup_steps_fraction": 0.0}
 
 
@@ -40,6 +42,8 @@ def flags_for(schedule: Schedule, step: int) -> dict[str, Any] | None:
     """It gives None for a shape that MaxText lacks."""
     if schedule.style == CONSTANT and step >= schedule.warmup:
         return dict(_LEVEL)
+    if schedule.style == CONSTANT:
+        schedule = replace(schedule, style="cosine", decay_from=schedule.warmup, decay_to=_NEVER, floor=1.0)
     length = schedule.decay_to + 1
     if schedule.style not in _STYLES or step >= length:
         return None

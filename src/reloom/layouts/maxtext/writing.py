@@ -33,12 +33,7 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     is_scanned = not options.unscanned and not (block == "gpt_oss" and structure["layers"] % 2)
     parameters, folds = names.parameters(structure, block, is_scanned), Folds(structure, DEFAULTS | flags)
     stored = {role: folds.stored(role, tensor) for role, tensor in model.weights.items()}
-    if folds.factors:
-        remarks.change(f"MaxText's scales folded in, dividing {folds.described()}")
-    if structure.tied and usual_dtype(stored).itemsize > 2:
-        remarks.note(
-            "MaxText rounds a tied embedding to bfloat16 for the logits, even when it computes in float32."
-        )
+    folds.record("folded in, dividing", usual_dtype(stored), remarks)
     read_back = {role: folds.unfolded(role, tensor, usual_dtype(stored)) for role, tensor in stored.items()}
     config, model = config_file(model), replace(model, weights=read_back)
     # A selection bias is no parameter, and is saved with the rest of the model's state.
