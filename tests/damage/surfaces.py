@@ -44,6 +44,7 @@ GRAPHS = {
     "list in itself": pickle.EMPTY_LIST + pickle.DUP + pickle.APPEND,
     "unknown call": b"cno\nsuch\n" + pickle.EMPTY_TUPLE + pickle.REDUCE,
 }
+_BARE_VALUES = re.compile(r"out|.*\.data-.*|[0-9.]+")  # They may begin as a pickle does.
 _VALUES = {
     "pickle": [*map(opcodes, [*PLAIN, (), (0, 0), b"x"]), *GRAPHS.values()],
     "text": [json.dumps(value).encode() for value in PLAIN]
@@ -121,7 +122,7 @@ def surfaces_of(file):
     elif file.suffix in (".json", ".yaml", ".txt") or (whole.isascii() and file.name != "out"):
         return [Surface(file, "text", whole)]
     else:
-        is_pickle = whole.startswith(pickle.PROTO) and file.name != "out" and ".data-" not in file.name
+        is_pickle = whole.startswith(pickle.PROTO) and not _BARE_VALUES.fullmatch(file.name)
         return [Surface(file, "pickle" if is_pickle else "binary", whole)]
     return [Surface(file, "binary", whole), Surface(file, *inner)]
 

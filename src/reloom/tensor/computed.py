@@ -75,6 +75,20 @@ def rescaled(tensor: Tensor, name: str, scale: float, dtype: DType) -> Tensor:
     return tensor.map_leaves(lambda leaf: _Rescaled(leaf.shape, dtype, leaf, name, scale), dtype)
 
 
+def before_rescaling(tensor: Tensor, scale: float) -> Tensor | None:
+    """Gives what `rescaled` made `tensor` from, if it did so by this scale. Dividing would change some last bits."""
+    others = []
+
+    def change(leaf: Tensor) -> Tensor:
+        if isinstance(leaf, _Rescaled) and leaf.scale == scale:
+            return cast(leaf.source, leaf.dtype, leaf.name)
+        others.append(leaf)
+        return leaf
+
+    found = tensor.map_leaves(change, tensor.dtype)
+    return None if others else found
+
+
 @dataclass(frozen=True, slots=True)
 class _Rescaled(Computed, Rounded):
     def _of(self, source: Tensor) -> Tensor:

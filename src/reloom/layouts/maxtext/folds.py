@@ -11,7 +11,7 @@ from reloom.layouts.optimizers.grouping import patterns
 from reloom.model.remarks import Remarks
 from reloom.model.roles import WORDS
 from reloom.model.structure import Structure
-from reloom.tensor.computed import affine, rescaled
+from reloom.tensor.computed import affine, before_rescaling, rescaled
 from reloom.tensor.dtypes import FLOAT32, DType
 from reloom.tensor.lazy import Tensor
 
@@ -66,7 +66,9 @@ class Folds:
         if factor := self.factors.get(role):
             is_exact = math.frexp(factor)[0] == 0.5 and tensor.dtype.name != "float16"
             dtype = tensor.dtype if is_exact or tensor.dtype.itemsize >= 4 else FLOAT32
-            tensor = affine(tensor, role, scale=factor**-power, dtype=dtype)
+            tensor = before_rescaling(tensor, factor**power) or affine(
+                tensor, role, scale=factor**-power, dtype=dtype
+            )
         return rope.reordered(role, tensor, self.structure, self.flags, into_pairs=True)
 
     def unfolded(self, role: str, tensor: Tensor, usual: DType, power: int = 1) -> Tensor:
