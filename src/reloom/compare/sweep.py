@@ -7,6 +7,7 @@ from typing import TypeGuard
 
 from reloom.errors import ReloomError, StorageError
 from reloom.storage.local import keeping_files_open
+from reloom.storage.page_cache import sparing_the_cache
 from reloom.tensor.boxes import cover
 from reloom.tensor.checks import Check, Duplicate, Summed, in_stored_order
 from reloom.tensor.lazy import Tensor
@@ -85,7 +86,7 @@ def _run(tally: Tally, batch: list[tuple[int, Check]]) -> list[tuple[int, Reloom
     with keeping_files_open(), reading(lambda: [check for _, check in batch if not _is_summed(check)]):
         for index, check in batch:
             try:
-                with tally.in_use():
+                with tally.in_use(), sparing_the_cache():
                     check.run()
             except StorageError:
                 raise

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from reloom.compare.source_checks import Integrity
@@ -14,12 +15,16 @@ from reloom.conversion.report import Report
 from reloom.errors import ReloomError, StorageError
 from reloom.opening.stored_report import REPORT_FILE, stored_report
 from reloom.publish.base import Draft
-from reloom.publish.jobs import Job, Span, Task, in_waves
+from reloom.publish.jobs import Job, Span, Task, in_waves, needs_of
 from reloom.publish.journal import Done, Journal
+from reloom.publish.ordering import in_groups
 from reloom.storage.location import Location
+from reloom.storage.shared_reads import SharedReads
 from reloom.storage.urls import without_credentials
 from reloom.tensor.tally import Tally
 from reloom.workers.threads import Demand, Progress, Threads, Workers, spread
+
+_MOST_UNFLUSHED_BYTES = 160 << 20  # of the jobs that have ended
 
 
 @contextmanager
@@ -155,16 +160,31 @@ class Publication:
             )
 
     def _write(self, jobs: Sequence[Job], total: int, tally: Tally | None = None) -> None:
-        draft, on_cluster = self.draft, not isinstance(self.workers, Threads)
+        draft = self.draft
         for wave in in_waves([job for job in jobs if job.number not in draft.journal.jobs]):
-            sums = {number: done.sums for number, done in draft.journal.jobs.items()}
-            tasks = [Task(job, job.sums_for(sums), draft.writer(job, on_cluster), tally) for job in wave]
-            results = spread(Task.run, tasks, self.workers, _demand)
+            results = spread(_run_in_turn, self._turns(wave, tally), self.workers, self._demand)
             with _Recorder(draft) as recorder, closing(results):
-                for task, result in results:
-                    recorder.add(task.job, Done(*result))
+                for task, result in (pair for tasks, own in results for pair in zip(tasks, own, strict=True)):
+                    recorder.add(task.job, result)
                     self._written += task.job.size
                     self.progress("Writing", self._written, total)
+
+    def _turns(self, wave: Sequence[Job], tally: Tally | None) -> list[list[Task]]:
+        """Gives what a worker does at a time: one job, or on a cluster all that share reads of remote files."""
+        draft, on_cluster = self.draft, not isinstance(self.workers, Threads)
+        is_remote = not all(file.is_local for file in self.plan.source.files)
+        sums = {number: done.sums for number, done in draft.journal.jobs.items()}
+        turns: list[list[Task]] = []
+        for group in in_groups(wave) if is_remote or not on_cluster else ([job] for job in wave):
+            shared = SharedReads(partial(needs_of, group)) if is_remote and len(group) > 1 else None
+            tasks = [Task(j, j.sums_for(sums), draft.writer(j, on_cluster), tally, shared) for j in group]
+            turns += [tasks] if on_cluster else [[task] for task in tasks]
+        return turns
+
+    def _demand(self, tasks: Sequence[Task]) -> Demand:
+        job = tasks[0].job
+        demand = Demand.of(job.work, (piece.tensor for piece in job.pieces if isinstance(piece, Span)))
+        return demand._replace(cache=job.size if self.draft.fills_the_cache else 0)
 
     @contextmanager
     def _keeping_work(self) -> Iterator[None]:
@@ -185,8 +205,8 @@ class Publication:
             raise
 
 
-def _demand(task: Task) -> Demand:
-    return Demand.of(task.job.size, (piece.tensor for piece in task.job.pieces if isinstance(piece, Span)))
+def _run_in_turn(tasks: Sequence[Task]) -> list[Done]:
+    return [Done(*task.run()) for task in tasks]
 
 
 class _Recorder:
@@ -199,7 +219,9 @@ class _Recorder:
 
     def add(self, job: Job, done: Done) -> None:
         self._pending.append((job, done))
-        if time.monotonic() - self._recorded_at >= self._draft.journal_seconds:
+        unflushed = sum(job.size for job, _ in self._pending) if self._draft.fills_the_cache else 0
+        is_due = time.monotonic() - self._recorded_at >= self._draft.journal_seconds
+        if is_due or unflushed >= _MOST_UNFLUSHED_BYTES:
             self._record()
 
     def _record(self) -> None:

@@ -16,6 +16,7 @@ PARTIAL = ".reloom-partial"
 
 class Draft(ABC):
     journal_seconds: float  # finished jobs are recorded together, this often
+    fills_the_cache = False  # Then what a job writes stays in memory until the job is recorded.
 
     def __init__(self, destination: Location, partial: Location) -> None:
         self.destination = destination

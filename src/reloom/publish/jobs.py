@@ -9,19 +9,23 @@ from itertools import pairwise
 from math import prod
 from typing import Protocol, TypeAlias
 
+from reloom.storage.coalescing import sharing
 from reloom.storage.local import keeping_files_open
 from reloom.storage.location import ByteSource
+from reloom.storage.page_cache import sparing_the_cache
+from reloom.storage.shared_reads import Need, SharedReads
 from reloom.tensor.boxes import cover
 from reloom.tensor.checksums import ChecksumKind, checksum, join_checksums
 from reloom.tensor.dtypes import BYTE, raw
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 from reloom.tensor.output import OutputFile, Payload, Trailer
-from reloom.tensor.read_ahead import reading
+from reloom.tensor.read_ahead import needs, reading
 from reloom.tensor.stored import Stored, dense_parts, stored
 from reloom.tensor.tally import Tally, is_tallied
 
 JOB_BYTES = 32 << 20
-MIN_JOB_BYTES = 5 << 20  # but for a file's last: the smallest part of a multipart upload
+MIN_JOB_BYTES = 5 << 20  # of work, but for a file's last
+_FILES_IN_TURN = 16  # as many as there can be threads, unless the user asks for more
 _SHORTEST_COPY = 1 << 20  # that is worth a request of its own to a file server
 
 # For each payload's number, the checksum and length of each of its spans, in order.
@@ -51,6 +55,12 @@ class Span:
 
     def __len__(self) -> int:
         return (self.stop - self.start) * self.tensor.dtype.itemsize - sum(self.trim)
+
+    @property
+    def work(self) -> int:
+        """Gives the bytes that take about as long to copy. Scales are few, but take a pass over their weights."""
+        share = self.tensor.summarised_bytes // 2 * (self.stop - self.start) // (self.tensor.size or 1)
+        return max(len(self), share)
 
     def __reduce__(self) -> tuple[type["Span"], tuple[object, ...]]:
         """A span is pickled with only its own rows: a stack of experts has tens of thousands of tiles."""
@@ -87,11 +97,17 @@ class Job:
     offset: int
     part: int = 1  # its place in the file
     size: int = 0
+    work: int = 0  # the size, or more if it holds scales
     pieces: list[Piece] = field(default_factory=list)
     needs: set[int] = field(default_factory=set)  # the jobs whose checksums it stores
     wave: int = 0  # above that of every job it needs
     # It sums these starts of payloads itself, so as not to wait for their jobs.
     summed_again: list[Span] = field(default_factory=list)
+
+    def add(self, piece: Piece) -> None:
+        self.pieces.append(piece)
+        self.size += len(piece)
+        self.work += piece.work if isinstance(piece, Span) else len(piece)
 
     def blocks(self, sums: Sums, copy: Copier | None = None) -> Generator[bytes | memoryview]:
         """Gives the job's bytes; each block is valid until the next. `sums` holds those of the jobs that it
@@ -99,11 +115,11 @@ class Job:
         with keeping_files_open():
             for span in self.summed_again:
                 start: Sums = {}
-                with reading(partial(_windows, [span])):
+                with reading(partial(windows_of, [span])):
                     deque(_span_blocks(span, start), maxlen=0)
                 sums[span.payload] = start[span.payload] + sums.get(span.payload, [])
             for stretch in _stretches(self.pieces):
-                with reading(partial(_windows, stretch)):
+                with reading(partial(windows_of, stretch)):
                     for piece in stretch:
                         yield from _piece_blocks(piece, sums, copy)
 
@@ -128,6 +144,7 @@ class Task:
     sums: Sums  # from `sums_for`
     write: Writer
     tally: Tally | None = None  # notes the checksums of what is read from the source
+    shared: SharedReads | None = None  # with the other jobs of its group
 
     def run(self) -> tuple[str, Sums]:
         sums: Sums = {}
@@ -139,8 +156,17 @@ class Task:
             return attempts.enter_context(closing(self.job.blocks(sums, copy)))
 
         # The attempts are closed here, as they hold this thread's files and buffers.
-        with self.tally.in_use() if self.tally else nullcontext(), ExitStack() as attempts:
+        with (
+            self.tally.in_use() if self.tally else nullcontext(),
+            sharing(self.shared, self.job.number) if self.shared else nullcontext(),
+            sparing_the_cache(),
+            ExitStack() as attempts,
+        ):
             return self.write(blocks), self.job.own_sums(sums)
+
+
+def needs_of(jobs: Sequence[Job]) -> dict[int, list[Need]]:
+    return {job.number: [need for part in windows_of(job.pieces) for need in needs(part)] for job in jobs}
 
 
 def _stretches(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
@@ -154,7 +180,7 @@ def _stretches(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
     yield pieces[start:]
 
 
-def _windows(pieces: Sequence[Piece]) -> Iterator[Tensor]:
+def windows_of(pieces: Sequence[Piece]) -> Iterator[Tensor]:
     for span in pieces:
         if isinstance(span, Span) and len(span):
             for box in cover(span.tensor.shape, span.start, span.stop, span.tensor.size):
@@ -176,7 +202,7 @@ def _untouched(span: Span) -> list[Stored]:
     """Gives the stored ranges that are the span, if nothing needs to see their bytes."""
     if span.checksum or any(span.trim) or len(span) < _SHORTEST_COPY:
         return []
-    found = list(map(dense_parts, _windows([span])))
+    found = list(map(dense_parts, windows_of([span])))
     parts = [part for some in found for part in some]
     is_worthwhile = all(found) and len(span) >= len(parts) * _SHORTEST_COPY
     return parts if is_worthwhile and not any(is_tallied(part.source) for part in parts) else []
@@ -217,7 +243,8 @@ def plan_jobs(files: Sequence[OutputFile], job_bytes: int = JOB_BYTES) -> list[J
 
 def in_waves(jobs: Sequence[Job]) -> list[list[Job]]:
     """Gives groups to run one after another. Within one, files take turns, since a file takes one write at a time."""
-    ordered = sorted(jobs, key=lambda job: job.offset)
+    files = {file: index for index, file in enumerate(dict.fromkeys(job.file for job in jobs))}
+    ordered = sorted(jobs, key=lambda job: (files[job.file] // _FILES_IN_TURN, job.offset))
     return [[job for job in ordered if job.wave == wave] for wave in sorted({job.wave for job in jobs})]
 
 
@@ -236,27 +263,25 @@ class _Planner:
             elif isinstance(part, Trailer):
                 self.add_trailer(part, is_last=index == len(file.parts))
             else:
-                self.add(part)
-
-    def add(self, piece: Piece) -> None:
-        self.jobs[-1].pieces.append(piece)
-        self.jobs[-1].size += len(piece)
+                self.jobs[-1].add(part)
 
     def cut(self) -> None:
         job = self.jobs[-1]
-        if job.size >= self.min_bytes:
+        if job.work >= self.min_bytes:
             self.jobs.append(Job(len(self.jobs), job.file, job.offset + job.size, job.part + 1))
 
     def add_payload(self, payload: Payload) -> None:
         tensor, (number, holders) = payload.tensor, (len(self.payloads), set[int]())
         self.payloads[payload] = number, holders
         count = max(1, -(-tensor.nbytes // self.job_bytes))
+        if tensor.summarised_bytes and tensor.shape:
+            count = max(count, min(tensor.summarised_bytes // 2 // self.job_bytes, tensor.shape[0] // 4))
         row = tensor.size // tensor.shape[0] if count > 1 and tensor.shape[0] >= 4 * count else 1
         for start, stop in pairwise(tensor.size // row * index // count * row for index in range(count + 1)):
             span = Span(number, tensor, start, stop, payload.checksum)
-            if count > 1 or self.jobs[-1].size + len(span) > self.job_bytes:
+            if count > 1 or self.jobs[-1].work + span.work > self.job_bytes:
                 self.cut()
-            self.add(span)
+            self.jobs[-1].add(span)
             holders.add(self.jobs[-1].number)
 
     def add_trailer(self, trailer: Trailer, is_last: bool) -> None:
@@ -267,4 +292,4 @@ class _Planner:
         job.needs |= holders - {job.number}
         job.wave = max((self.jobs[needed].wave + 1 for needed in job.needs), default=0)
         kinds = [(self.payloads[payload][0], payload.checksum or "crc32") for payload in trailer.payloads]
-        self.add(Fill(trailer.size, kinds, trailer.render))
+        job.add(Fill(trailer.size, kinds, trailer.render))

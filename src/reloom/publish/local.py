@@ -15,7 +15,10 @@ from reloom.publish.jobs import Blocks, Job, Writer, plan_jobs
 from reloom.publish.journal import Done, Journal
 from reloom.storage.local import LocalFiles
 from reloom.storage.location import ByteSource, Location
+from reloom.storage.page_cache import evict
 from reloom.tensor.output import OutputFile
+
+_SMALL_OUTPUT_BYTES = 128 << 20  # It may stay in the page cache.
 
 # What a file system answers that cannot flush a folder. Windows does not even open one.
 _NO_FOLDER_SYNC = {
@@ -31,6 +34,7 @@ _NO_FOLDER_SYNC = {
 
 class LocalDraft(Draft):
     journal_seconds = 0.5
+    fills_the_cache = True
 
     def __init__(self, destination: Location) -> None:
         self._target = Path(os.path.realpath(destination.path))  # a link to another disk stays one
@@ -138,6 +142,9 @@ class LocalDraft(Draft):
     def record_jobs(self, done: Mapping[int, Done], files: Collection[str]) -> None:
         for name in files:
             _sync(self._folder / name)
+            if self.journal.identity["bytes"] > _SMALL_OUTPUT_BYTES:
+                with open(self._folder / name, "rb", buffering=0) as file:
+                    evict(file.fileno())
         super().record_jobs(done, files)
 
     def _append(self, entry: bytes) -> None:
@@ -217,6 +224,7 @@ def _write_range(path: str, offset: int, on_cluster: bool, blocks: Blocks) -> st
         if on_cluster:  # the driver cannot flush another machine's cache
             file.flush()
             os.fsync(file.fileno())
+            evict(file.fileno())
     return ""
 
 

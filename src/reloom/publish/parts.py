@@ -25,8 +25,7 @@ def plan_equal_jobs(files: Sequence[OutputFile], job_bytes: int) -> list[Job]:
                     jobs.append(job := Job(len(jobs), file.name, job.offset + job.size, job.part + 1))
                 stop = min(len(part), start + job_bytes - job.size)
                 piece = _piece(part, start, stop, numbers)
-                job.pieces.append(piece)
-                job.size += stop - start
+                job.add(piece)
                 if isinstance(piece, Span):
                     spans.setdefault(piece.payload, []).append((job, piece))
                 if (start := stop) == len(part):

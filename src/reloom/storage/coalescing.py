@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeAlias
 
+from reloom.storage.shared_reads import SharedReads
+
 Range: TypeAlias = tuple[int, memoryview]
 Extent: TypeAlias = tuple[object, int, int]  # a file, and a start and stop in it
 # Given a start, the stop that is needed and the stop that is wished for, which may lie past the end.
@@ -27,6 +29,7 @@ class _Thread(threading.local):
         self.foresee: Callable[[], Iterable[Extent]] | None = None
         self.planned: dict[object, list[tuple[int, int]]] = {}  # requests that have not been made yet
         self.held: list[tuple[object, int, bytes]] = []  # the last used comes first
+        self.shared: SharedReads | None = None
 
 
 _thread = _Thread()
@@ -42,13 +45,31 @@ def expecting(foresee: Callable[[], Iterable[Extent]]) -> Iterator[None]:
         _thread.foresee, _thread.planned, _thread.held = None, {}, []
 
 
+@contextmanager
+def sharing(shared: SharedReads, user: int) -> Iterator[None]:
+    """Within this block, this thread is that user of `shared`."""
+    _thread.shared = shared
+    try:
+        yield
+    finally:
+        _thread.shared = None
+        shared.end(user)
+
+
 def read_coalesced(file: object, fetch: Fetch, ranges: Iterable[Range]) -> None:
+    shared = _thread.shared
     if foresee := _thread.foresee:
         _thread.foresee = None  # first, since foreseeing may read headers
-        _thread.planned = _requests(foresee())
+        if shared:
+            shared.plan()
+        _thread.planned = _requests(each for each in foresee() if not (shared and shared.holds(*each)))
     missed: list[Range] = []
     for offset, buffer in ranges:
-        while len(buffer) and (piece := _held(file, offset) or _planned(file, offset, fetch)):
+        while len(buffer) and (
+            piece := _held(file, offset)
+            or (shared and shared.read(file, offset, fetch))
+            or _planned(file, offset, fetch)
+        ):
             count = min(len(buffer), len(piece))
             buffer[:count] = piece[:count]
             offset, buffer = offset + count, buffer[count:]

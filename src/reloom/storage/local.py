@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from reloom.errors import ReloomError, StorageError
 from reloom.storage.kernel_copies import KernelCopies
+from reloom.storage.page_cache import CachedFile, is_sparing
 
 _OPEN_FILES_PER_THREAD = 8
 
@@ -70,6 +71,7 @@ def changed(file: object, is_shorter: bool = False) -> ReloomError:
 class LocalFiles:
     _pins: dict[str, _Pin] = field(default_factory=dict, compare=False, repr=False)
     _kernel: KernelCopies = field(default_factory=KernelCopies, compare=False, repr=False)
+    _cached: dict[str, CachedFile] = field(default_factory=dict, compare=False, repr=False)
 
     is_file = staticmethod(os.path.isfile)
     is_dir = staticmethod(os.path.isdir)
@@ -112,9 +114,13 @@ class LocalFiles:
         # Reads, not mmap: a mapped file that shrinks kills the process.
         with _refusing(path, was_seen=True), keeping_files_open() as descriptors:
             file = self._kept(path, descriptors)
+            cached = self._in_cache(path, file)
             for offset, buffer in ranges:
                 done = 0
-                file.seek(offset)
+                if cached:
+                    cached.will_read(file.fileno(), offset, offset + len(buffer))
+                    done = cached.read_uncached(file.fileno(), offset, buffer)
+                file.seek(offset + done)
                 while done < len(buffer):
                     count = file.readinto(buffer[done:])
                     if not count:
@@ -130,7 +136,15 @@ class LocalFiles:
         It may stop anywhere, for any reason. Reading and writing the rest then works, or tells which side failed.
         """
         with _refusing(path, was_seen=True), keeping_files_open() as descriptors:
-            return self._kernel.copy(self._kept(path, descriptors).fileno(), offset, length, target, at)
+            file = self._kept(path, descriptors)
+            if cached := self._in_cache(path, file):
+                cached.will_read(file.fileno(), offset, offset + length)
+            return self._kernel.copy(file.fileno(), offset, length, target, at)
+
+    def _in_cache(self, path: str, file: io.FileIO) -> CachedFile | None:
+        if not is_sparing():
+            return None
+        return self._cached.get(path) or self._cached.setdefault(path, CachedFile(path, file.fileno()))
 
     def _kept(self, path: str, descriptors: dict[str, io.FileIO]) -> io.FileIO:
         if path not in descriptors:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
 from typing import TypeAlias
@@ -60,6 +60,16 @@ class Tensor(ABC):
     def buffer_bytes(self) -> int:
         """Gives the most that `blocks` holds."""
         return self.block_bytes if self.nbytes > _LARGE_BYTES else min(self.block_bytes, self.nbytes)
+
+    @property
+    def summarised_bytes(self) -> int:
+        """For scales, it tells how many bytes of weights they are found from."""
+        return 0
+
+    def stored_range(self) -> tuple[Hashable, int, int] | None:
+        """For a view of stored values, it gives what holds them, and a start and stop in that, in any unit.
+        It reads nothing. Jobs whose ranges overlap run together."""
+        return None
 
     def strip(self) -> tuple[Hashable, int] | None:
         """For columns of a wider matrix, it gives what stands for its rows, and how far along them these start.
@@ -154,7 +164,7 @@ class Tensor(ABC):
         return None
 
     def inputs(self) -> list["Tensor"]:
-        values = [getattr(self, entry.name) for entry in fields(self)]
+        values = [getattr(self, name) for name in self.__dataclass_fields__]
         return [value for value in values if isinstance(value, Tensor)]
 
     def read(self) -> Array:
@@ -199,6 +209,10 @@ class Mosaic(Tensor):
     @property
     def block_bytes(self) -> int:
         return max(tile.block_bytes for _, tile in self.tiles)
+
+    @property
+    def summarised_bytes(self) -> int:
+        return sum(tile.summarised_bytes for _, tile in self.tiles)
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         top, bottom = starts[0], starts[0] + sizes[0]
@@ -298,6 +312,10 @@ class Squeezed(Tensor):
     @property
     def block_bytes(self) -> int:
         return self.inner.block_bytes
+
+    @property
+    def summarised_bytes(self) -> int:
+        return self.inner.summarised_bytes
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         old, new = self.shape, self.inner.shape

@@ -6,6 +6,7 @@ from dataclasses import fields, is_dataclass
 
 from reloom.storage.coalescing import GAP_WORTH_A_REQUEST, Extent, expecting
 from reloom.storage.location import Location
+from reloom.storage.shared_reads import Need
 from reloom.tensor.lazy import Tensor
 from reloom.tensor.stored import Stored
 
@@ -23,6 +24,14 @@ def extents(thing: object) -> Iterator[Extent]:
     else:
         for part in tensors_in(thing):
             yield from extents(part)
+
+
+def needs(tensor: Tensor) -> Iterator[Need]:
+    if not isinstance(tensor, Stored):
+        for part in tensor.inputs():
+            yield from needs(part)
+    elif isinstance(file := tensor.source, Location) and not file.is_local:
+        yield Need((file.files, file.path), tensor.offset, tensor.offset + tensor.span, tensor.nbytes)
 
 
 def tensors_in(thing: object) -> list[Tensor]:

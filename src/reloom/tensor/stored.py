@@ -47,6 +47,10 @@ class Stored(Tensor):
         rows: tuple[object, ...] = (self.source, self.dtype, self.shape[0], self.strides[0], misalignment)
         return (rows, column) if self.strides[1] == 1 else None
 
+    def stored_range(self) -> tuple[Hashable, int, int] | None:
+        is_a_file = isinstance(self.source, Location)
+        return (self.source, self.offset, self.offset + self.span) if is_a_file else None
+
     @property
     def span(self) -> int:
         return _span(self.shape, self.strides) * self.dtype.itemsize
@@ -121,6 +125,11 @@ class Deferred(Tensor):
 
     def strip(self) -> tuple[Hashable, int] | None:
         return (id(self.whole), self.starts[0], self.shape[0]), self.starts[1]
+
+    def stored_range(self) -> tuple[Hashable, int, int]:
+        axis = max(0, len(self.shape) - 2)  # The unit is a row.
+        start, rows = (self.starts[axis], self.shape[axis]) if self.shape else (0, 1)
+        return (id(self.whole), self.starts[:axis]), start, start + rows
 
     def inputs(self) -> list[Tensor]:
         return [self.whole().window(self.starts, self.shape)]

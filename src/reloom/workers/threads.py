@@ -21,12 +21,15 @@ _FEW_WORKERS = 4  # as many as there are cores start at once, up to this number
 _MOST_FOR_PATHS = 16
 _MOST_FOR_URLS = 8  # each holds about 100 MB of requests and parts
 _MEMORY_PER_WORKER = 30 << 20  # that of four, with the process's own, is under 200 MB
+_CACHE_PER_WORKER = 32 << 20
+_FEWEST_AHEAD = 12  # Writers may be so many jobs ahead of the disk.
 _MOST_TEMPORARIES = 8 << 20  # that filling one block takes
 
 
 class Demand(NamedTuple):
     work: int  # bytes
     memory: int
+    cache: int = 0  # bytes that it leaves in the page cache, until the caller has taken its result
 
     @classmethod
     def of(cls, work: int, tensors: Iterable[Tensor]) -> "Demand":
@@ -49,6 +52,7 @@ class Threads:
         else:
             self.pace = Pace(count, count, usable_cores())
         self.memory = _MEMORY_PER_WORKER * max(_FEW_WORKERS, count or 0)
+        self.cache = _CACHE_PER_WORKER * max(_FEWEST_AHEAD, count or 0)
 
 
 Workers: TypeAlias = Threads | Cluster
@@ -80,8 +84,9 @@ class _Run(Generic[Item, Result]):
         self._pace, self._memory, self._work = threads.pace, threads.memory, work
         self._waiting = deque(items)
         self._running = self._held = 0
+        self._cache, self._cached = threads.cache, 0
         self._lock = threading.Lock()
-        self._outcomes: SimpleQueue[tuple[Item, Result] | BaseException] = SimpleQueue()
+        self._outcomes: SimpleQueue[tuple[Item, Demand, Result] | BaseException] = SimpleQueue()
         self._pool = ThreadPoolExecutor(self._pace.most)
 
     def results(self) -> Generator[tuple[Item, Result]]:
@@ -94,7 +99,11 @@ class _Run(Generic[Item, Result]):
                 for _ in range(count):
                     if isinstance(outcome := self._outcomes.get(), BaseException):
                         raise outcome
-                    yield outcome
+                    item, demand, result = outcome
+                    yield item, result
+                    with self._lock:
+                        self._cached -= demand.cache
+                        self._start_threads()
             finally:
                 self._stop()
                 self._pool.shutdown()
@@ -106,10 +115,13 @@ class _Run(Generic[Item, Result]):
     def _admit(self) -> tuple[Item, Demand] | None:
         if not self._waiting or self._running >= self._pace.count:
             return None
-        memory = self._waiting[0][1].memory
+        _, memory, cache = self._waiting[0][1]
+        if self._cached and self._cached + cache > self._cache:
+            return None
         if self._running and self._held + memory > self._memory:
             return None
         self._running, self._held = self._running + 1, self._held + memory
+        self._cached += cache
         return self._waiting.popleft()
 
     def _start_threads(self) -> None:
@@ -121,7 +133,7 @@ class _Run(Generic[Item, Result]):
             while admitted:
                 item, demand = admitted
                 began = self._pace.clock()
-                self._outcomes.put((item, self._work(item)))
+                self._outcomes.put((item, demand, self._work(item)))
                 with self._lock:
                     self._pace.note(began, demand.work, self._running)
                     self._running, self._held = self._running - 1, self._held - demand.memory
