@@ -48,8 +48,8 @@ class Stored(Tensor):
         return (rows, column) if self.strides[1] == 1 else None
 
     def stored_range(self) -> tuple[Hashable, int, int] | None:
-        is_a_file = isinstance(self.source, Location)
-        return (self.source, self.offset, self.offset + self.span) if is_a_file else None
+        file = self.source
+        return (file, self.offset, self.offset + self.span) if isinstance(file, Location) else None
 
     @property
     def span(self) -> int:
