@@ -1,7 +1,9 @@
 """Each family's Hugging Face names and config keys."""
 
-from pkgutil import resolve_name
+from collections.abc import Iterator, Mapping
+from functools import cache
 
+from reloom.model.deferred import OnFirstUse
 from reloom.model.family import Family
 
 # Each is a file of `models/` and a name in it. Of several that can express a model, the earliest is chosen, so a
@@ -22,7 +24,36 @@ _TABLES = """
     granite:GRANITE muse_spark:MUSE_SPARK qwen4_exp:QWEN4_EXP_TEXT qwen4_exp:QWEN4_EXP
 """
 
-FAMILIES: dict[str, Family] = {
-    family.model_type: family
-    for family in (resolve_name(f"{__name__}.models.{name}") for name in _TABLES.split())
+# Any other model type is its table's name in lower case.
+_MODEL_TYPES = {
+    "MEGATRON_BERT": "megatron-bert",
+    "ROBERTA_PRELAYERNORM": "roberta-prelayernorm",
+    "MINIMAX_M3": "minimax_m3_vl",
 }
+
+
+class _Families(Mapping[str, Family]):
+    """Each table is built when it is first looked up, since building all takes a tenth of the start-up."""
+
+    def __init__(self) -> None:
+        names = {place: place.partition(":")[2] for place in _TABLES.split()}
+        self._tables = {
+            _MODEL_TYPES.get(name, name.lower()): cache(OnFirstUse(f"{__name__}.models.{place}").resolved)
+            for place, name in names.items()
+        }
+
+    def __getitem__(self, model_type: str) -> Family:
+        family: Family = self._tables[model_type]()
+        return family
+
+    def __contains__(self, model_type: object) -> bool:
+        return model_type in self._tables
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+
+FAMILIES: Mapping[str, Family] = _Families()

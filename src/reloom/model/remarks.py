@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reloom.errors import ReloomError
+from reloom.model.deferred import import_deferred
 
 DIFFERENCES: dict[str, "Difference"] = {}
 
@@ -85,6 +86,8 @@ class Remarks:
 
 def accepted_names(given: Iterable[str]) -> frozenset[str]:
     names = frozenset([given] if isinstance(given, str) else given)
+    if names - DIFFERENCES.keys():
+        import_deferred()
     for name in sorted(names - DIFFERENCES.keys()):
         raise ReloomError(
             f"--accept {name} names no difference. There are: {', '.join(sorted(DIFFERENCES))}.", code="usage"

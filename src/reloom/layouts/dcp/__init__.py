@@ -3,16 +3,17 @@
 from reloom.families import FAMILIES
 from reloom.families.hf_names import fit_to_memory, hf_centred
 from reloom.layouts.base import Layout
-from reloom.layouts.dcp import folders, reading, writing
+from reloom.layouts.dcp import folders
 from reloom.layouts.options import MAX_SHARD_SIZE
+from reloom.model.deferred import OnFirstUse
 
 DCP = Layout(
     name="dcp",
     summary="torch's distributed checkpoint, from FSDP",
     families=[*FAMILIES, "*"],
     recognise=folders.recognise,
-    read=reading.read,
-    write=writing.write,
+    read=OnFirstUse(f"{__name__}.reading:read"),
+    write=OnFirstUse(f"{__name__}.writing:write"),
     centred=lambda model, options: hf_centred(model),
     fit=fit_to_memory,
     resumes_from="weights",

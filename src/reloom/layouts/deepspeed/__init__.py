@@ -7,9 +7,12 @@ from reloom.families.hf_names import fit_to_memory, hf_centred
 from reloom.families.models.bert_kin import BERT_KIN
 from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
-from reloom.layouts.deepspeed import bert_writing, folders, reading, universal_writing
+from reloom.layouts.deepspeed import folders
 from reloom.layouts.deepspeed.names import Layers
 from reloom.layouts.options import PAD_VOCAB_MULTIPLE
+from reloom.model.deferred import OnFirstUse
+
+_read = OnFirstUse(f"{__name__}.reading:read")
 
 
 def _bert(layers: Layers, summary: str) -> Layout:
@@ -18,8 +21,8 @@ def _bert(layers: Layers, summary: str) -> Layout:
         summary=summary,
         families=["bert", "roberta-prelayernorm", *BERT_KIN],
         recognise=partial(folders.recognise_bert, layers),
-        read=partial(reading.read, layers=layers),
-        write=partial(bert_writing.write, layers),
+        read=partial(_read, layers=layers),
+        write=partial(OnFirstUse(f"{__name__}.bert_writing:write"), layers),
         read_config=read_given_config,
         marks=folders.FILES,
         files=folders.FILES,
@@ -35,7 +38,7 @@ DEEPSPEED_ZERO = Layout(
     summary="DeepSpeed's ZeRO 1, 2 and 3 partitions",
     families=[*FAMILIES, "*"],
     recognise=folders.recognise_engine,
-    read=reading.read,
+    read=_read,
     read_config=read_given_config,
     marks=folders.FILES,
     files=folders.FILES,
@@ -46,8 +49,8 @@ DEEPSPEED_UNIVERSAL = Layout(
     summary="DeepSpeed's Universal Checkpoint",
     families=list(FAMILIES),
     recognise=folders.recognise_universal,
-    read=reading.read,
-    write=universal_writing.write,
+    read=_read,
+    write=OnFirstUse(f"{__name__}.universal_writing:write"),
     read_config=read_given_config,
     centred=lambda model, options: hf_centred(model),
     fit=fit_to_memory,

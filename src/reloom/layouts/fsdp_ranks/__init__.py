@@ -2,14 +2,15 @@
 
 from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
-from reloom.layouts.fsdp_ranks import folders, reading
+from reloom.layouts.fsdp_ranks import folders
+from reloom.model.deferred import OnFirstUse
 
 FSDP_RANKS = Layout(
     name="fsdp-ranks",
     summary="verl's per-rank FSDP files",
     families=[*FAMILIES, "*"],
     recognise=folders.recognise,
-    read=reading.read,
+    read=OnFirstUse(f"{__name__}.reading:read"),
     saves=folders.saves,
     companion_folders=lambda path: [folders.ranks_folder(path) / folders.HF_FILES],
 )

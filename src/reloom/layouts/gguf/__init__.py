@@ -1,13 +1,11 @@
 """GGUF, which llama.cpp, Ollama and LM Studio load. Its tables are imported only when a file is read or written."""
 
 from dataclasses import replace
-from pkgutil import resolve_name
-from typing import Any
 
 from reloom.layouts.base import Layout
-from reloom.layouts.gguf import differences as differences  # `--accept` must know their names.
 from reloom.layouts.gguf.folders import ADAPTER_FILE, MARKS, PROJECTOR_FILE, recognise, recognise_adapter
 from reloom.layouts.options import MAX_SHARD_SIZE, choice
+from reloom.model.deferred import OnFirstUse
 
 FILE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_k_m", "q5_k_m", "q6_k", "mxfp4")
 _TEXT = """llama mistral mixtral smollm3 granite phi3 qwen2 qwen3 qwen3_moe qwen3_next qwen3_5_text qwen3_5_moe_text
@@ -19,17 +17,13 @@ _TYPE = choice("quantize", FILE_TYPES, f"In GGUF, {', '.join(FILE_TYPES)}.")
 _QUANTIZE = replace(_TYPE, parse=lambda flag, value: _TYPE.parse(flag, str(value).lower()))
 
 
-def _when_called(name: str) -> Any:
-    return lambda *arguments: resolve_name(f"{__name__}.{name}")(*arguments)
-
-
 GGUF = Layout(
     name="gguf",
     summary="GGUF, for llama.cpp, Ollama and LM Studio",
     families=_FAMILIES,
     recognise=recognise,
-    read=_when_called("reading:read"),
-    write=_when_called("writing:write"),
+    read=OnFirstUse(f"{__name__}.reading:read"),
+    write=OnFirstUse(f"{__name__}.writing:write"),
     centred=lambda model, options: model.centred,  # The writer adds the one after `--dtype`, in float32.
     quantises=True,
     options=[MAX_SHARD_SIZE, _QUANTIZE],
@@ -42,8 +36,8 @@ GGUF_LORA = Layout(
     summary="a LoRA adapter for llama.cpp's --lora",
     families=_FAMILIES,
     recognise=recognise_adapter,
-    read=_when_called("lora:read"),
-    write=_when_called("lora:write"),
+    read=OnFirstUse(f"{__name__}.lora:read"),
+    write=OnFirstUse(f"{__name__}.lora:write"),
     adapter="with its base",
     marks=[ADAPTER_FILE],
     files=[ADAPTER_FILE],

@@ -2,26 +2,25 @@
 
 from reloom.families import FAMILIES
 from reloom.layouts.base import Layout
-from reloom.layouts.megatron.formats import dist_reading, dist_writing, folders, rank_reading, rank_writing
-from reloom.layouts.megatron.optimizer.writing import GLOBAL_BATCH_SIZE
-from reloom.layouts.megatron.options import OPTIONS
-from reloom.layouts.megatron.writing import centred_norms
+from reloom.layouts.megatron.formats import folders
+from reloom.layouts.megatron.options import GLOBAL_BATCH_SIZE, OPTIONS
 from reloom.layouts.options import MAX_SHARD_SIZE
+from reloom.model.deferred import OnFirstUse
 
 # Megatron has a GPT, a T5, and a BERT whose embedding is not normed. What it cannot compute is refused by setting,
 # as every Granite is.
-_FAMILIES = tuple(
-    name for name, family in FAMILIES.items() if not family.fixed.get("embedding_norm") and name != "granite"
-)
+_NORMED_EMBEDDING = ("bert", "roberta-prelayernorm", "ernie")
+_REFUSED = ("granite",)
+_FAMILIES = tuple(name for name in FAMILIES if name not in (*_NORMED_EMBEDDING, *_REFUSED))
 
 MEGATRON = Layout(
     name="megatron",
     summary="Megatron-Core's torch_dist",
     families=_FAMILIES,
     recognise=folders.recognise_dist,
-    read=dist_reading.read,
-    write=dist_writing.write,
-    centred=centred_norms,
+    read=OnFirstUse(f"{__name__}.formats.dist_reading:read"),
+    write=OnFirstUse(f"{__name__}.formats.dist_writing:write"),
+    centred=OnFirstUse(f"{__name__}.writing:centred_norms"),
     resumes_from="masters",
     options=[MAX_SHARD_SIZE, *OPTIONS, GLOBAL_BATCH_SIZE],
     marks=[folders.TRACKER],
@@ -36,9 +35,9 @@ MEGATRON_LEGACY = Layout(
     summary="Megatron's per-rank mp_rank_* files",
     families=_FAMILIES,
     recognise=folders.recognise_ranks,
-    read=rank_reading.read,
-    write=rank_writing.write,
-    centred=centred_norms,
+    read=OnFirstUse(f"{__name__}.formats.rank_reading:read"),
+    write=OnFirstUse(f"{__name__}.formats.rank_writing:write"),
+    centred=OnFirstUse(f"{__name__}.writing:centred_norms"),
     options=OPTIONS,
     marks=[folders.TRACKER],
     files=[folders.TRACKER],

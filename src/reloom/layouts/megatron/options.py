@@ -32,3 +32,6 @@ OPTIONS = (
         "Who will load it: megatron-lm (default), bridge, ms-swift, slime or verl.",
     ),
 )
+GLOBAL_BATCH_SIZE = count(
+    "global_batch_size", "With --optimizer: the samples in a step, if the source does not record its samples."
+)

@@ -5,8 +5,7 @@ from reloom.layouts.base import Layout
 from reloom.layouts.bert_config import read_given_config
 from reloom.layouts.options import MAX_SHARD_SIZE
 from reloom.layouts.tf_bert.folders import FILES, recognise, saves
-from reloom.layouts.tf_bert.reading import read
-from reloom.layouts.tf_bert.writing import write
+from reloom.model.deferred import OnFirstUse
 from reloom.tensor.dtypes import FLOAT32
 
 TF_BERT = Layout(
@@ -14,8 +13,8 @@ TF_BERT = Layout(
     summary="Google's TensorFlow BERT",
     families=["bert", *BERT_KIN],
     recognise=recognise,
-    read=read,
-    write=write,
+    read=OnFirstUse(f"{__name__}.reading:read"),
+    write=OnFirstUse(f"{__name__}.writing:write"),
     read_config=read_given_config,
     options=[MAX_SHARD_SIZE],
     dtype=FLOAT32,

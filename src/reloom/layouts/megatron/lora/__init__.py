@@ -7,9 +7,8 @@ from reloom.layouts.base import Layout
 from reloom.layouts.dcp.folders import has_keys
 from reloom.layouts.megatron import MEGATRON
 from reloom.layouts.megatron.formats import folders
-from reloom.layouts.megatron.lora.reading import read
-from reloom.layouts.megatron.lora.writing import write
 from reloom.layouts.megatron.options import OPTIONS
+from reloom.model.deferred import OnFirstUse
 from reloom.storage.location import Location
 
 _KEYS = re.compile(rb"\.adapter\.(adapter_\w+\.)?linear_in\.|\.lora_A\.")
@@ -26,8 +25,8 @@ MEGATRON_LORA = Layout(
     summary="a LoRA adapter of Megatron-Bridge or ms-swift",
     families=MEGATRON.families,
     recognise=_recognise,
-    read=read,
-    write=write,
+    read=OnFirstUse(f"{__name__}.reading:read"),
+    write=OnFirstUse(f"{__name__}.writing:write"),
     adapter="with its base",
     options=[option for option in OPTIONS if option.name in ("tp", "for_")],
     marks=MEGATRON.marks,

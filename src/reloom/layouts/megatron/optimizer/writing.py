@@ -12,7 +12,6 @@ from reloom.layouts.megatron.placement.names import schema
 from reloom.layouts.megatron.settings.flags import flags_for
 from reloom.layouts.megatron.writing import Target
 from reloom.layouts.optimizers import notes
-from reloom.layouts.options import count
 from reloom.model.model import Model
 from reloom.model.optimizers import ADAMW, MUON
 from reloom.model.remarks import Remarks
@@ -20,10 +19,6 @@ from reloom.model.training import Training
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import BFLOAT16, FLOAT16
 from reloom.tensor.lazy import Tensor
-
-GLOBAL_BATCH_SIZE = count(
-    "global_batch_size", "With --optimizer: the samples in a step, if the source does not record its samples."
-)
 
 _WHOLE_MASTERS = (
     "The master weights are whole, so a run with --use-precision-aware-optimizer loads them only if its "
