@@ -81,7 +81,8 @@ class Dequantised(Rounded):
     starts: Shape = (0, 0)
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
-        return replace(self, shape=sizes, starts=(self.starts[0] + starts[0], self.starts[1] + starts[1]))
+        moved = self.starts[0] + starts[0], self.starts[1] + starts[1]
+        return type(self)(sizes, self.dtype, self.codes, self.scales, self.block, self.name, moved)
 
     @property
     def block_bytes(self) -> int:

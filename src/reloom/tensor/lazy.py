@@ -1,10 +1,10 @@
 """Lazy tensors: slicing, joining and transposing describe a result and read nothing."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
 from typing import TypeAlias
 
@@ -30,7 +30,7 @@ Change: TypeAlias = Callable[["Tensor"], "Tensor"]
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor(ABC):
+class Tensor:  # It is no ABC, since that slows `isinstance`, which a plan calls a million times.
     """A shape, a dtype and a way to produce the values. Equal tensors are the same view of the same bytes."""
 
     shape: Shape
@@ -92,7 +92,13 @@ class Tensor(ABC):
         return self._split([0, *accumulate(sizes)], axis) if len(sizes) > 1 else [self]
 
     def _split(self, edges: list[int], axis: int) -> list["Tensor"]:
-        return [self.narrow(axis, edges[i], edges[i + 1]) for i in range(len(edges) - 1)]
+        zeros, before, after = (0,) * len(self.shape), self.shape[:axis], self.shape[axis + 1 :]
+        if edges != sorted(edges):
+            raise ValueError(f"{edges} are no edges of axis {axis} of {self.shape}")
+        return [
+            self.window((*zeros[:axis], start, *zeros[axis + 1 :]), (*before, stop - start, *after))
+            for start, stop in pairwise(edges)
+        ]
 
     def chunk(self, count: int, axis: int = 0) -> list["Tensor"]:
         if count > 2:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from reloom.tensor.checksums import ChecksumKind
 from reloom.tensor.lazy import Tensor
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+# This and `Trailer` never change. Frozen, they would take three times as long to make, by the hundred thousand.
+@dataclass(slots=True, eq=False)
 class Payload:
     """A tensor's values in row-major order."""
 
@@ -19,7 +21,7 @@ class Payload:
         return self.tensor.nbytes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Trailer:
     """Bytes that hold the checksums of payloads that come earlier, in this file or a previous one."""
 
@@ -40,6 +42,6 @@ class OutputFile:
     parts: Sequence[Part]
     makes_loadable: bool = False  # the framework looks for this file first, so it is written last
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(map(len, self.parts))

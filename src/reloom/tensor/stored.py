@@ -178,7 +178,7 @@ def is_count(value: object) -> TypeGuard[int]:
 
 def checked_shape(value: object, where: object) -> Shape:
     """Gives a shape as a file states it, held to the limits."""
-    if not isinstance(value, list | tuple) or len(value) > MAX_RANK or not all(map(is_count, value)):
+    if not isinstance(value, (list, tuple)) or len(value) > MAX_RANK or not all(map(is_count, value)):
         raise ReloomError(f"{where}: a shape is not a list of at most {MAX_RANK} sizes.")
     if prod(filter(None, value)) > MAX_ELEMENTS:
         raise ReloomError(f"{where}: the shape {list(value)} is past the limit of 2^48 elements.")
