@@ -67,7 +67,7 @@ def main() -> None:
         setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115  Or a file of the output would get its descriptor.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # never used, yet its threads spin when numpy loads
     # A plan is millions of objects and no cycles; scanning them often would take a third of the time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(2_000_000)
     try:
         status = _run()
         sys.stdout.flush()

@@ -20,8 +20,10 @@ class Chunked:
     shape: Shape
     chunks: list[Tile]
 
-    def sizes(self, chunk: Shape) -> Shape:
-        return (1,) * (len(self.shape) - len(chunk)) + chunk
+    def sizes(self) -> dict[Shape, Shape]:
+        """Gives each shape of a chunk with all its axes."""
+        shapes = {chunk.shape for _, chunk in self.chunks}
+        return {shape: (1,) * (len(self.shape) - len(shape)) + shape for shape in shapes}
 
 
 class _DataFiles:
@@ -48,8 +50,9 @@ def dcp_files(
     lengths = {identity: sum(map(len, parts)) for identity, parts in saved.items()}
     # Generators, so that no record outlives its bytes. Pickling them lays out the data files.
     chunk_places = (
-        (key, number, starts, *data.add(*tensor_file_parts(chunk, tensor.sizes(chunk.shape))))
+        (key, number, starts, *data.add(*tensor_file_parts(chunk, sizes[chunk.shape])))
         for key, tensor in tensors.items()
+        for sizes in [tensor.sizes()]
         for number, (starts, chunk) in enumerate(tensor.chunks)
     )
     object_places = ((key, *data.add(saved[id(v)], lengths[id(v)])) for key, v in objects.items())
@@ -75,7 +78,8 @@ def _tensor_entry(tensor: Chunked) -> Object:
         Object(Global("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"), (0,)),  # contiguous
         False,  # pin_memory
     )
-    chunks = Rows(_chunk_entry, ((starts, tensor.sizes(chunk.shape)) for starts, chunk in tensor.chunks))
+    sizes = tensor.sizes()
+    chunks = Rows(_chunk_entry, ((starts, sizes[chunk.shape]) for starts, chunk in tensor.chunks))
     return _record(
         "TensorStorageMetadata", properties=properties, size=_torch_size(tensor.shape), chunks=[chunks]
     )

@@ -4,15 +4,16 @@ import pickle
 import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 from reloom.containers.inert import Global, Object, Persistent
 from reloom.tensor.output import Part, Payload
 
+_MOST_SPELLINGS = 1 << 15
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Rows:
     """Stands for the items that `build` makes of each row of text, whole numbers and tuples of whole numbers.
 
@@ -55,12 +56,15 @@ class _Pickler:
         self.out = bytearray(pickle.PROTO + bytes([protocol]))
         self.parts: list[Part] = []
         self.memo: dict[str | Global, bytes] = {}
-        self.templates: dict[Callable[..., list[Any]], bytes] = {}
+        self.spellings = _Spellings(self.memo)
+        self.templates: dict[Callable[..., list[Any]], list[bytes]] = {}
         self.holes: list[int] = []
 
     def save(self, value: Any) -> None:
         out = self.out
         match value:
+            case Rows():
+                self.save_rows(value)
             case None:
                 out += pickle.NONE
             case bool():
@@ -68,7 +72,7 @@ class _Pickler:
             case int():
                 out += _integer(value)
             case str() | Global():
-                out += self.name(value)
+                out += self.memo.get(value) or _defined(value, self.memo)
             case tuple():
                 self.save_marked(value, pickle.TUPLE)
             case Object():
@@ -94,8 +98,6 @@ class _Pickler:
             case bytes() | Payload():
                 self.parts += [bytes(out + pickle.BINBYTES8 + struct.pack("<Q", len(value))), value]
                 out.clear()
-            case Rows():
-                self.save_rows(value)
             case Entries():
                 out += pickle.EMPTY_DICT
                 self.save_marked(value.items, pickle.SETITEMS)
@@ -114,45 +116,54 @@ class _Pickler:
         self.out += closing
 
     def save_rows(self, rows: Rows) -> None:
-        out, name = self.out, self.name
+        out, spelt, template = self.out, self.spellings.__getitem__, self.templates.get(rows.build)
         for row in rows.rows:
-            if template := self.templates.get(rows.build):
-                out += template % tuple(
-                    [name(value) if type(value) is str else _numbers(value) for value in row]
-                )
+            if template:
+                template[1::2] = map(spelt, row)
+                out += b"".join(template)
             else:
                 for item in rows.build(*row):  # this defines the names that the template refers to
                     self.save(item)
-                self.templates[rows.build] = self.template(rows.build(*[_Hole()] * len(row)))
+                template = self.templates[rows.build] = self.template(rows.build(*[_Hole()] * len(row)))
 
-    def template(self, items: list[Any]) -> bytes:
+    def template(self, items: list[Any]) -> list[bytes]:
+        """Gives the fixed bytes, with a place for a value between each two."""
         self.holes = [start := len(self.out)]
         for item in items:
             self.save(item)
         pieces = [self.out[left:right] for left, right in pairwise([*self.holes, len(self.out)])]
         del self.out[start:]
-        return b"%b".join(piece.replace(b"%", b"%%") for piece in pieces)
-
-    def name(self, name: str | Global) -> bytes:
-        if known := self.memo.get(name):
-            return known
-        if isinstance(name, Global):
-            spelt = pickle.GLOBAL + f"{name.module}\n{name.name}\n".encode()
-        else:
-            text = name.encode(errors="surrogatepass")
-            spelt = pickle.BINUNICODE + struct.pack("<I", len(text)) + text
-        index = struct.pack("<I", len(self.memo))
-        self.memo[name] = pickle.LONG_BINGET + index
-        return spelt + pickle.LONG_BINPUT + index
+        return [part for piece in pieces for part in (b"", bytes(piece))][1:]
 
 
-@lru_cache(maxsize=1 << 13)
-def _numbers(value: int | tuple[int, ...]) -> bytes:
-    return (
-        _integer(value)
-        if isinstance(value, int)
-        else pickle.MARK + b"".join(map(_numbers, value)) + pickle.TUPLE
-    )
+class _Spellings(dict[Any, bytes]):
+    """The bytes for a value of a row. Most values recur, and then cost one look-up."""
+
+    def __init__(self, memo: dict[str | Global, bytes]) -> None:
+        self._memo = memo
+
+    def __missing__(self, value: str | int | tuple[int, ...]) -> bytes:
+        if isinstance(value, int):
+            spelt = _integer(value)
+        elif isinstance(value, tuple):
+            spelt = b"(%bt" % b"".join(map(self.__getitem__, value))  # These are MARK and TUPLE.
+        elif not (spelt := self._memo.get(value, b"")):
+            return _defined(value, self._memo)
+        if len(self) >= _MOST_SPELLINGS:
+            self.clear()
+        self[value] = spelt
+        return spelt
+
+
+def _defined(name: str | Global, memo: dict[str | Global, bytes]) -> bytes:
+    if isinstance(name, Global):
+        spelt = pickle.GLOBAL + f"{name.module}\n{name.name}\n".encode()
+    else:
+        text = name.encode(errors="surrogatepass")
+        spelt = pickle.BINUNICODE + len(text).to_bytes(4, "little") + text
+    index = len(memo).to_bytes(4, "little")
+    memo[name] = pickle.LONG_BINGET + index
+    return spelt + pickle.LONG_BINPUT + index
 
 
 def _integer(value: int) -> bytes:

@@ -61,13 +61,15 @@ def read_safetensors(file: Location) -> Safetensors:
     metadata = header.pop("__metadata__", None)
     tensors, ranges = {}, []
     for name, entry in header.items():
-        match entry:
-            case {"dtype": str(label), "shape": shape, "data_offsets": [start, stop]} if is_count(start):
-                if label not in _DTYPES:
-                    raise ReloomError(f"{file}: {name} has the dtype {label}, which reloom does not read.")
-                tensor = stored(file, 8 + length + start, checked_shape(shape, file), _DTYPES[label])
-            case _:
-                raise ReloomError(f"{file}: the header's entry for {name} is malformed.")
+        try:  # A pattern would take several times as long, and there may be a hundred thousand.
+            label, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        except (KeyError, TypeError, ValueError):
+            label = None
+        if type(label) is not str or not is_count(start):
+            raise ReloomError(f"{file}: the header's entry for {name} is malformed.")
+        if label not in _DTYPES:
+            raise ReloomError(f"{file}: {name} has the dtype {label}, which reloom does not read.")
+        tensor = stored(file, 8 + length + start, checked_shape(shape, file), _DTYPES[label])
         if stop != (end := start + tensor.nbytes):
             raise ReloomError(f"{file}: the offsets of {name} do not match its shape {list(tensor.shape)}.")
         tensors[name] = tensor

@@ -1,6 +1,7 @@
 """JSON and YAML files, read as plain data."""
 
 import json
+from collections import Counter
 from typing import Any
 
 from reloom.errors import ReloomError
@@ -23,11 +24,9 @@ def read_json(file: Location) -> dict[str, Any]:
 
 def parse_json(content: bytes, where: object) -> dict[str, Any]:
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                raise ReloomError(f"{where} has the key {key!r:.200} twice.")
-            result[key] = value
+        if len(result := dict(pairs)) < len(pairs):
+            key = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+            raise ReloomError(f"{where} has the key {key!r:.200} twice.")
         return result
 
     if len(content) > MAX_JSON_VALUES and sum(map(content.count, b",[{")) > MAX_JSON_VALUES:

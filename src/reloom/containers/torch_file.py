@@ -2,9 +2,9 @@
 
 import io
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from reloom.containers.inert import Global, Object, Persistent
@@ -251,23 +251,23 @@ def torch_file_parts(content: Any) -> list[Part]:
 def tensor_file_parts(tensor: Tensor, shape: Shape) -> tuple[list[Part], int]:
     """Gives `torch_file_parts` of one tensor in `shape`, and their length, without pickling anew for each of a
     hundred thousand like it."""
-    (parts, length), payload = _parts_around(shape, tensor.dtype), Payload(tensor, "crc32")
-    payloads = (payload,)
-    own: list[Part] = [
-        part
-        if type(part) is bytes
-        else Trailer(part.size, payloads, part.render)
-        if type(part) is Trailer
-        else payload
-        for part in parts
-    ]
-    return own, length
+    before, after, render = _around(shape, tensor.dtype)
+    payload = Payload(tensor, "crc32")
+    return [before, payload, Trailer(after, (payload,), render)], len(before) + tensor.nbytes + after
 
 
 @lru_cache(maxsize=256)
-def _parts_around(shape: Shape, dtype: DType) -> tuple[list[Part], int]:
+def _around(shape: Shape, dtype: DType) -> tuple[bytes, int, Callable[[Sequence[int]], bytes]]:
+    """Gives the bytes before the values, how many come after them, and what renders those from the checksum."""
     parts = torch_file_parts(Zeros(shape, dtype))
-    return parts, sum(map(len, parts))
+    place = next(index for index, part in enumerate(parts) if isinstance(part, Payload))
+    before, after = [part for part in parts[:place] if isinstance(part, bytes)], parts[place + 1 :]
+    renders = [part.render if isinstance(part, Trailer) else part for part in after]
+    return b"".join(before), sum(map(len, after)), partial(_rendered, renders)
+
+
+def _rendered(parts: Sequence[Any], checksums: Sequence[int]) -> bytes:
+    return b"".join(part if isinstance(part, bytes) else part(checksums) for part in parts)
 
 
 @lru_cache(maxsize=1024)

@@ -103,7 +103,7 @@ def read_members(file: Location, start: int, length: int) -> dict[str, Member]:
 _WIDE_EXTRA_BYTES = 28  # of an entry in the directory
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Entry:
     name: bytes
     offset: int
@@ -121,15 +121,15 @@ def zip_parts(members: Mapping[str, bytes | Tensor]) -> list[Part]:
     for name, content in members.items():
         if isinstance(content, bytes):
             entry = _Entry(name.encode(), offset, len(content), checksum("crc32", content))
-            added: list[Part] = [_local_header(entry) + content + _descriptor(entry, [entry.crc or 0])]
+            parts.append(whole := _local_header(entry) + content + _descriptor(entry, [entry.crc or 0]))
+            offset += len(whole)
         else:
             entry = _Entry(name.encode(), offset, content.nbytes, None)
             payloads.append(payload := Payload(content, "crc32"))
             trailer = Trailer(24 if entry.is_wide else 16, [payload], partial(_descriptor, entry))
-            added = [_local_header(entry), payload, trailer]
+            parts += (header := _local_header(entry), payload, trailer)
+            offset += len(header) + entry.size + trailer.size
         entries.append(entry)
-        parts += added
-        offset += sum(map(len, added))
     listing = sum(
         _CENTRAL_HEADER.size + len(entry.name) + _WIDE_EXTRA_BYTES * entry.is_wide for entry in entries
     )

@@ -72,7 +72,10 @@ class Binding:
 
     @property
     def spellings(self) -> list[str]:
-        return [name.format(*self.numbers) + self.suffix for name in (self.rule.name, *self.rule.also)]
+        others = (
+            [name.format(*self.numbers) + self.suffix for name in self.rule.also] if self.rule.also else ()
+        )
+        return [self.name, *others]
 
     @property
     def used_roles(self) -> Sequence[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from reloom.containers.dcp_writing import Chunked, dcp_files
 from reloom.containers.text import json_bytes
@@ -47,9 +48,10 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     roles: dict[str, list[str]] = {}
     objects = {"output_layer._extra_state/shard_0_1": NO_STATE} if structure.kind != "decoder" else {}
     core = next((table.core for table in tables_for(structure) if table.core), "core_attention")
+    kinds = {"": target.tensors, **(state.tensors if state else {})}
     for binding, is_local in _bindings(placement):
         key, place, counts = stacked_key(binding, structure, with_layers)
-        for start, values in {"": target.tensors, **(state.tensors if state else {})}.items():
+        for start, values in kinds.items():
             if binding.roles[0] in values or binding.slots[0].unused:
                 if start + key not in tensors:
                     tensors[start + key] = Chunked((*counts, *binding.shape), [])
@@ -97,5 +99,9 @@ def _bindings(placement: Placement) -> Iterator[tuple[Binding, bool]]:
 
 
 def extra_state(module: str, place: Shape, counts: Shape) -> str:
-    index, sizes = (".".join(map(str, numbers)) for numbers in (place or (0,), counts or (1,)))
-    return f"{module}._extra_state/shard_{index}_{sizes}"
+    return f"{module}._extra_state/shard_{_dotted(place or (0,))}_{_dotted(counts or (1,))}"
+
+
+@lru_cache(maxsize=1024)
+def _dotted(numbers: Shape) -> str:
+    return ".".join(map(str, numbers))

@@ -26,7 +26,7 @@ from reloom.model.vision import VISION
 from reloom.tensor.lazy import Tensor, Tile, concat
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Place:
     """One parameter, on the tensor-parallel ranks that share it."""
 
