@@ -2,12 +2,16 @@
 
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from reloom import ReloomError
+from reloom.quant.block_fp8 import BlockFp8, Fp4Matrix
+from reloom.quant.compressed_tensors import Grouped
 from reloom.quant.groups import ScaledRows
-from reloom.quant.scaling import round_to_fp8
+from reloom.quant.nvfp4 import Nvfp4Form
+from reloom.quant.scaling import measured_error, round_to_fp8
 from reloom.tensor import compiled
 from reloom.tensor.computed import Dequantised, round_into
 from reloom.tensor.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT16, FLOAT32, bits
@@ -116,3 +120,55 @@ def test_random_shapes(both_ways, seed):
 
     both_ways(quantised)
     assert squares[0] == pytest.approx(squares[1], rel=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", ["fp8", "fp8-row", "int4", "nvfp4", "mxfp4"])
+def test_each_format_is_written_and_read_alike(both_ways, kind, seed):
+    draw = random.Random(seed)
+    dtype, rows, columns = KINDS[seed % 3], draw.randint(2, 40), 32 * draw.randint(1, 5)
+    values = matrix(draw, dtype, (rows, columns), spread=draw.choice([1, 2])).copy()
+    # These rows hold every tie of the four-bit kinds, and zeros of both signs.
+    values[0], values[1] = np.resize(np.arange(-24, 25) / 4, columns), np.resize([0.0, -0.0], columns)
+    values[0, ::16] = 7 if kind == "int4" else 6
+    values[2:] *= seed > 2 or 1e-3
+    form = {
+        "fp8": BlockFp8((draw.randint(1, 9), draw.choice([13, 32, 128]))),
+        "fp8-row": Grouped(False, (1, 0), FLOAT32),
+        "int4": Grouped(True, (1, 32), dtype),
+        "nvfp4": Nvfp4Form(),
+        "mxfp4": Fp4Matrix("scale"),
+    }[kind]
+    errors = []
+
+    def stored():
+        encoded = form.encode("weight", from_array(values))
+        parts = [part.read().tobytes() for part in (*encoded.stored.values(), encoded.values)]
+        errors.append(measured_error(encoded.measured))
+        corners = [part.narrow(1, 1, part.shape[1]) for part in encoded.stored.values() if part.shape[1:]]
+        return np.frombuffer(b"".join(parts + [part.read().tobytes() for part in corners]), np.uint8)
+
+    both_ways(stored)
+    assert errors[0] == pytest.approx(errors[1], rel=1e-4)
+    values[-1, draw.randrange(columns)] = draw.choice([np.nan, -np.inf])
+    both_ways(stored, is_finite=False)
+
+
+@pytest.mark.parametrize("dtype", KINDS)
+def test_one_bit_or_one_infinity_is_found_anywhere(dtype):
+    values = np.random.default_rng(0).normal(size=37).astype(dtype)
+    values[3] = ml_dtypes.finfo(dtype).max
+    assert compiled.are_same_and_finite(values, values.copy())
+    for place in range(len(values)):
+        other = values.copy()
+        bits(other)[place] ^= 1 << place % (8 * dtype.itemsize)
+        assert not compiled.are_same_and_finite(values, other)
+        other[place] = [np.inf, -np.inf, np.nan][place % 3]
+        assert not compiled.are_same_and_finite(other, other)
+
+
+@pytest.mark.parametrize("scale", [1.0, -0.3, 1e-41, 3e34, 1e36, np.inf, np.nan])
+def test_every_code_is_dequantised_alike(both_ways, scale):
+    for codes in (np.arange(256, dtype=np.uint8), np.arange(256, dtype=np.uint8) & 0xFE):
+        stored = from_array(codes.view(FLOAT8_E4M3)[None]), from_array(np.full((1, 1), scale, FLOAT32))
+        both_ways(Dequantised((1, 256), BFLOAT16, *stored, (1, 256), "it").read, is_finite=False)

@@ -8,6 +8,7 @@ import numpy as np
 
 from reloom.compare.sweep import failures, windows
 from reloom.errors import ReloomError
+from reloom.tensor import compiled
 from reloom.tensor.checks import Check, Duplicate, in_stored_order, paired_blocks, same_block
 from reloom.tensor.dtypes import FLOATS, Array, bits
 from reloom.tensor.lazy import Tensor
@@ -33,6 +34,8 @@ class FiniteDuplicate(Duplicate):
     def run(self) -> None:
         finite = True
         for one, other in paired_blocks(*in_stored_order(self.copy, self.original)):
+            if compiled.are_same_and_finite(one, other):
+                continue
             if not same_block(one, other):
                 raise ReloomError(self.complaint, code="damaged")
             finite = finite and is_finite(one)

@@ -9,7 +9,7 @@ from reloom.errors import ReloomError, some
 from reloom.quant.base import Encoded, Form, Format, Recipe, Scheme, Stored, Tensors
 from reloom.quant.mxfp4 import GROUP, Fp4Codes, Fp4Scales, Mxfp4, groups_in
 from reloom.quant.projections import usual_projections
-from reloom.quant.scaling import LARGEST_FP8, FromWeights, magnitudes, round_to_fp8, scales_for
+from reloom.quant.scaling import LARGEST_FP8, FoundScales, FromWeights, group_peaks, round_to_fp8, scales_for
 from reloom.tensor.boxes import Shape
 from reloom.tensor.compiled import Scales
 from reloom.tensor.computed import Dequantised, cast, in_whole_bands
@@ -53,14 +53,15 @@ class BlockFp8(Form):
             return Encoded(
                 stored, stack([one.values for one in each]), [codes for one in each for codes in one.measured]
             )
+        measured: list[Tensor] = []
         if isinstance(tensor, Dequantised) and self._is_the_form_of(tensor):
             codes, scales = tensor.codes, cast(tensor.scales, self.scale_dtype, name)
         else:
             grid = tuple(-(-size // step) for size, step in zip(tensor.shape, self.block, strict=True))
             codes = Fp8Codes(tensor.shape, FLOAT8_E4M3, tensor, name, (0, 0), self)
-            scales = Fp8Scales(grid, self.scale_dtype, tensor, name, (0, 0), self)
+            scales = own = Fp8Scales(grid, self.scale_dtype, tensor, name, (0, 0), self)
+            measured.append(replace(codes, errors={}, leaves=own.found))
         values = Dequantised(tensor.shape, BFLOAT16, codes, scales, self.block, name)
-        measured = [replace(codes, errors={})] if isinstance(codes, Fp8Codes) else []
         return Encoded(
             {name: measured[0] if measured else codes, scale_name(name, self.ending): scales},
             values,
@@ -84,11 +85,7 @@ class BlockFp8(Form):
 
     def scales(self, values: Array, name: str) -> Array:
         """Gives those of a row of blocks, as they will be stored."""
-        # The greatest as signed integers is the greatest positive value, and as unsigned ones the most negative.
-        both = (values.view(f"{kind}{values.itemsize}").max(axis=0) for kind in "iu")
-        columns = np.maximum(*map(magnitudes, both))
-        edges = np.arange(0, len(columns), self.block[1])
-        peaks = np.maximum.reduceat(columns, edges).view(values.dtype)
+        peaks = group_peaks(values, self.block[1], over_rows=True)[0]
         return scales_for(peaks, LARGEST_FP8, self.scale_dtype, name, self.powers_of_two)
 
 
@@ -106,13 +103,13 @@ class Fp4Matrix(Form):
 
 
 @dataclass(frozen=True, slots=True)
-class Fp8Scales(FromWeights):
+class Fp8Scales(FoundScales):
     scheme: BlockFp8
 
     def _needed(self) -> Tensor:
         return self._blocks(self.scheme.block, self.starts, tuple(map(int.__add__, self.starts, self.shape)))
 
-    def fill(self, out: Array) -> None:
+    def _compute(self, out: Array) -> None:
         needed, height = self._needed(), self.scheme.block[0]
         for band, top in enumerate(range(0, needed.shape[0], height)):
             values = needed.narrow(0, top, min(top + height, needed.shape[0])).read()
@@ -141,6 +138,7 @@ class Fp8Codes(FromWeights):
         for top in range(0, needed.shape[0], height):
             values = needed.narrow(0, top, min(top + height, needed.shape[0])).read()
             scales = Scales(self.scheme.scales(values, self.name), width, before)
+            self._leave((self.starts[0] + top) // height, scales.values[None], values.shape[1])
             first, stop = max(top, above), min(top + len(values), above + rows)
             part = values[first - top : stop - top, before : before + columns]
             round_to_fp8(bits(out)[first - above : stop - above], part, scales, squares)

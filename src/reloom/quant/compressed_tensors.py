@@ -184,7 +184,8 @@ class Grouped(Form):
             largest = LARGEST_INT4 if self.is_int4 else LARGEST_FP8
             scales = GroupScales(*common, block[1], largest) if self.block[0] else WholeScale(*common)
             codes = GroupCodes(shape, dtype, tensor, name, (0, 0), scales, block)
-            measured.append(replace(codes, errors={}))
+            leaves = scales.found if isinstance(scales, GroupScales) else None
+            measured.append(replace(codes, errors={}, leaves=leaves))
         stored = {
             f"{name}_packed" if self.is_int4 else name: measured[0] if measured else codes,
             name + self.scale_ending: scales.reshape(grid[: self.scale_axes]),

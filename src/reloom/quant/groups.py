@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from reloom.quant.scaling import (
+    BAND,
     LARGEST_FP8,
     STEP,
+    FoundScales,
     FromWeights,
+    group_peaks,
     in_steps,
-    magnitudes,
+    peak_of,
     round_to_fp8,
     scales_for,
 )
@@ -50,9 +53,12 @@ class ScaledRows(Dequantised):
             )
         else:
             table, skip = every_byte.view(self.codes.dtype).astype(FLOAT32), 0
-        for top in range(0, rows, step := max(1, STEP // columns)):
+        for top in range(0, rows, step := max(1, (BAND if compiled.library() else STEP) // columns)):
             codes, scales = (tensor.narrow(0, top, min(top + step, rows)).read() for tensor in inputs)
-            if compiled.from_fp8(out[top : top + step], codes, Scales(scales, width, left % width)):
+            arguments = out[top : top + step], codes, Scales(scales, width, left % width)
+            if compiled.from_fp8(*arguments) or (
+                codes.dtype == np.int32 and not skip and compiled.from_nibbles(*arguments, is_float=False)
+            ):
                 continue
             values = table.take(bits(codes).view(np.uint8), axis=0).reshape(len(codes), -1)[
                 :, skip : skip + columns
@@ -63,19 +69,20 @@ class ScaledRows(Dequantised):
 
 
 @dataclass(frozen=True, slots=True)
-class GroupScales(FromWeights):
+class GroupScales(FoundScales):
     width: int  # which divides the row
     largest: int  # of the codes
 
     def _needed(self) -> Tensor:
         return self._blocks((1, self.width), self.starts, tuple(map(int.__add__, self.starts, self.shape)))
 
-    def fill(self, out: Array) -> None:
+    def of(self, values: Array) -> Array:
+        return scales_for(group_peaks(values, self.width), self.largest, self.dtype, self.name)
+
+    def _compute(self, out: Array) -> None:
         needed = self._needed()
-        for top in range(0, len(out), step := max(1, 8 * STEP // needed.shape[1])):
-            values = needed.narrow(0, top, min(top + step, len(out))).read()
-            peaks = magnitudes(values).reshape(len(values), -1, self.width).max(axis=2).view(values.dtype)
-            out[top : top + step] = scales_for(peaks, self.largest, self.dtype, self.name)
+        for top in range(0, len(out), step := max(1, BAND // needed.shape[1])):
+            out[top : top + step] = self.of(needed.narrow(0, top, min(top + step, len(out))).read())
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,10 +94,7 @@ class WholeScale(FromWeights):
 
     def fill(self, out: Array) -> None:
         if not self._known:
-            needed = self._needed()
-            peak = max(magnitudes(block).max() for block in needed.blocks())
-            peaks = np.array([peak]).view(needed.dtype)
-            self._known.append(scales_for(peaks, LARGEST_FP8, self.dtype, self.name))
+            self._known.append(scales_for(peak_of(self._needed()), LARGEST_FP8, self.dtype, self.name))
         out[...] = self._known[0]
 
 
@@ -123,14 +127,25 @@ class GroupCodes(FromWeights):
         return [self._needed(), scales.narrow(1, int(columns[0]), int(columns[-1]) + 1)]
 
     def fill(self, out: Array) -> None:
-        values, scales = (tensor.read() for tensor in self.inputs())
-        rows, width, squares = self._groups()[0], self.block[1], np.zeros(2)
-        by_row = Scales(scales[rows - rows[0]], width, self.starts[1] * self._each % width)
-        (_round_to_int4 if self._each > 1 else round_to_fp8)(bits(out), values, by_row, squares)
+        (needed, stored), rows, width = self.inputs(), self._groups()[0], self.block[1]
+        skip, squares = self.starts[1] * self._each % width, np.zeros(2)
+        # Whole groups tell their own scales, which spares reading them twice.
+        own = stored if isinstance(stored, GroupScales) and not skip and not needed.shape[1] % width else None
+        read = None if own else stored.read()
+        rounding = _round_to_int4 if self._each > 1 else round_to_fp8
+        for top in range(0, len(out), step := max(1, 2 * BAND // needed.shape[1])):
+            values = needed.narrow(0, top, min(top + step, len(out))).read()
+            if own:
+                self._leave(self.starts[0] + top, scales := own.of(values), values.shape[1])
+            elif read is not None:
+                scales = read[rows[top : top + step] - rows[0]]
+            rounding(bits(out)[top : top + step], values, Scales(scales, width, skip), squares)
         self._note(*squares)
 
 
 def _round_to_int4(out: Array, values: Array, scales: Scales, squares: Array) -> None:
+    if compiled.to_nibbles(out, values, scales, squares, is_float=False):
+        return
     for rows, exact, divisors in in_steps(values, scales):
         with np.errstate(all="ignore"):
             rounded = np.rint(exact / divisors)

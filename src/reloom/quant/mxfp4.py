@@ -9,8 +9,10 @@ import numpy as np
 
 from reloom.errors import ReloomError, some
 from reloom.quant.base import Encoded, Form, Format, Recipe, Scheme, Stored, Tensors
-from reloom.quant.scaling import STEP, FromWeights, finite, magnitudes
+from reloom.quant.scaling import BAND, FromWeights, finite, group_peaks, in_steps
+from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape
+from reloom.tensor.compiled import Scales
 from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT32, Array, bits
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor, stack
 
@@ -101,28 +103,34 @@ class Fp4Codes(FromWeights):
         return self._blocks((1, GROUP), (self.starts[0], first), (self.starts[0] + self.shape[0], last))
 
     def fill(self, out: Array) -> None:
-        values, skip = self._needed().read(), self.starts[-1] % (GROUP // 2)
-        error = length = 0.0
-        for row in range(0, len(values), step := max(1, STEP // values.shape[1])):
+        values, skip, squares = self._needed().read(), self.starts[-1] % (GROUP // 2), np.zeros(2)
+        for row in range(0, len(values), step := max(1, BAND // values.shape[1])):
             part = values[row : row + step]
-            scaled = part.astype(FLOAT32).reshape(len(part), -1, GROUP)
-            length += float(np.vdot(scaled, scaled))
-            scaled *= (factors := np.ldexp(np.float32(1), 127 - _exponents(part, self.name))[..., None])
-            codes = nearest_codes(scaled)
-            lost = (np.array(MAGNITUDES, FLOAT32).take(codes & 7, mode="clip") - np.abs(scaled)) / factors
-            error += float(np.vdot(lost, lost))
-            pairs = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(len(part), *out.shape[1:-1], -1)
+            scales = Scales(np.ldexp(np.float32(1), _exponents(part, self.name) - 127), GROUP)
+            pairs = packed_codes(part, scales, squares).reshape(len(part), *out.shape[1:-1], -1)
             bits(out)[row : row + step] = pairs[..., skip : skip + out.shape[-1]]
-        self._note(error, length)
+        self._note(*squares)
 
 
 def _exponents(values: Array, name: str) -> Array:
     """Gives 127 plus the exponent of the least power of two that brings each group within 6, so that nothing is
     clipped."""
-    peaks = magnitudes(values).reshape(len(values), -1, GROUP).max(axis=2).view(values.dtype)
+    peaks = group_peaks(values, GROUP)
     rounded_up = (finite(peaks, name).view(np.int32) + 0x3FFFFF) >> 23  # carries if the mantissa is above 1.5
     exponents: Array = np.clip(rounded_up - 2, 0, LARGEST_SAFE_SCALE)
     return exponents
+
+
+def packed_codes(values: Array, scales: Scales, squares: Array) -> Array:
+    """Gives two to a byte, and adds the squared lengths of the error and of the values to `squares`."""
+    out = np.empty((len(values), values.shape[1] // 2), np.uint8)
+    if not compiled.to_nibbles(out, values, scales, squares, is_float=True):
+        for rows, exact, steps in in_steps(values, scales):
+            codes = nearest_codes(exact / steps)
+            lost = np.array(MAGNITUDES, FLOAT32).take(codes & 7, mode="clip") * steps - np.abs(exact)
+            squares += np.vdot(lost, lost), np.vdot(exact, exact)
+            out[rows] = codes[:, ::2] | codes[:, 1::2] << 4
+    return out
 
 
 def nearest_codes(values: Array) -> Array:

@@ -10,16 +10,18 @@ from reloom.errors import ReloomError
 from reloom.quant import compressed_tensors
 from reloom.quant.bands import InBands
 from reloom.quant.base import Encoded, Form, Format, Recipe, Scheme, Stored, Tensors
-from reloom.quant.mxfp4 import MAGNITUDES, nearest_codes
-from reloom.quant.scaling import LARGEST_FP8, STEP, FromWeights, finite, magnitudes
+from reloom.quant.mxfp4 import MAGNITUDES, packed_codes
+from reloom.quant.scaling import BAND, LARGEST_FP8, FoundScales, FromWeights, finite, group_peaks, peak_of
+from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape
-from reloom.tensor.computed import cast
+from reloom.tensor.compiled import Scales
 from reloom.tensor.dtypes import BFLOAT16, BYTE, FLOAT8_E4M3, FLOAT32, FLOATS, Array
 from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 
 GROUP = 16
 _VALUES = np.array([*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)], FLOAT32)
 _LEAST_SCALE = 2.0**-9
+_UNSCALED = Scales(np.ones(1, FLOAT32), 1 << 48)
 # Engines join these into one matrix with one global scale, so each must be written with the same.
 _JOINED = [
     ("q_proj", "k_proj", "v_proj"),
@@ -49,10 +51,14 @@ class Nvfp4(InBands):
         return [self.codes.narrow(0, top, bottom), self.scales.narrow(0, top, bottom), self.overall]
 
     def decoded(self, top: int, bottom: int, *stored: Array) -> Array:
-        codes, scales, overall = stored[0], stored[1].astype(FLOAT32), stored[2].astype(FLOAT32).reshape(())
+        codes, scales, overall = stored[0], _widened(stored[1]), stored[2].astype(FLOAT32).reshape(())
+        steps = scales / overall if self.divides else scales * overall
+        out = np.empty((len(codes), self.whole[1]), FLOAT32)
+        if compiled.from_nibbles(out, codes, Scales(steps, GROUP), is_float=True):
+            return out
         pairs = np.stack([np.tile(_VALUES, 16), np.repeat(_VALUES, 16)], axis=1)
         values: Array = pairs.take(codes, axis=0).reshape(*scales.shape, GROUP)
-        values *= (scales / overall if self.divides else scales * overall)[..., None]
+        values *= steps[..., None]
         return values.reshape(len(codes), -1)
 
 
@@ -62,8 +68,12 @@ class GlobalScale(Tensor):
 
     matrices: tuple[Tensor, ...]
     name: str
-    # Every window of codes asks.
+    # Every window of codes asks, and so do the other matrices.
     _known: list[float] = field(default_factory=list, compare=False, repr=False)
+
+    @property
+    def summarised_bytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self.matrices)
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return self
@@ -73,52 +83,68 @@ class GlobalScale(Tensor):
 
     def fill(self, out: Array) -> None:
         if not self._known:
-            blocks = (block for matrix in self.matrices for block in matrix.blocks())
-            peak = max(
-                finite(magnitudes(block).max(keepdims=True).view(block.dtype), self.name)[0]
-                for block in blocks
-            )
+            peak = max(finite(peak_of(matrix), self.name)[0] for matrix in self.matrices)
             self._known.append(np.float32(LARGEST_FP8 * MAGNITUDES[-1]) / peak if peak > 1e-30 else 1)
         out[...] = self._known[0]
 
 
 @dataclass(frozen=True, slots=True)
-class Part(FromWeights):
-    """These are the codes, which are bytes, or else the scales."""
+class Nvfp4Scales(FoundScales):
+    overall: Tensor
 
+    def _needed(self) -> Tensor:
+        return self._blocks((1, GROUP), self.starts, tuple(map(int.__add__, self.starts, self.shape)))
+
+    def _compute(self, out: Array) -> None:
+        overall = self.overall.read()[0]
+        for top, values in _in_bands(self._needed()):
+            out[top : top + len(values)] = _scales_of(values, overall)
+
+
+@dataclass(frozen=True, slots=True)
+class Nvfp4Codes(FromWeights):
     overall: Tensor
 
     @property
     def block_bytes(self) -> int:
-        return 4 * BLOCK_BYTES // (1 if self.dtype == BYTE else GROUP // 2)
+        return 4 * BLOCK_BYTES
 
     def _needed(self) -> Tensor:
-        (top, left), (rows, columns), each = self.starts, self.shape, GROUP // 2 if self.dtype == BYTE else 1
+        (top, left), (rows, columns), each = self.starts, self.shape, GROUP // 2
         return self._blocks((1, GROUP), (top, left // each), (top + rows, -(-(left + columns) // each)))
 
     def fill(self, out: Array) -> None:
-        needed, overall, error, length = self._needed(), self.overall.read()[0], 0.0, 0.0
-        for top in range(0, len(out), step := max(1, STEP // needed.shape[1])):
-            rows = needed.narrow(0, top, min(top + step, len(out)))
-            values = cast(rows, FLOAT32, self.name).read().reshape(rows.shape[0], -1, GROUP)
-            wanted = overall * (np.abs(values).max(axis=2) / np.float32(MAGNITUDES[-1]))
-            scales = np.clip(wanted, _LEAST_SCALE, LARGEST_FP8).astype(FLOAT8_E4M3)
-            if self.dtype != BYTE:
-                out[top : top + step] = scales
-                continue
-            steps = (scales.astype(FLOAT32) / overall)[..., None]
-            codes = nearest_codes(values / steps)
-            lost = _VALUES.take(codes) * steps - values
-            error, length = error + float(np.vdot(lost, lost)), length + float(np.vdot(values, values))
-            pairs = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(len(values), -1)
-            out[top : top + step] = pairs[:, self.starts[1] % (GROUP // 2) :][:, : out.shape[1]]
-        self._note(error, length)
+        overall, squares = self.overall.read()[0], np.zeros(2)
+        for top, values in _in_bands(self._needed()):
+            self._leave(self.starts[0] + top, scales := _scales_of(values, overall), values.shape[1])
+            pairs = packed_codes(values, Scales(_widened(scales) / overall, GROUP), squares)
+            out[top : top + len(values)] = pairs[:, self.starts[1] % (GROUP // 2) :][:, : out.shape[1]]
+        self._note(*squares)
+
+
+def _in_bands(matrix: Tensor) -> Iterator[tuple[int, Array]]:
+    for top in range(0, matrix.shape[0], step := max(1, 2 * BAND // matrix.shape[1])):
+        yield top, matrix.narrow(0, top, min(top + step, matrix.shape[0])).read()
+
+
+def _scales_of(values: Array, overall: np.float32) -> Array:
+    wanted = overall * (group_peaks(values, GROUP).astype(FLOAT32) / np.float32(MAGNITUDES[-1]))
+    wanted, scales = np.clip(wanted, _LEAST_SCALE, LARGEST_FP8), np.empty(wanted.shape, FLOAT8_E4M3)
+    if not compiled.to_fp8(scales, wanted, _UNSCALED, np.zeros(2)):
+        scales[...] = wanted
+    return scales
+
+
+def _widened(scales: Array) -> Array:
+    out = np.empty(scales.shape, FLOAT32)
+    return out if compiled.from_fp8(out, scales, _UNSCALED) else scales.astype(FLOAT32)
 
 
 @dataclass(frozen=True)
 class Nvfp4Form(Form):
     joined: tuple[str, ...] = ()
     matrices: tuple[Tensor, ...] = ()
+    known: list[float] = field(default_factory=list, compare=False)  # their global scale, once it is found
     label = "NVFP4"
 
     @property
@@ -132,7 +158,7 @@ class Nvfp4Form(Form):
         return cause if ".experts." in name else ""
 
     def among(self, tensors: Tensors) -> Form:
-        return replace(self, matrices=tuple(tensors[name] for name in self.joined))
+        return replace(self, matrices=tuple(tensors[name] for name in self.joined), known=[])
 
     def encode(self, name: str, tensor: Tensor) -> Encoded:
         rows, columns = tensor.shape
@@ -145,10 +171,12 @@ class Nvfp4Form(Form):
         ):
             codes, scales, overall, measured = tensor.codes, tensor.scales, tensor.overall, []
         else:
-            overall = GlobalScale((1,), FLOAT32, self.matrices or (tensor,), name)
-            scales = Part((rows, columns // GROUP), FLOAT8_E4M3, tensor, name, (0, 0), overall)
-            codes = Part((rows, columns // 2), BYTE, tensor, name, (0, 0), overall)
-            measured = [replace(codes, errors={})]
+            overall = GlobalScale(
+                (1,), FLOAT32, self.matrices or (tensor,), name, self.known if self.matrices else []
+            )
+            scales = own = Nvfp4Scales((rows, columns // GROUP), FLOAT8_E4M3, tensor, name, (0, 0), overall)
+            codes = Nvfp4Codes((rows, columns // 2), BYTE, tensor, name, (0, 0), overall)
+            measured = [replace(codes, errors={}, leaves=own.found)]
         stored = {
             f"{name}_packed": measured[0] if measured else codes,
             f"{name}_scale": scales,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from reloom.errors import ReloomError
+from reloom.quant.found_rows import FoundRows
 from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape
 from reloom.tensor.compiled import Scales
@@ -16,6 +17,7 @@ from reloom.tensor.lazy import Tensor
 
 LARGEST_FP8 = 448
 STEP = 1 << 17  # With fewer elements, threads queue for the GIL; with more, temporaries leave the cache.
+BAND = 1 << 19  # Compiled code has no temporaries, and takes this many.
 
 
 # By window of the codes: its size, and the squared lengths of the error and of the weights.
@@ -45,6 +47,8 @@ class FromWeights(Tensor):
     starts: Shape
     # Shared by all windows.
     errors: Errors | None = field(default=None, compare=False, repr=False, kw_only=True)
+    # The codes that are written leave their scales here.
+    leaves: FoundRows | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         return replace(self, shape=sizes, starts=tuple(map(int.__add__, self.starts, starts)))
@@ -52,6 +56,11 @@ class FromWeights(Tensor):
     def _note(self, error: float, length: float) -> None:
         if self.errors is not None:
             self.errors[self.starts] = self.size, error, length
+
+    def _leave(self, top: int, scales: Array, columns: int) -> None:
+        """The scales are found from so many columns, and are worth keeping only if those are whole rows."""
+        if self.leaves and columns == self.source.shape[1]:
+            self.leaves.put(top, scales)
 
     def _needed(self) -> Tensor:
         """Gives the whole blocks of the source that this window is computed from."""
@@ -67,6 +76,26 @@ class FromWeights(Tensor):
                 axis, starts[axis] * block[axis], min(stops[axis] * block[axis], needed.shape[axis])
             )
         return cast(needed, FLOAT32, self.name) if needed.dtype == FLOAT64 else needed
+
+
+@dataclass(frozen=True, slots=True)
+class FoundScales(FromWeights):
+    """A matrix of scales. Writing the codes finds them too, and leaves them in `found` for this to take."""
+
+    found: FoundRows = field(default_factory=FoundRows, compare=False, repr=False, kw_only=True)
+
+    @property
+    def summarised_bytes(self) -> int:
+        return self._needed().nbytes
+
+    def _compute(self, out: Array) -> None:
+        raise NotImplementedError
+
+    def fill(self, out: Array) -> None:
+        for start, stop in self.found.take(self.starts, out):
+            rows = self.narrow(0, start, stop)
+            assert isinstance(rows, FoundScales)
+            rows._compute(out[start:stop])
 
 
 def round_to_fp8(out: Array, values: Array, scales: Scales, squares: Array) -> None:
@@ -121,6 +150,27 @@ def magnitudes(values: Array) -> Array:
     """Gives them as integers, which are in the same order, with NaN above all."""
     unsigned: Array = bits(values) & ((1 << (8 * values.itemsize - 1)) - 1)
     return unsigned
+
+
+def group_peaks(values: Array, width: int, over_rows: bool = False) -> Array:
+    """Gives the greatest magnitude in each `width` columns, of each row or of all rows."""
+    out = np.empty((1 if over_rows else len(values), -(-values.shape[1] // width)), values.dtype)
+    if compiled.peaks(out, values, width):
+        return out
+    if over_rows:
+        # The greatest as signed integers is the greatest positive value, and as unsigned ones the most negative.
+        both = (values.view(f"{kind}{values.itemsize}").max(axis=0, keepdims=True) for kind in "iu")
+        sizes = np.maximum(*map(magnitudes, both))
+    else:
+        sizes = magnitudes(values)
+    peaks: Array = np.maximum.reduceat(sizes, np.arange(0, values.shape[1], width), axis=1)
+    return peaks.view(values.dtype)
+
+
+def peak_of(matrix: Tensor) -> Array:
+    """Gives the greatest magnitude, as an array of one value."""
+    peaks = np.concatenate([group_peaks(block[None], len(block)) for block in matrix.blocks()], axis=1)
+    return group_peaks(peaks, peaks.size)[0]
 
 
 def finite(peaks: Array, name: str) -> Array:
