@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from operator import mod
 
 import numpy as np
@@ -58,6 +59,7 @@ def quantise(model: Model, target: Target) -> Model:
     if not recipe.forms:
         raise ReloomError("None of the model's tensors is one that this scheme quantises.")
     encoded = {}
+    among = cache(lambda form: form.among(plain))  # Peers get one form, and so find their common scale once.
     for name, form in recipe.forms.items():
         if (
             (tensor := plain[name]).dtype not in FLOATS
@@ -67,7 +69,7 @@ def quantise(model: Model, target: Target) -> Model:
             raise ReloomError(
                 f"{name} is {tensor.dtype.name} {list(tensor.shape)}, which this scheme has no form for."
             )
-        encoded[name] = form.among(plain).encode(name, tensor)
+        encoded[name] = among(form).encode(name, tensor)
     for name, form in recipe.forms.items():
         if misreading := _REPACKED if name in repacked else form.misreading(name, plain[name].shape):
             model.remarks.differ(MISREAD, f"{name} {misreading}")
