@@ -59,7 +59,7 @@ def measure(
             written = gigabytes(output) if costs else 0
             shutil.rmtree(output, ignore_errors=True)
             if cold:
-                _evict(cold)
+                evict(cold)
             _warm_memory(int(written * (2.2e9 if cold else 1.2e9)) or 5 << 30)
         done = subprocess.run(
             [sys.executable, "-SIc", _LAUNCHER, *map(str, command)], capture_output=True, text=True
@@ -70,7 +70,7 @@ def measure(
     return Cost(min(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
 
 
-def _evict(folder: Path) -> None:
+def evict(folder: Path) -> None:
     subprocess.run(["sync", "--file-system", folder], check=True)  # only clean pages can be dropped
     for path in filter(Path.is_file, folder.rglob("*")):
         with open(path, "rb") as file:

@@ -27,21 +27,27 @@ peft.PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretra
 """
 
 
+def write_adapter(folder, shapes):
+    """It is of rank 16, on every linear."""
+    modules = {name.removesuffix(".weight"): t.shape for name, t in shapes.items() if "_proj" in name}
+    factors = {
+        f"base_model.model.{module}.lora_{part}.weight": Zeros(shape, FLOAT32)
+        for module, (rows, columns) in modules.items()
+        for part, shape in (("A", (RANK, columns)), ("B", (rows, RANK)))
+    }
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": 32, "target_modules": list(modules)}
+    adapter = write_hf(folder, {}, factors)
+    (adapter / "config.json").unlink()
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    (adapter / "model.safetensors").rename(adapter / "adapter_model.safetensors")
+    return adapter
+
+
 def main(repeats: int = 3) -> None:
     with scratch() as folder:
         shapes, out = hf_shapes(LLAMA), folder / "out"
         base = write_hf(folder / "base", LLAMA, shapes)
-        modules = {name.removesuffix(".weight"): t.shape for name, t in shapes.items() if "_proj" in name}
-        factors = {
-            f"base_model.model.{module}.lora_{part}.weight": Zeros(shape, FLOAT32)
-            for module, (rows, columns) in modules.items()
-            for part, shape in (("A", (RANK, columns)), ("B", (rows, RANK)))
-        }
-        config = {"peft_type": "LORA", "r": RANK, "lora_alpha": 32, "target_modules": list(modules)}
-        adapter = write_hf(folder / "adapter", {}, factors)
-        (adapter / "config.json").unlink()
-        (adapter / "adapter_config.json").write_text(json.dumps(config))
-        (adapter / "model.safetensors").rename(adapter / "adapter_model.safetensors")
+        adapter = write_adapter(folder / "adapter", shapes)
         heading(f"Llama in bfloat16, {gigabytes(base):.1f} GB")
         copying = measure(["cp", "-r", base, out], out, repeats)
         row("`cp -r`", copying, copying)
