@@ -7,7 +7,6 @@ from typing import TypeGuard
 
 from reloom.errors import ReloomError, StorageError
 from reloom.storage.local import keeping_files_open
-from reloom.storage.page_cache import sparing_the_cache
 from reloom.tensor.boxes import cover
 from reloom.tensor.checks import Check, Duplicate, Summed, in_stored_order
 from reloom.tensor.lazy import Tensor
@@ -28,7 +27,10 @@ def in_pieces(whole: Duplicate) -> list[Duplicate]:
 
 def windows(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Gives two tensors of one shape, cut alike in row-major order."""
-    boxes = cover(left.shape, 0, left.size, TASK_BYTES // max(left.dtype.itemsize, right.dtype.itemsize))
+    most = TASK_BYTES // max(left.dtype.itemsize, right.dtype.itemsize)
+    # A band of quantised blocks that two windows share would be computed for each.
+    block = max(side.block_bytes // side.dtype.itemsize for side in (left, right))
+    boxes = cover(left.shape, 0, left.size, most - most % block or most)
     return [(left.window(*box), right.window(*box)) for box in boxes]
 
 
@@ -86,7 +88,7 @@ def _run(tally: Tally, batch: list[tuple[int, Check]]) -> list[tuple[int, Reloom
     with keeping_files_open(), reading(lambda: [check for _, check in batch if not _is_summed(check)]):
         for index, check in batch:
             try:
-                with tally.in_use(), sparing_the_cache():
+                with tally.in_use():
                     check.run()
             except StorageError:
                 raise

@@ -114,7 +114,7 @@ def same_block(one: Array, other: Array) -> bool:
 def in_stored_order(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """Transposes both if both are stored so. If only one is, they are turned to have short rows: a block of
     many rows takes longer runs from the side that is stored the other way."""
-    turned = sum(tensor.block_bytes > BLOCK_BYTES for tensor in (left, right))
+    turned = sum(tensor.is_transposed for tensor in (left, right))
     if len(left.shape) == 2 and (turned == 2 or (turned == 1 and left.shape[0] < left.shape[1])):
         return left.transpose(), right.transpose()
     return left, right

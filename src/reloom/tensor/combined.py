@@ -112,4 +112,4 @@ def blocks_at(terms: Iterable[Tensor], place: Place) -> Iterator[Array]:
 
 
 def _step(terms: Sequence[Tensor]) -> int:
-    return _TRANSPOSED_STEP if any(term.block_bytes > 8 * BLOCK_BYTES for term in terms) else STEP
+    return _TRANSPOSED_STEP if any(term.is_transposed for term in terms) else STEP

@@ -120,9 +120,9 @@ class Dequantised(Rounded):
 
 
 def in_whole_bands(matrix: Tensor, height: int, most: int) -> int:
-    """Gives at most `most` bytes, and if possible a whole number of bands of `height` rows."""
+    """Gives a whole number of bands of `height` rows, in `most` bytes or else in one band that is not much larger."""
     band = height * matrix.shape[1] * matrix.dtype.itemsize
-    return most - most % band if 0 < band <= most else most
+    return max(band, most - most % band) if 0 < band <= max(most, 8 * BLOCK_BYTES) else most
 
 
 def round_into(out: Array, values: Array, name: str) -> None:

@@ -57,6 +57,11 @@ class Tensor:  # It is no ABC, since that slows `isinstance`, which a plan calls
         return BLOCK_BYTES
 
     @property
+    def is_transposed(self) -> bool:
+        """Tells whether it is stored the other way. Quantised and merged tensors have large blocks too, but less so."""
+        return self.block_bytes > _LARGE_BYTES
+
+    @property
     def buffer_bytes(self) -> int:
         """Gives the most that `blocks` holds."""
         return self.block_bytes if self.nbytes > _LARGE_BYTES else min(self.block_bytes, self.nbytes)
