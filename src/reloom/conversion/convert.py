@@ -21,6 +21,7 @@ from reloom.opening.checkpoints import Opening
 from reloom.opening.targets import target_for
 from reloom.steps.base import Target
 from reloom.storage.location import Location, noting_files
+from reloom.storage.page_cache import sparing_the_cache
 from reloom.workers.threads import Cluster, Progress, Threads, checked_workers, default_workers
 
 READING = ("from_", "config", "base", "set", "drop", "pick", "optimizer")
@@ -56,6 +57,7 @@ class Conversion:
         require_apart(destination_at(dst), Location.of(src))
         return self.write(partial(self.opening.model, src), dst)
 
+    @sparing_the_cache()  # Opening counts too, since the kernel reads ahead of every header.
     def write(
         self,
         open_it: Callable[[], Model],

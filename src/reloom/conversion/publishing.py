@@ -24,7 +24,7 @@ from reloom.storage.urls import without_credentials
 from reloom.tensor.tally import Tally
 from reloom.workers.threads import Demand, Progress, Threads, Workers, spread
 
-_MOST_UNFLUSHED_BYTES = 160 << 20  # of the jobs that have ended
+_MOST_UNFLUSHED_BYTES = 128 << 20  # of the jobs that have ended
 
 
 @contextmanager

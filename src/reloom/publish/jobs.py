@@ -12,7 +12,6 @@ from typing import Protocol, TypeAlias
 from reloom.storage.coalescing import sharing
 from reloom.storage.local import keeping_files_open
 from reloom.storage.location import ByteSource
-from reloom.storage.page_cache import sparing_the_cache
 from reloom.storage.shared_reads import Need, SharedReads
 from reloom.tensor.boxes import cover
 from reloom.tensor.checksums import ChecksumKind, checksum, join_checksums
@@ -159,7 +158,6 @@ class Task:
         with (
             self.tally.in_use() if self.tally else nullcontext(),
             sharing(self.shared, self.job.number) if self.shared else nullcontext(),
-            sparing_the_cache(),
             ExitStack() as attempts,
         ):
             return self.write(blocks), self.job.own_sums(sums)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from reloom.errors import ReloomError, StorageError
 from reloom.storage.kernel_copies import KernelCopies
-from reloom.storage.page_cache import CachedFile, is_sparing
+from reloom.storage.page_cache import CachedFile, cached_file
 
 _OPEN_FILES_PER_THREAD = 8
 
@@ -114,7 +114,7 @@ class LocalFiles:
         # Reads, not mmap: a mapped file that shrinks kills the process.
         with _refusing(path, was_seen=True), keeping_files_open() as descriptors:
             file = self._kept(path, descriptors)
-            cached = self._in_cache(path, file)
+            cached = cached_file(self._cached, path, file.fileno())
             for offset, buffer in ranges:
                 done = 0
                 if cached:
@@ -137,14 +137,9 @@ class LocalFiles:
         """
         with _refusing(path, was_seen=True), keeping_files_open() as descriptors:
             file = self._kept(path, descriptors)
-            if cached := self._in_cache(path, file):
+            if cached := cached_file(self._cached, path, file.fileno()):
                 cached.will_read(file.fileno(), offset, offset + length)
             return self._kernel.copy(file.fileno(), offset, length, target, at)
-
-    def _in_cache(self, path: str, file: io.FileIO) -> CachedFile | None:
-        if not is_sparing():
-            return None
-        return self._cached.get(path) or self._cached.setdefault(path, CachedFile(path, file.fileno()))
 
     def _kept(self, path: str, descriptors: dict[str, io.FileIO]) -> io.FileIO:
         if path not in descriptors:

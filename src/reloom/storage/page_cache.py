@@ -30,21 +30,29 @@ class _Thread(threading.local):
     is_sparing = False
 
 
-_thread = _Thread()
+class _Spell:
+    """It lasts while any thread is sparing. What was noted of a file in an earlier one is out of date."""
+
+    lock = threading.Lock()
+    number = users = 0
+
+
+_thread, _spell = _Thread(), _Spell()
 
 
 @contextmanager
 def sparing_the_cache() -> Iterator[None]:
     """Within this block, what this thread reads of local files does not stay in the cache."""
     before, _thread.is_sparing = _thread.is_sparing, sys.platform == "linux"
+    with _spell.lock:
+        _spell.number += not _spell.users
+        _spell.users += 1
     try:
         yield
     finally:
         _thread.is_sparing = before
-
-
-def is_sparing() -> bool:
-    return _thread.is_sparing
+        with _spell.lock:
+            _spell.users -= 1
 
 
 def evict(descriptor: int, offset: int = 0, length: int = 0) -> None:
@@ -58,7 +66,7 @@ class CachedFile:
     """What the cache lacked of one file before it was read."""
 
     def __init__(self, path: str, descriptor: int) -> None:
-        self._path, self._status = path, os.fstat(descriptor)
+        self._path, self._status, self.spell = path, os.fstat(descriptor), _spell.number
         self._absent: dict[int, Runs] = {}
         self._lock = threading.Lock()
         self._surveyed: set[int] = set()
@@ -114,6 +122,16 @@ class CachedFile:
                             evict(descriptor, cell * _CELL_BYTES + offset, length)
             finally:
                 os.close(descriptor)
+
+
+def cached_file(known: dict[str, CachedFile], path: str, descriptor: int) -> CachedFile | None:
+    """Gives nothing unless this thread is sparing the cache."""
+    if not _thread.is_sparing:
+        return None
+    with _spell.lock:
+        if path not in known or known[path].spell != _spell.number:
+            known[path] = CachedFile(path, descriptor)
+        return known[path]
 
 
 class _Recent:

@@ -12,6 +12,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from reloom.errors import ReloomError, StorageError
+from reloom.storage.page_cache import sparing_the_cache
 from reloom.storage.threads import Item, Result
 from reloom.storage.urls import without_credentials
 
@@ -114,7 +115,8 @@ class RayCluster:
 def _outcome(work: Callable[[Item], Result], item: Item) -> tuple[Result | None, Exception | None]:
     """Errors are returned, since Ray would wrap a raised one in a traceback."""
     try:
-        return work(item), None
+        with sparing_the_cache():
+            return work(item), None
     except (ReloomError, OSError) as error:
         return None, error
 

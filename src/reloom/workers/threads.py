@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias
 
 from reloom.errors import require_count
 from reloom.storage.location import Location
+from reloom.storage.page_cache import sparing_the_cache
 from reloom.storage.threads import Item, Result
 from reloom.tensor.buffers import reusing_buffers, room_for
 from reloom.tensor.lazy import Tensor
@@ -22,7 +23,7 @@ _MOST_FOR_PATHS = 16
 _MOST_FOR_URLS = 8  # each holds about 100 MB of requests and parts
 _MEMORY_PER_WORKER = 30 << 20  # that of four, with the process's own, is under 200 MB
 _CACHE_PER_WORKER = 32 << 20
-_FEWEST_AHEAD = 12  # Writers may be so many jobs ahead of the disk.
+_FEWEST_AHEAD = 10  # Writers may be so many jobs ahead of the disk.
 _MOST_TEMPORARIES = 8 << 20  # that filling one block takes
 
 
@@ -92,7 +93,7 @@ class _Run(Generic[Item, Result]):
     def results(self) -> Generator[tuple[Item, Result]]:
         count = len(self._waiting)
         self._pace.restart()
-        with reusing_buffers():
+        with reusing_buffers(), sparing_the_cache():
             try:
                 with self._lock:
                     self._start_threads()
@@ -128,6 +129,7 @@ class _Run(Generic[Item, Result]):
         while admitted := self._admit():
             self._pool.submit(self._go_on, admitted)
 
+    @sparing_the_cache()
     def _go_on(self, admitted: tuple[Item, Demand] | None) -> None:
         try:
             while admitted:

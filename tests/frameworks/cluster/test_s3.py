@@ -221,3 +221,16 @@ def test_refusals(s3, prefix, tiny):
         with pytest.raises(ReloomError, match=cause):
             reloom.convert(source, destination, overwrite=True)
     assert len(s3.find(prefix)) == 1
+
+
+def test_a_column_cut_is_fetched_once(s3, prefix, large, tmp_path, monkeypatch):
+    fetched, fetch = [], RemoteFiles._range
+    s3.put(f"{large}/", f"{prefix}/source", recursive=True)
+    monkeypatch.setattr(s3_drafts, "JOB_BYTES", 8 << 20)
+    monkeypatch.setattr(RemoteFiles, "_range", lambda *a: fetched.append(len(data := fetch(*a))) or data)
+    reloom.convert(f"{prefix}/source", f"{prefix}/out", to="megatron-legacy", tp=4)
+    assert 1 <= sum(fetched) / (large / "model.safetensors").stat().st_size < 1.02
+    reloom.convert(large, tmp_path / "out", to="megatron-legacy", tp=4)
+    assert same(
+        objects(s3, f"{prefix}/out") | {"reloom.json": b""}, contents(tmp_path / "out") | {"reloom.json": b""}
+    )

@@ -30,7 +30,7 @@ static void show(int status, Matrix out, int64_t rows) {
 
 int main(void) {
     for (int trial = 0; trial < 300; trial++) {
-        int64_t rows = 1 + next() % 20, columns = 1 + next() % 50, width = 1 + next() % 20, skip = next() % width;
+        int64_t rows = 1 + next() % 20, columns = 1 + next() % 90, width = 1 + next() % 70, skip = next() % width;
         int from = trial % 3, to = trial / 3 % 3;
         Matrix in = random_matrix(from, rows, columns), out = random_matrix(to, rows, columns);
         Matrix sums = random_matrix(FLOAT32, rows, columns), codes = random_matrix(FLOAT8, rows, columns);
@@ -42,6 +42,18 @@ int main(void) {
         show(reloom_add(&out, &sums, &in, rows, columns), out, rows);
         show(reloom_from_fp8(&out, &codes, &scales, rows, columns), out, rows);
         show(reloom_to_fp8(&codes, &in, &scales, (double[2]){0}, rows, columns), codes, rows);
+        for (int64_t height = 1; height; height = height < rows ? rows : 0) {
+            Matrix most = random_matrix(from, rows / height, (columns + width - 1) / width);
+            most.width = width;
+            show(reloom_peaks(&most, &in, height, rows, columns), most, rows / height);
+        }
+        putchar(reloom_compare(&in, &in, rows * in.stride));
+        Matrix whole = random_matrix(from, rows, 8 * columns), back = random_matrix(to, rows, 8 * columns);
+        Matrix nibbles = random_matrix(FLOAT32, rows, columns);
+        Matrix by_vector = scales;
+        by_vector.width *= 8, by_vector.skip *= 8, nibbles.kind = trial % 2;
+        show(reloom_to_nibbles(&nibbles, &whole, &by_vector, (double[2]){0}, rows, 8 * columns), nibbles, rows);
+        show(reloom_from_nibbles(&back, &nibbles, &by_vector, rows, 8 * columns), back, rows);
         Matrix turned = random_matrix(from, columns, rows);
         show(reloom_transpose(&turned, &in, rows, columns), turned, columns);
         Matrix terms[] = {in, turned, in, random_matrix(from, rows, columns)};
