@@ -137,7 +137,8 @@ def _fused(binding: Binding, by_role: Mapping[str, Factors], is_swift: bool, tp:
 
 
 def _assembled(chunked: Chunked) -> Tensor:
-    tiles = [(starts, chunk.reshape(chunked.sizes(chunk.shape))) for starts, chunk in chunked.chunks]
+    sizes = chunked.sizes()
+    tiles = [(starts, chunk.reshape(sizes[chunk.shape])) for starts, chunk in chunked.chunks]
     return mosaic(chunked.shape, tiles[0][1].dtype, tiles)
 
 
