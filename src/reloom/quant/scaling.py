@@ -170,7 +170,7 @@ def group_peaks(values: Array, width: int, over_rows: bool = False) -> Array:
 def peak_of(matrix: Tensor) -> Array:
     """Gives the greatest magnitude, as an array of one value."""
     peaks = np.concatenate([group_peaks(block[None], len(block)) for block in matrix.blocks()], axis=1)
-    return group_peaks(peaks, peaks.size)[0]
+    return group_peaks(peaks, peaks.size).reshape(1)
 
 
 def finite(peaks: Array, name: str) -> Array:
