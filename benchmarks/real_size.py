@@ -44,7 +44,7 @@ _JOINING = 'echo $$ > "$0/cgroup.procs" && exec "$@"'
 
 @dataclass
 class Usage:
-    """Memory is sampled, but for the resident peak, which the kernel keeps."""
+    """The cache is sampled. It includes what the killed run left, which the resumed one takes for another's."""
 
     seconds: float = 0.0
     resident: int = 0
