@@ -28,7 +28,10 @@ def in_pieces(whole: Duplicate) -> list[Duplicate]:
 
 def windows(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Gives two tensors of one shape, cut alike in row-major order."""
-    boxes = cover(left.shape, 0, left.size, TASK_BYTES // max(left.dtype.itemsize, right.dtype.itemsize))
+    most = TASK_BYTES // max(left.dtype.itemsize, right.dtype.itemsize)
+    # A band of quantised blocks that two windows share would be computed for each.
+    block = max(side.block_bytes // side.dtype.itemsize for side in (left, right))
+    boxes = cover(left.shape, 0, left.size, most - most % block or most)
     return [(left.window(*box), right.window(*box)) for box in boxes]
 
 

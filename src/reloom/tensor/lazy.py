@@ -1,10 +1,10 @@
 """Lazy tensors: slicing, joining and transposing describe a result and read nothing."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from itertools import accumulate
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from math import prod
 from typing import TypeAlias
 
@@ -30,7 +30,7 @@ Change: TypeAlias = Callable[["Tensor"], "Tensor"]
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor(ABC):
+class Tensor:  # It is no ABC, since that slows `isinstance`, which a plan calls a million times.
     """A shape, a dtype and a way to produce the values. Equal tensors are the same view of the same bytes."""
 
     shape: Shape
@@ -57,9 +57,24 @@ class Tensor(ABC):
         return BLOCK_BYTES
 
     @property
+    def is_transposed(self) -> bool:
+        """Tells whether it is stored the other way. Quantised and merged tensors have large blocks too, but less so."""
+        return self.block_bytes > _LARGE_BYTES
+
+    @property
     def buffer_bytes(self) -> int:
         """Gives the most that `blocks` holds."""
         return self.block_bytes if self.nbytes > _LARGE_BYTES else min(self.block_bytes, self.nbytes)
+
+    @property
+    def summarised_bytes(self) -> int:
+        """For scales, it tells how many bytes of weights they are found from."""
+        return 0
+
+    def stored_range(self) -> tuple[Hashable, int, int] | None:
+        """For a view of stored values, it gives what holds them, and a start and stop in that, in any unit.
+        It reads nothing. Jobs whose ranges overlap run together."""
+        return None
 
     def strip(self) -> tuple[Hashable, int] | None:
         """For columns of a wider matrix, it gives what stands for its rows, and how far along them these start.
@@ -82,7 +97,13 @@ class Tensor(ABC):
         return self._split([0, *accumulate(sizes)], axis) if len(sizes) > 1 else [self]
 
     def _split(self, edges: list[int], axis: int) -> list["Tensor"]:
-        return [self.narrow(axis, edges[i], edges[i + 1]) for i in range(len(edges) - 1)]
+        zeros, before, after = (0,) * len(self.shape), self.shape[:axis], self.shape[axis + 1 :]
+        if edges != sorted(edges):
+            raise ValueError(f"{edges} are no edges of axis {axis} of {self.shape}")
+        return [
+            self.window((*zeros[:axis], start, *zeros[axis + 1 :]), (*before, stop - start, *after))
+            for start, stop in pairwise(edges)
+        ]
 
     def chunk(self, count: int, axis: int = 0) -> list["Tensor"]:
         if count > 2:
@@ -154,7 +175,7 @@ class Tensor(ABC):
         return None
 
     def inputs(self) -> list["Tensor"]:
-        values = [getattr(self, entry.name) for entry in fields(self)]
+        values = [getattr(self, name) for name in self.__dataclass_fields__]
         return [value for value in values if isinstance(value, Tensor)]
 
     def read(self) -> Array:
@@ -199,6 +220,10 @@ class Mosaic(Tensor):
     @property
     def block_bytes(self) -> int:
         return max(tile.block_bytes for _, tile in self.tiles)
+
+    @property
+    def summarised_bytes(self) -> int:
+        return sum(tile.summarised_bytes for _, tile in self.tiles)
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         top, bottom = starts[0], starts[0] + sizes[0]
@@ -298,6 +323,10 @@ class Squeezed(Tensor):
     @property
     def block_bytes(self) -> int:
         return self.inner.block_bytes
+
+    @property
+    def summarised_bytes(self) -> int:
+        return self.inner.summarised_bytes
 
     def _window(self, starts: Shape, sizes: Shape) -> Tensor:
         old, new = self.shape, self.inner.shape

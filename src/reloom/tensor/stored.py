@@ -47,6 +47,10 @@ class Stored(Tensor):
         rows: tuple[object, ...] = (self.source, self.dtype, self.shape[0], self.strides[0], misalignment)
         return (rows, column) if self.strides[1] == 1 else None
 
+    def stored_range(self) -> tuple[Hashable, int, int] | None:
+        file = self.source
+        return (file, self.offset, self.offset + self.span) if isinstance(file, Location) else None
+
     @property
     def span(self) -> int:
         return _span(self.shape, self.strides) * self.dtype.itemsize
@@ -122,6 +126,11 @@ class Deferred(Tensor):
     def strip(self) -> tuple[Hashable, int] | None:
         return (id(self.whole), self.starts[0], self.shape[0]), self.starts[1]
 
+    def stored_range(self) -> tuple[Hashable, int, int]:
+        axis = max(0, len(self.shape) - 2)  # The unit is a row.
+        start, rows = (self.starts[axis], self.shape[axis]) if self.shape else (0, 1)
+        return (id(self.whole), self.starts[:axis]), start, start + rows
+
     def inputs(self) -> list[Tensor]:
         return [self.whole().window(self.starts, self.shape)]
 
@@ -169,7 +178,7 @@ def is_count(value: object) -> TypeGuard[int]:
 
 def checked_shape(value: object, where: object) -> Shape:
     """Gives a shape as a file states it, held to the limits."""
-    if not isinstance(value, list | tuple) or len(value) > MAX_RANK or not all(map(is_count, value)):
+    if not isinstance(value, (list, tuple)) or len(value) > MAX_RANK or not all(map(is_count, value)):
         raise ReloomError(f"{where}: a shape is not a list of at most {MAX_RANK} sizes.")
     if prod(filter(None, value)) > MAX_ELEMENTS:
         raise ReloomError(f"{where}: the shape {list(value)} is past the limit of 2^48 elements.")

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias
 
 from reloom.errors import require_count
 from reloom.storage.location import Location
+from reloom.storage.page_cache import sparing_the_cache
 from reloom.storage.threads import Item, Result
 from reloom.tensor.buffers import reusing_buffers, room_for
 from reloom.tensor.lazy import Tensor
@@ -21,12 +22,15 @@ _FEW_WORKERS = 4  # as many as there are cores start at once, up to this number
 _MOST_FOR_PATHS = 16
 _MOST_FOR_URLS = 8  # each holds about 100 MB of requests and parts
 _MEMORY_PER_WORKER = 30 << 20  # that of four, with the process's own, is under 200 MB
+_CACHE_PER_WORKER = 32 << 20
+_FEWEST_AHEAD = 10  # Writers may be so many jobs ahead of the disk.
 _MOST_TEMPORARIES = 8 << 20  # that filling one block takes
 
 
 class Demand(NamedTuple):
     work: int  # bytes
     memory: int
+    cache: int = 0  # bytes that it leaves in the page cache, until the caller has taken its result
 
     @classmethod
     def of(cls, work: int, tensors: Iterable[Tensor]) -> "Demand":
@@ -49,6 +53,7 @@ class Threads:
         else:
             self.pace = Pace(count, count, usable_cores())
         self.memory = _MEMORY_PER_WORKER * max(_FEW_WORKERS, count or 0)
+        self.cache = _CACHE_PER_WORKER * max(_FEWEST_AHEAD, count or 0)
 
 
 Workers: TypeAlias = Threads | Cluster
@@ -80,21 +85,26 @@ class _Run(Generic[Item, Result]):
         self._pace, self._memory, self._work = threads.pace, threads.memory, work
         self._waiting = deque(items)
         self._running = self._held = 0
+        self._cache, self._cached = threads.cache, 0
         self._lock = threading.Lock()
-        self._outcomes: SimpleQueue[tuple[Item, Result] | BaseException] = SimpleQueue()
+        self._outcomes: SimpleQueue[tuple[Item, Demand, Result] | BaseException] = SimpleQueue()
         self._pool = ThreadPoolExecutor(self._pace.most)
 
     def results(self) -> Generator[tuple[Item, Result]]:
         count = len(self._waiting)
         self._pace.restart()
-        with reusing_buffers():
+        with reusing_buffers(), sparing_the_cache():
             try:
                 with self._lock:
                     self._start_threads()
                 for _ in range(count):
                     if isinstance(outcome := self._outcomes.get(), BaseException):
                         raise outcome
-                    yield outcome
+                    item, demand, result = outcome
+                    yield item, result
+                    with self._lock:
+                        self._cached -= demand.cache
+                        self._start_threads()
             finally:
                 self._stop()
                 self._pool.shutdown()
@@ -106,22 +116,26 @@ class _Run(Generic[Item, Result]):
     def _admit(self) -> tuple[Item, Demand] | None:
         if not self._waiting or self._running >= self._pace.count:
             return None
-        memory = self._waiting[0][1].memory
+        _, memory, cache = self._waiting[0][1]
+        if self._cached and self._cached + cache > self._cache:
+            return None
         if self._running and self._held + memory > self._memory:
             return None
         self._running, self._held = self._running + 1, self._held + memory
+        self._cached += cache
         return self._waiting.popleft()
 
     def _start_threads(self) -> None:
         while admitted := self._admit():
             self._pool.submit(self._go_on, admitted)
 
+    @sparing_the_cache()
     def _go_on(self, admitted: tuple[Item, Demand] | None) -> None:
         try:
             while admitted:
                 item, demand = admitted
                 began = self._pace.clock()
-                self._outcomes.put((item, self._work(item)))
+                self._outcomes.put((item, demand, self._work(item)))
                 with self._lock:
                     self._pace.note(began, demand.work, self._running)
                     self._running, self._held = self._running - 1, self._held - demand.memory
