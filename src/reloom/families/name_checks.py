@@ -8,8 +8,9 @@ from reloom.model.ledger import Ledger
 
 _OF_AN_ADAPTER = re.compile(r"\.(?:lora_|base_layer\.|modules_to_save\.|ia3_l\.)")
 REFERENCE_FORMAT = (
-    "Meta's or Mistral's own format, whose queries and keys are in another order. reloom does not read it. "
-    "Take the model's Hugging Face files, or make them with transformers' conversion script."
+    "Meta's or Mistral's own format, whose queries and keys are in another order. reloom reads that as "
+    "consolidated.NN.pth or consolidated.safetensors beside a params.json. "
+    "For one file of another name, give --from consolidated."
 )
 
 
