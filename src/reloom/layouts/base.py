@@ -67,6 +67,8 @@ class Layout:
     files: Sequence[str] = ()  # globs of its files in the top folder, the marks among them
     saves: Callable[[Location], Sequence[Save]] = lambda run: ()  # given any folder
     companion_folders: Callable[[Location], Sequence[Location]] = lambda path: ()  # beside the top folder
+    # Given a save with no config: the folder or Hub id that its run records, which then stands for `--config`.
+    started_from: Callable[[Location], str | None] = lambda path: None
     # The norms that `write` is to be given zero-centred.
     centred: Callable[[Model, Options], frozenset[str]] = lambda model, options: frozenset()
     fit: Callable[[Model, Remarks], Model] = lambda model, remarks: model  # It drops what has no place.

@@ -1,5 +1,6 @@
 """Opens a checkpoint of any layout, with the base that an adapter, or a run without its tower, needs."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -113,7 +114,9 @@ class Opening:
         with noting_files() as files, keeping_files_open():
             base = self._lender(source) if self.base is not None and layout.borrows_tower else None
             own = _tokens_in(*layout.companion_folders(source.path), source.root)
-            request, inherited, folders = self._request(layout, source, own, base)
+            request, inherited, folders = self._configured(layout, source, ledger)._request(
+                layout, source, own, base
+            )
             found = layout.read(source.path, request, ledger)
             source = replace(
                 source, files=files, checks=ledger.checks, thorough_checks=ledger.thorough_checks
@@ -156,6 +159,16 @@ class Opening:
                 f"{name} is only a Git LFS pointer, and is carried as one. `git lfs pull` fetches it."
             )
         return with_special_ids(with_own_files(model, inherited, own), request.overrides)
+
+    def _configured(self, layout: Layout, source: Source, ledger: Ledger) -> "Opening":
+        """A URL that the run records is not followed, since the user did not name it."""
+        name = None if self.config or self.base else layout.started_from(source.path)
+        if not name or not (is_hub_id(name) or os.path.isdir(name)):
+            return self
+        ledger.remarks.note(
+            f"The save has no config, so that of {name} is read, as the run records. --config names another."
+        )
+        return replace(self, config=name)
 
     def _request(
         self, layout: Layout, source: Source, own: Tokens, base: Model | None

@@ -9,7 +9,14 @@ from pathlib import Path
 from tests.frameworks.environments import ENVIRONMENTS
 
 PACKAGES = ENVIRONMENTS / "native_files"
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo"}
+_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "WANDB_MODE": "disabled",
+    "TORCHDYNAMO_DISABLE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 def run(script, packages, jobs):

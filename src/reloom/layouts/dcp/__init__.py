@@ -2,6 +2,7 @@
 
 from reloom.families import FAMILIES
 from reloom.families.hf_names import fit_to_memory, hf_centred
+from reloom.layouts import automodel
 from reloom.layouts.base import Layout
 from reloom.layouts.dcp import folders, reading, writing
 from reloom.layouts.options import MAX_SHARD_SIZE
@@ -22,4 +23,5 @@ DCP = Layout(
     files=folders.FILES,
     saves=folders.saves,
     companion_folders=folders.automodel_folders,
+    started_from=automodel.base_of,
 )

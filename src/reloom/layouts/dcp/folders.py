@@ -4,6 +4,7 @@ import re
 
 from reloom.containers.dcp import METADATA
 from reloom.containers.dcp_safetensors import SHARD
+from reloom.layouts import automodel
 from reloom.layouts.one_save import being_rewritten
 from reloom.layouts.saves import Save
 from reloom.storage.location import Location
@@ -23,6 +24,8 @@ _HEAD_BYTES = 1 << 18  # the keys come first
 def weights_folder(path: Location) -> Location:
     if path.name == METADATA or path.name.endswith(".distcp") or SHARD.fullmatch(path.name):
         return path.parent
+    if save := automodel.save_at(path):
+        return save / automodel.MODEL
     names = path.names()
     if any(map(_CONSOLIDATED.fullmatch, names)):
         return path
@@ -37,13 +40,14 @@ def recognise(path: Location) -> Location | None:
     if METADATA in names and has_keys(folder, _MEGATRON_KEYS):
         return None
     if any(name.endswith(".distcp") or SHARD.fullmatch(name) for name in names):
-        return folder.parent if folder.name in (TRAINER_MODEL, "sharded") else folder
+        is_inner = folder.name in (TRAINER_MODEL, "sharded") or automodel.save_at(folder)
+        return folder.parent if is_inner else folder
     return None
 
 
 def automodel_folders(path: Location) -> list[Location]:
     """NeMo Automodel keeps the run's config and tokenizer there."""
-    return [weights_folder(path) / ".hf_metadata"]
+    return [weights_folder(path) / automodel.METADATA]
 
 
 def has_keys(folder: Location, marks: re.Pattern[bytes]) -> bool:
@@ -53,7 +57,7 @@ def has_keys(folder: Location, marks: re.Pattern[bytes]) -> bool:
 def saves(run: Location) -> list[Save]:
     """torch writes the metadata once every rank's data is there."""
     found = {name: (run / name).names() for name in run.names() if _SAVE.fullmatch(name)}
-    return [
+    return automodel.saves(run) or [
         Save(run / name, being_rewritten(run / name) if METADATA in names else f"it has no {METADATA}")
         for name, names in found.items()
         if any(file.endswith(".distcp") for file in names)

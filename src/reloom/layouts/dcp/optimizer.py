@@ -10,6 +10,7 @@ from reloom.errors import ReloomError, some
 from reloom.families.live_names import unwrapped
 from reloom.layouts.dcp.keys import OTHER_STATE
 from reloom.layouts.optimizers import loss_scales, records, schedules
+from reloom.model.schedule import CONSTANT, Schedule
 from reloom.model.training import Training
 from reloom.storage.location import Location
 from reloom.tensor.stored import is_count
@@ -72,6 +73,32 @@ def training_in(dcp: Dcp, folder: Location) -> Training:
     )
     is_by_step = training.iteration == training.step
     return training.following(schedules.of_torch(scheduler, training.iteration) if is_by_step else None)
+
+
+def with_automodels_schedule(training: Training, dcp: Dcp) -> Training:
+    """Its scheduler counts steps, and does not record the rate that the warm-up starts from."""
+    own = {
+        key.removeprefix("sched."): dcp.objects[key].open().content
+        for key in dcp.objects
+        if key.startswith("sched.")
+    }
+    counts = [own.get(key) for key in ("num_steps", "lr_warmup_steps", "lr_decay_steps")]
+    if not all(map(is_count, counts)) or not all(
+        type(own.get(key)) in (int, float) for key in ("max_lr", "min_lr")
+    ):
+        return training
+    (steps, warmup, end), style = map(int, map(str, counts)), own.get("lr_decay_style")
+    is_regular = steps >= warmup and own["max_lr"] > 0 and own.get("start_wd") == own.get("end_wd")
+    if not is_regular or style not in (CONSTANT, "linear", "cosine") or end <= warmup:
+        return training.following(None)
+    shape = Schedule(
+        style=style, warmup=warmup, decay_from=warmup, decay_to=end, floor=own["min_lr"] / own["max_lr"]
+    )
+    groups = tuple(replace(group, peak_lr=float(own["max_lr"])) for group in training.groups)
+    found = replace(training, groups=groups).following(
+        Schedule(style=CONSTANT, warmup=warmup) if style == CONSTANT else shape
+    )
+    return found if found.schedule and steps == training.iteration else training
 
 
 def _nested(record: dict[str, Any]) -> dict[str, Any]:

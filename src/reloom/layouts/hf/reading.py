@@ -12,6 +12,7 @@ from reloom.families.hf_names import read_hf_names
 from reloom.families.name_checks import has_reference_names, reference_refusal
 from reloom.families.own_names import placement_of
 from reloom.families.request import Request
+from reloom.layouts import automodel
 from reloom.layouts.base import Adapter
 from reloom.layouts.optimizers.one_file import with_saved_state
 from reloom.layouts.peft.in_saves import saved_adapter
@@ -44,10 +45,14 @@ def recognise(path: Location) -> Location | None:
 
 
 def _folder(path: Location) -> Location:
+    """Automodel's export is read where the save's own shards have been deleted."""
+    if (save := automodel.save_at(path)) and automodel.CONSOLIDATED in (save / automodel.MODEL).names():
+        return save / automodel.MODEL / automodel.CONSOLIDATED
     return path.parent if path.name == "config.json" else path
 
 
 def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
+    automodel.require_finished(path)
     weights = _weights(_folder(path), ledger)
     read_file = partial(read_weights_file, ledger=ledger, resumes=request.optimizer)
     lacking: dict[str, Location] = {}
