@@ -280,3 +280,16 @@ def test_an_adapter_of_mlx(tmp_path):
     assert_computes(tmp_path, wanted)
     edit(tmp_path, fine_tune_type="dora")
     assert "MLX" in str(refusal_of(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"modules_to_save": ["norm"]}, "no place for"),
+        ({"target_modules": ["embed_tokens"]}, "changes them differently"),
+        ({"target_modules": ["embed_tokens"], "use_dora": True}, "another kind of DoRA"),
+    ],
+)
+def test_what_mlx_would_compute_otherwise_is_not_written(settings, complaint, tmp_path):
+    prepared(tmp_path, "llama-tied", **settings)
+    assert complaint in str(refusal_of(tmp_path, to="mlx-lora"))

@@ -96,6 +96,8 @@ def mark_of(lora: Lora) -> str:
     for update in sorted(lora.updates, key=lambda update: (update.module, update.depth))[:2]:
         for _, tensor in sorted(update.parts.items()):
             digest.update(cast(_first_rows(tensor), FLOAT32, update.module).read().tobytes())
+    for name in [] if lora.updates else sorted(lora.whole)[-_SAMPLED_ROWS:]:
+        digest.update(cast(_first_rows(lora.whole[name][1]), FLOAT32, name).read().tobytes())
     return digest.hexdigest()[:16]
 
 

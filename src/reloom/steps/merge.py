@@ -49,7 +49,8 @@ _MUCH = 0.25  # of the update's length
 def merge(base: Model, adapter: Lora) -> Model:
     base = replace(base, remarks=base.remarks.copy())
     into = base.source.name or "the base that is saved with them"
-    base.remarks.change(f"{len(adapter.updates):,} {adapter.config.method} updates merged into {into}")
+    what = f"{adapter.config.method} updates" if adapter.updates else "trained tensors"
+    base.remarks.change(f"{len(adapter.updates or adapter.whole):,} {what} merged into {into}")
     merging = _Merging(adapter, _for_task(adapter, base))
     merging.replace_whole_tensors()
     merging.replace_rows()

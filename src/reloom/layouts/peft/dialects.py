@@ -1,43 +1,15 @@
-"""Adapters that MLX and Unsloth save, which differ from peft's own."""
+"""Adapters that Unsloth saves, which differ from peft's own."""
 
 from dataclasses import replace
-from typing import Any
 
 from reloom.errors import ReloomError
-from reloom.model.config import Config, setting
-from reloom.model.ledger import Ledger
-from reloom.model.lora import AdapterConfig, Lora, Update
+from reloom.model.config import Config
+from reloom.model.lora import Lora, Update
 from reloom.model.tokens import mapping
 from reloom.tensor.weaving import weave
 
-MLX_FILE = "adapters.safetensors"
 UNSLOTH_KEYS = _ORDER, _DETAILS = "lora_B_layout", "unsloth_fused_expert_lora"
 _AS_PEFT, _BY_EXPERT = "rank_major", "grouped_by_expert"
-
-
-def is_of_mlx(keys: Config) -> bool:
-    return "peft_type" not in keys and ("lora_parameters" in keys or "fine_tune_type" in keys)
-
-
-def from_mlx(keys: Config, ledger: Ledger) -> dict[str, Any]:
-    """Gives the tensors peft's names and form, and returns peft's config. MLX adds `scale * (x @ a) @ b`."""
-    modules: dict[str, None] = {}
-    for name in list(ledger.tensors):
-        module, _, last = name.rpartition(".")
-        is_linear = (
-            last in ("lora_a", "lora_b") and len(ledger.tensors[name].shape) == 2 and "embed" not in module
-        )
-        if keys.get("fine_tune_type", "lora") != "lora" or not is_linear:
-            raise ReloomError(
-                f"Of MLX's adapters reloom merges only plain LoRA on linear layers, and not {name}. "
-                "Merge this one with `mlx_lm.fuse`."
-            )
-        modules[module] = None
-        ledger.replace([name], {f"{module}.lora_{last[-1].upper()}.weight": ledger.tensors[name].transpose()})
-    own = mapping(keys.get("lora_parameters"))
-    rank, scale = setting(own, "rank", int), setting(own, "scale", float)
-    stated = {"r": rank, "lora_alpha": scale * rank, "target_modules": list(modules)}
-    return dict(AdapterConfig.stating(**stated, base_model_name_or_path=keys.get("model")).keys)
 
 
 def in_pefts_order(lora: Lora, keys: Config) -> Lora:

@@ -11,9 +11,10 @@ from reloom.errors import ReloomError, some
 from reloom.families.live_names import unwrapped
 from reloom.families.name_checks import require_values
 from reloom.families.request import Request
+from reloom.layouts import automodel
 from reloom.layouts.base import Adapter
 from reloom.layouts.optimizers.trainer import with_trainer_state
-from reloom.layouts.peft.dialects import MLX_FILE, UNSLOTH_KEYS, from_mlx, in_pefts_order, is_of_mlx
+from reloom.layouts.peft.dialects import UNSLOTH_KEYS, in_pefts_order
 from reloom.layouts.weight_files import read_weights_file
 from reloom.model.ledger import Ledger
 from reloom.model.lora import AdapterConfig, Lora, Update, Whole
@@ -40,7 +41,9 @@ _WRAPPERS = re.compile(
 
 
 def recognise(path: Location) -> Location | None:
-    folder = path.parent if path.name.startswith(("adapter_", MLX_FILE)) and path.is_file() else path
+    folder = (
+        path.parent if path.name.startswith("adapter_") and path.is_file() else automodel.model_folder(path)
+    )
     return folder if ADAPTER_CONFIG in folder.names() else None
 
 
@@ -79,11 +82,13 @@ def _chosen(path: Location, ledger: Ledger) -> Location:
 
 def read(path: Location, request: Request, ledger: Ledger) -> Adapter:
     folder = _chosen(path, ledger)
-    keys = read_json(folder / ADAPTER_CONFIG)
+    automodel.require_finished(folder)
+    keys = {**automodel.adapter_keys(folder), **read_json(folder / ADAPTER_CONFIG)}
     own = {key: value for key, value in request.overrides.items() if key in ADAPTER_KEYS}
-    if is_of_mlx(keys):
-        ledger.add(read_weights_file(folder / MLX_FILE, ledger))
-        return as_source(adapter_from(ledger, AdapterConfig.checked(from_mlx(keys, ledger) | own, folder)))
+    if "peft_type" not in keys and "lora_parameters" in keys:
+        raise ReloomError(
+            f"{folder} has the config of an MLX adapter, whose adapters.safetensors the layout mlx-lora reads."
+        )
     config = AdapterConfig.checked({key: keys[key] for key in keys if key not in UNSLOTH_KEYS} | own, folder)
     if not (file := adapter_file(path, folder)):
         raise ReloomError(f"{folder} is a PEFT adapter that lacks its {ADAPTER_FILES[0]}.")

@@ -74,6 +74,12 @@ def _require_plain(adapter: Lora, targets: Targets, engine: Engine, remarks: Rem
         raise _refusal(
             engine, "is not known to apply an adapter to the matrices that transformers fuses as it loads"
         )
+    if others := beyond_factors(adapter, targets, remarks):
+        raise _refusal(engine, f"is given a plain LoRA, which has no place for {some(others)}")
+
+
+def beyond_factors(adapter: Lora, targets: Targets, remarks: Remarks) -> list[str]:
+    """Gives the stored names of the adapter's biases, and of its whole tensors that the base does not have."""
     others = [update.names["B.bias"] for update in adapter.updates if "B.bias" in update.parts]
     for given, (stored, tensor) in adapter.whole.items():
         own = targets.tensors.get(targets.find(given) or "")
@@ -82,8 +88,7 @@ def _require_plain(adapter: Lora, targets: Targets, engine: Engine, remarks: Rem
             remarks.dropped[stored] = "the base has the same values"
         else:
             others.append(stored)
-    if others:
-        raise _refusal(engine, f"is given a plain LoRA, which has no place for {some(others)}")
+    return others
 
 
 def _linears(updates: Iterable[Update], targets: Targets, engine: Engine) -> dict[str, Factors]:
