@@ -1,6 +1,5 @@
 """Models without a table are held to the catalogue, and what reloom cannot know is a difference."""
 
-import json
 import time
 
 import pytest
@@ -187,15 +186,6 @@ def test_a_tied_matrix_stored_only_as_the_head_under_a_prefix(tmp_path):
     assert reloom.open(source).architecture.tied
     reloom.convert(source, tmp_path / "out")
     assert_computes(tmp_path / "out", model)
-
-
-@pytest.mark.parametrize("file", ["consolidated.00.pth", "consolidated.safetensors"])
-def test_metas_own_files_are_named(file, tmp_path):
-    state = {"tok_embeddings.weight": torch.ones(4, 2), "layers.0.attention.wq.weight": torch.ones(2, 2)}
-    (source := tmp_path / "in").mkdir()
-    (torch.save if file.endswith("pth") else save_file)(state, source / file)
-    (source / "params.json").write_text(json.dumps({"dim": 2}))
-    assert "Meta's or Mistral's" in str(refusal_of(source, tmp_path / "out"))
 
 
 @pytest.mark.parametrize("container", ["dcp", "file"])

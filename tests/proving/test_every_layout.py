@@ -34,6 +34,8 @@ def test_every_layout_has_a_golden_case():
         "torchtitan",
         "gguf",
         "gguf-lora",
+        "mlx-lora",
+        "consolidated",
     }
 
 

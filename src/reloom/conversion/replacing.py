@@ -19,7 +19,7 @@ from reloom.tensor.checks import same_bits
 from reloom.tensor.output import OutputFile, Payload
 from reloom.tensor.stored import whole_file
 
-_MODEL_KEYS = {"model_type", "architectures", "init_class", "hidden_size"}
+_MODEL_KEYS = {"model_type", "architectures", "init_class", "hidden_size", "n_layers"}
 # transformers applies an adapter that lies beside a model, and a Trainer resumes from the rest.
 _ALSO_LOADED = (
     ADAPTER_CONFIG,

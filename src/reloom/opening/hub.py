@@ -9,8 +9,10 @@ from urllib.parse import quote
 
 from reloom.containers.text import read_json
 from reloom.errors import ReloomError
+from reloom.layouts.consolidated.folders import PARAMS, SAFETENSORS
 from reloom.layouts.hf.reading import WEIGHT_FILES
 from reloom.layouts.peft.reading import ADAPTER_CONFIG, ADAPTER_FILES, TRAINED_IN_FULL
+from reloom.layouts.shards import INDEX
 from reloom.model.tokens import MORE_TEMPLATES, mapping
 from reloom.opening.companions import IN_A_MODULE, KNOWN, LEGAL, module_folders, named_in
 from reloom.storage.location import Location
@@ -19,7 +21,7 @@ from reloom.storage.urls import without_credentials
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?", re.ASCII)
 _PADDLE_FILES = ("model_state.pdparams", "model_state.pdparams.index.json")
-_CONFIGS = ("config.json", ADAPTER_CONFIG, "model_config.json")
+_CONFIGS = ("config.json", ADAPTER_CONFIG, "model_config.json", PARAMS)
 # Where nothing is listed, each costs a request.
 _USUAL_LEGAL = (
     "LICENSE",
@@ -99,7 +101,9 @@ class _Snapshot:
         is_adapter = (self.folder / ADAPTER_CONFIG).is_file()
         if weights and is_adapter:
             self._fetch([*TRAINED_IN_FULL, "value_head.safetensors", "value_head.bin"])
-        wanted = ADAPTER_FILES if is_adapter else (*WEIGHT_FILES, *_PADDLE_FILES)
+        wanted = (
+            ADAPTER_FILES if is_adapter else (*WEIGHT_FILES, *_PADDLE_FILES, SAFETENSORS, SAFETENSORS + INDEX)
+        )
         if weights and (name := next((name for name in wanted if self._fetch([name])), "")).endswith(".json"):
             self._fetch(
                 {

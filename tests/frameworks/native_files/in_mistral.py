@@ -47,9 +47,13 @@ torch.set_grad_enabled(False)
 for job in json.loads(sys.argv[1]):
     folder, tokens = Path(job["folder"]), torch.tensor(job["tokens"])
     if job.get("saves"):
-        state = Transformer(TransformerArgs.from_dict(json.loads((folder / "params.json").read_text()))).state_dict()
+        state = Transformer(
+            TransformerArgs.from_dict(json.loads((folder / "params.json").read_text()))
+        ).state_dict()
         generator = torch.Generator().manual_seed(0)
-        state = {name: torch.randn(t.shape, generator=generator) * 0.2 + (t.ndim == 1) for name, t in state.items()}
+        state = {
+            name: torch.randn(t.shape, generator=generator) * 0.2 + (t.ndim == 1) for name, t in state.items()
+        }
         (torch.save if job["saves"].endswith(".pth") else save_file)(state, folder / job["saves"])
     model = Transformer.from_folder(folder, device="cpu", dtype=torch.float32)
     args = model.args

@@ -45,10 +45,19 @@ _ENCODER |= {"mm_projector_id": "patch_merge", "add_pre_mm_projector_layer_norm"
 MISTRAL_SAVES = {
     "window": (_MISTRAL | {"sliding_window": 5}, "consolidated.00.pth"),
     "some-windows": (_MISTRAL | {"sliding_window": [None, 5, 5]}, "consolidated.safetensors"),
-    "mixtral": (_MISTRAL | {"moe": {"num_experts": 11, "num_experts_per_tok": 3}}, "consolidated.safetensors"),
+    "mixtral": (
+        _MISTRAL | {"moe": {"num_experts": 11, "num_experts_per_tok": 3}},
+        "consolidated.safetensors",
+    ),
     "vision": (_MISTRAL | {"vision_encoder": _ENCODER}, "consolidated.safetensors"),
 }
-_TEXT = {"model_type": "mistral", "vocab_size": 101, "hidden_size": 24, "intermediate_size": 40, "head_dim": 8}
+_TEXT = {
+    "model_type": "mistral",
+    "vocab_size": 101,
+    "hidden_size": 24,
+    "intermediate_size": 40,
+    "head_dim": 8,
+}
 _TEXT |= {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 1e-5}
 MISTRAL_LOADS = {
     "mistral": {},
@@ -90,7 +99,9 @@ def meta(tmp_path_factory):
         jobs.append({"folder": with_params(root / name, params), "tokens": TOKENS, "saves": True, **job})
     for name, (settings, options, job) in META_LOADS.items():
         models[name] = build("llama", hidden_size=48, head_dim=12, vocab_size=104, **settings)
-        jobs.append({"folder": exported(root / f"to-{name}", models[name], **options), "tokens": TOKENS, **job})
+        jobs.append(
+            {"folder": exported(root / f"to-{name}", models[name], **options), "tokens": TOKENS, **job}
+        )
     first, second = (root / f"to-swapped/consolidated.0{rank}.pth" for rank in range(2))
     held = first.read_bytes()
     second.replace(first)
@@ -154,7 +165,11 @@ def test_mistrals_code_computes_what_transformers_does(name, mistral):
     assert error(mistral[0] / f"to-{name}", mistral[1][name]) < TOLERANCE
 
 
-TEXTS = ["Hello, world! It's 12345 o'clock.", "  two  spaces\n\n\tdef f(x):\r\n    return x/2  ", "Grüße, 世界 🦙 привет"]
+TEXTS = [
+    "Hello, world! It's 12345 o'clock.",
+    "  two  spaces\n\n\tdef f(x):\r\n    return x/2  ",
+    "Grüße, 世界 🦙 привет",
+]
 # Each maker's package holds its published tokenizers.
 TOKENIZERS = {
     "llama3": ("llama_models/llama3/tokenizer.model", "tokenizer.model", "llama3"),
@@ -177,7 +192,9 @@ def tokenized(tmp_path_factory):
 
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_transformers_gives_the_ids_of_the_makers_tokenizer(name, tokenized, tmp_path):
-    model = build("llama" if name == "llama3" else "mistral", vocab_size=131072, head_dim=6, num_hidden_layers=1)
+    model = build(
+        "llama" if name == "llama3" else "mistral", vocab_size=131072, head_dim=6, num_hidden_layers=1
+    )
     source, wanted = exported(tmp_path / "in", model), json.loads((tokenized / name).read_text())
     shutil.copy(PACKAGES / "makers" / TOKENIZERS[name][0], source / TOKENIZERS[name][1])
     reloom.convert(source, tmp_path / "out")

@@ -46,7 +46,9 @@ def weight_files(path: Location) -> list[Location]:
     ranks = {int(found[1]): found[0] for found in map(_RANK.fullmatch, names) if found}
     if _SHARD.fullmatch(path.name) or not (whole or ranks):
         if SAFETENSORS + INDEX not in names:
-            raise ReloomError(f"{folder / (SAFETENSORS + INDEX)} is missing, and a shard is not the whole model.")
+            raise ReloomError(
+                f"{folder / (SAFETENSORS + INDEX)} is missing, and a shard is not the whole model."
+            )
         return [folder / (SAFETENSORS + INDEX)]
     if not is_named and len(found := whole + list(ranks.values())[:1]) > 1:
         raise ReloomError(f"{folder} holds both {found[0]} and {found[1]}. Name the file to read.")
@@ -68,5 +70,7 @@ def companion_folders(path: Location) -> list[Location]:
     folder = path.parent if path.is_file() else path
     if (config := published_config(folder)) and config.parent != folder:
         return [folder.parent]
-    is_shared = VOCABULARIES.isdisjoint(folder.names()) and (folder.parent / "tokenizer_checklist.chk").is_file()
+    is_shared = (
+        VOCABULARIES.isdisjoint(folder.names()) and (folder.parent / "tokenizer_checklist.chk").is_file()
+    )
     return [folder.parent] if is_shared else []

@@ -37,9 +37,14 @@ def config_of(params: Config) -> dict[str, Any]:
     """Gives only what the file states, so a scaled rope has no `rope_scaling`."""
     require_known(params, (*MARKS, *_HARMLESS, "rope_freq_base"), _REFUSED)
     config = shared_config({"rope_theta": params.get("rope_freq_base"), **params})
-    multiplier, multiple = stated(params, "ffn_dim_multiplier", float, 1.0), stated(params, "multiple_of", int, 256)
+    multiplier, multiple = (
+        stated(params, "ffn_dim_multiplier", float, 1.0),
+        stated(params, "multiple_of", int, 256),
+    )
     config |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
-    config["intermediate_size"] = stated(params, "hidden_dim", int, _ffn_size(config["hidden_size"], multiplier, multiple))
+    config["intermediate_size"] = stated(
+        params, "hidden_dim", int, _ffn_size(config["hidden_size"], multiplier, multiple)
+    )
     if stated(params, "use_scaled_rope", bool, False):
         del config["rope_scaling"]
     if params.get("max_seq_len") is not None:
@@ -55,14 +60,18 @@ def unstated(config: Config, frequencies: Tensor | None) -> dict[str, Any]:
     """Gives what the file leaves out: a value where the model's generation settles it, and else a `Guess`."""
     is_scaled = "rope_scaling" not in config
     is_first = not is_scaled and (
-        _have_first_theta(frequencies, config["head_dim"]) if frequencies else config.get("vocab_size") == _FIRST_VOCABULARY
+        _have_first_theta(frequencies, config["head_dim"])
+        if frequencies
+        else config.get("vocab_size") == _FIRST_VOCABULARY
     )
     theta = config.get("rope_theta", FIRST_THETA if is_first else 500000.0)
     lengths = {FIRST_THETA: 2048 if config["rms_norm_eps"] == 1e-6 else 4096, 1e6: 16384}
     return {
         "rope_theta": theta
         if is_first
-        else Guess(theta, "params.json has no rope_theta, which is 10000 in Llama 2's code and 500000 in Llama 3's."),
+        else Guess(
+            theta, "params.json has no rope_theta, which is 10000 in Llama 2's code and 500000 in Llama 3's."
+        ),
         "rope_scaling": dict(SCALING)
         if (config["hidden_size"], config["num_hidden_layers"]) in _SIZES_OF_3_1
         else Guess(

@@ -46,7 +46,9 @@ _CLASSES = {"mistral": "Mistral", "mixtral": "Mixtral", "ministral3": "Ministral
 def config_of(params: Config) -> dict[str, Any]:
     """Gives the language model's keys that the file states."""
     if (kind := stated(params, "model_type", str, "transformer")) != "transformer":
-        raise ReloomError(f"params.json has the model_type {kind:.40}, and reloom reads only a transformer in this layout.")
+        raise ReloomError(
+            f"params.json has the model_type {kind:.40}, and reloom reads only a transformer in this layout."
+        )
     require_known(params, (*_MAPPED, *_HARMLESS), _REFUSED)
     config = shared_config(params) | {
         "model_type": "mistral",
@@ -62,9 +64,13 @@ def config_of(params: Config) -> dict[str, Any]:
         require_known(mixture, _MIXTURE, within="moe.")
         if config["model_type"] != "mistral":
             raise ReloomError(f"params.json has both moe and {_GROWTH}, and no model of transformers has.")
-        config |= {"model_type": "mixtral"} | {key: stated(mixture, own, int) for own, key in _MIXTURE.items()}
+        config |= {"model_type": "mixtral"} | {
+            key: stated(mixture, own, int) for own, key in _MIXTURE.items()
+        }
     if "layer_types" in config and (config["model_type"] != "mistral" or params.get("vision_encoder")):
-        raise ReloomError("params.json has a sliding_window for some layers, which transformers has only in Ministral.")
+        raise ReloomError(
+            "params.json has a sliding_window for some layers, which transformers has only in Ministral."
+        )
     return config | {"architectures": [f"{_CLASSES[config['model_type']]}ForCausalLM"]}
 
 
@@ -76,7 +82,9 @@ def _windows(params: Config, layers: int) -> dict[str, Any]:
         for each in (given if isinstance(given, list) else [given])
     ]
     if not pattern or layers % len(pattern) or layers > MAX_LAYERS or len(set(pattern) - {None}) > 1:
-        raise ReloomError(f"The sliding_window of params.json must have one size, in a pattern that fills {layers:,} layers.")
+        raise ReloomError(
+            f"The sliding_window of params.json must have one size, in a pattern that fills {layers:,} layers."
+        )
     types = [SLIDING if each else FULL for each in pattern] * (layers // len(pattern))
     window = {"sliding_window": next(filter(None, pattern), None)}
     return window | ({"layer_types": types} if len(set(types)) > 1 else {})
@@ -101,11 +109,16 @@ def _rope(params: Config) -> dict[str, Any]:
         "beta_fast": stated(yarn, "beta", float, 32.0),
         "beta_slow": stated(yarn, "alpha", float, 1.0),
     }
-    if not stated(yarn, "apply_scale", bool, True):  # The two cancel, as in Mistral's own Hugging Face configs.
+    if not stated(
+        yarn, "apply_scale", bool, True
+    ):  # The two cancel, as in Mistral's own Hugging Face configs.
         scaling |= {"mscale": 1.0, "mscale_all_dim": 1.0}
     if not growth:
         return {"rope_scaling": scaling}
-    return {"model_type": "ministral3", "rope_scaling": scaling | {f"{_GROWTH}_beta": stated(growth, "beta", float)}}
+    return {
+        "model_type": "ministral3",
+        "rope_scaling": scaling | {f"{_GROWTH}_beta": stated(growth, "beta", float)},
+    }
 
 
 def unstated(config: Config) -> dict[str, Any]:
@@ -139,7 +152,8 @@ def with_tower(text: dict[str, Any], params: Config) -> dict[str, Any]:
         "model_type": "mistral3",
         "architectures": ["Mistral3ForConditionalGeneration"],
         "text_config": {key: value for key, value in text.items() if key != "architectures"},
-        "vision_config": vision | {"hidden_act": "silu", "rope_theta": stated(tower, "rope_theta", float, 10000.0)},
+        "vision_config": vision
+        | {"hidden_act": "silu", "rope_theta": stated(tower, "rope_theta", float, 10000.0)},
         "tie_word_embeddings": text["tie_word_embeddings"],
         "image_token_index": stated(tower, "image_token_id", int, 10),
         "multimodal_projector_bias": stated(tower, "adapter_bias", bool, True),
@@ -150,13 +164,21 @@ def with_tower(text: dict[str, Any], params: Config) -> dict[str, Any]:
 
 
 def params_for(structure: Structure) -> dict[str, Any]:
-    params = shared_params(structure) | {"head_dim": structure["head_size"], _LENGTH: structure["max_positions"]}
+    params = shared_params(structure) | {
+        "head_dim": structure["head_size"],
+        _LENGTH: structure["max_positions"],
+    }
     params |= {"hidden_dim": structure["ffn_size"], "tied_embeddings": structure.tied}
     if window := max(structure.each("window")):
         types = structure.other.get("layer_types")
-        params["sliding_window"] = [window if kind == SLIDING else None for kind in types] if types else window
+        params["sliding_window"] = (
+            [window if kind == SLIDING else None for kind in types] if types else window
+        )
     if structure.has(Experts):
-        params["moe"] = {"num_experts": structure["experts"], "num_experts_per_tok": structure["experts_per_token"]}
+        params["moe"] = {
+            "num_experts": structure["experts"],
+            "num_experts_per_tok": structure["experts_per_token"],
+        }
     if (scaling := structure["rope_scaling"]) and scaling["rope_type"] == "yarn":
         params["yarn"] = {key: scaling[key] for key in ("factor", _SPAN)} | {
             "beta": scaling.get("beta_fast") or 32,
@@ -167,11 +189,15 @@ def params_for(structure: Structure) -> dict[str, Any]:
         params[_GROWTH] = {"beta": structure["query_growth"], _SPAN: structure["query_growth_span"]}
     if tower := structure["vision_config"]:
         links = structure["vision_links"]
-        params["vision_encoder"] = {key: tower[key] for key in _TOWER_SIZES} | _PROJECTOR | {
-            "rope_theta": tower.get("rope_theta", 10000.0),
-            "max_image_size": tower["image_size"],
-            "image_token_id": links["image_token_index"],
-            "adapter_bias": links["multimodal_projector_bias"],
-            "spatial_merge_size": links["spatial_merge_size"],
-        }
+        params["vision_encoder"] = (
+            {key: tower[key] for key in _TOWER_SIZES}
+            | _PROJECTOR
+            | {
+                "rope_theta": tower.get("rope_theta", 10000.0),
+                "max_image_size": tower["image_size"],
+                "image_token_id": links["image_token_index"],
+                "adapter_bias": links["multimodal_projector_bias"],
+                "spatial_merge_size": links["spatial_merge_size"],
+            }
+        )
     return params

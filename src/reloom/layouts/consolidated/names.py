@@ -44,7 +44,9 @@ _VISION = [
     Rule("vision_language_adapter.w_out", "projector.linear_2"),
 ]
 SCHEMA = Schema(
-    *_weights("", "", {"tok_embeddings": "embedding.words", "norm": "final_norm", "output": "lm_head.output"}),
+    *_weights(
+        "", "", {"tok_embeddings": "embedding.words", "norm": "final_norm", "output": "lm_head.output"}
+    ),
     *within("layers.{}.", LAYERS, _LAYER),
     *within("", VISION, _VISION),
 )

@@ -13,17 +13,30 @@ _SIZES = {
     "n_layers": ("num_hidden_layers", "layers"),
     "n_heads": ("num_attention_heads", "heads"),
 }
-_SHARED = (*_SIZES, "n_kv_heads", "norm_eps", "vocab_size", "rope_theta", "hidden_dim", "head_dim", "max_seq_len")
+_SHARED = (
+    *_SIZES,
+    "n_kv_heads",
+    "norm_eps",
+    "vocab_size",
+    "rope_theta",
+    "hidden_dim",
+    "head_dim",
+    "max_seq_len",
+)
 _HARMLESS = ("max_batch_size",)
 
 
 def stated(params: Config, key: str, kind: type[T], default: T | None = None) -> T:
     if params.get(key) is None and default is None:
-        raise ReloomError(f"params.json lacks {key}, without which neither Meta's code nor Mistral's builds the model.")
+        raise ReloomError(
+            f"params.json lacks {key}, without which neither Meta's code nor Mistral's builds the model."
+        )
     return setting(params, key, kind, None if params.get(key) is not None else default)
 
 
-def require_known(params: Config, known: Collection[str], refused: Mapping[str, str] = {}, within: str = "") -> None:
+def require_known(
+    params: Config, known: Collection[str], refused: Mapping[str, str] = {}, within: str = ""
+) -> None:
     """`refused` says what model a key stands for. A null sets nothing."""
     for key in (key for key in refused if params.get(key) not in (None, False, -1, {})):
         raise ReloomError(
@@ -57,4 +70,8 @@ def shared_config(params: Config) -> dict[str, Any]:
 
 def shared_params(structure: Structure) -> dict[str, Any]:
     params = {key: structure[name] for key, (_, name) in _SIZES.items()}
-    return params | {"n_kv_heads": structure["kv_heads"]} | {key: structure[key] for key in ("norm_eps", "vocab_size", "rope_theta")}
+    return (
+        params
+        | {"n_kv_heads": structure["kv_heads"]}
+        | {key: structure[key] for key in ("norm_eps", "vocab_size", "rope_theta")}
+    )

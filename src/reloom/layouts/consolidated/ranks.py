@@ -29,11 +29,14 @@ def read_pieces(files: Sequence[Location], ledger: Ledger) -> Pieces:
         ledger.thorough_checks += saved.checksums(of=own.values())
         own = {name: tensor for name, tensor in own.items() if ledger.admits(name)}
         odd = sorted(own.keys() ^ pieces.keys()) or [
-            name for name, (first, *_) in pieces.items() if (first.shape, first.dtype) != (own[name].shape, own[name].dtype)
+            name
+            for name, (first, *_) in pieces.items()
+            if (first.shape, first.dtype) != (own[name].shape, own[name].dtype)
         ]
         if rank and odd:
             raise ReloomError(
-                f"{file} and {files[0].name} are not ranks of one model: they disagree on {some(odd)}.", code="damaged"
+                f"{file} and {files[0].name} are not ranks of one model: they disagree on {some(odd)}.",
+                code="damaged",
             )
         for name, tensor in own.items():
             pieces.setdefault(name, []).append(tensor)
@@ -76,13 +79,17 @@ def joined(pieces: Pieces, structure: Structure, ledger: Ledger) -> dict[str, Te
             copies = max(copies, len(own) // structure["kv_heads"])
         for rank in (rank for rank in range(len(own)) if rank % copies):
             first = rank - rank % copies
-            complaint = f"{name} should be the same in {rank_file(first)} and {rank_file(rank)}, but it differs."
+            complaint = (
+                f"{name} should be the same in {rank_file(first)} and {rank_file(rank)}, but it differs."
+            )
             ledger.checks.append(Duplicate(own[rank], own[first], complaint))
         tensors[name] = concat(own[::copies], axis or 0) if len(own) > copies else own[0]
     return tensors
 
 
-def cut(tensors: Mapping[str, Tensor], structure: Structure, ranks: int, embedding_axis: int) -> list[dict[str, Tensor]]:
+def cut(
+    tensors: Mapping[str, Tensor], structure: Structure, ranks: int, embedding_axis: int
+) -> list[dict[str, Tensor]]:
     """With more ranks than key/value heads, each rank gets a copy of the head that its queries use."""
     sizes = {"attention heads": structure["heads"], "rows of the MLP": structure["ffn_size"]}
     sizes["tokens"] = tensors[EMBEDDING].shape[0]
@@ -94,7 +101,11 @@ def cut(tensors: Mapping[str, Tensor], structure: Structure, ranks: int, embeddi
     shares: list[dict[str, Tensor]] = [{} for _ in range(ranks)]
     for name, tensor in tensors.items():
         axis = cut_axis(name, embedding_axis)
-        parts = [tensor] if axis is None else tensor.chunk(min(ranks, kv_heads) if is_key_or_value(name) else ranks, axis)
+        parts = (
+            [tensor]
+            if axis is None
+            else tensor.chunk(min(ranks, kv_heads) if is_key_or_value(name) else ranks, axis)
+        )
         for rank, share in enumerate(shares):
             share[name] = parts[rank * len(parts) // ranks]
     return shares

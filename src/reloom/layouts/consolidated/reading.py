@@ -46,7 +46,9 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model:
     frequencies = next((own[0] for name, own in pieces.items() if name.endswith(_FREQUENCIES)), None)
     config = resolved(params, text, ids | known, frequencies, request, ledger.remarks)
     if not (family := FAMILIES.get(config["model_type"])):
-        raise ReloomError(f"Consolidated files hold a Llama or one of Mistral's models, not a {config['model_type']}.")
+        raise ReloomError(
+            f"Consolidated files hold a Llama or one of Mistral's models, not a {config['model_type']}."
+        )
     ledger.add(ranks.joined(pieces, family.structure(config), ledger))
     ledger.drop_matching(f"*{_FREQUENCIES}", "the rope's frequencies, which follow from rope_theta")
     model = read_model(ledger, SCHEMA, family, config)
@@ -65,7 +67,9 @@ def _pieces(files: list[Location], ledger: Ledger) -> ranks.Pieces:
     return {name: [tensor] for name, tensor in tensors.items()}
 
 
-def _shown_by_tensors(pieces: ranks.Pieces, text: Config, known: Config, folder: Location) -> dict[str, int | bool]:
+def _shown_by_tensors(
+    pieces: ranks.Pieces, text: Config, known: Config, folder: Location
+) -> dict[str, int | bool]:
     """Llama 1 and 2 leave the vocabulary's size to their tokenizer, and Llama 3.2 stores its tied head as a copy."""
     words, heads = pieces.get(EMBEDDING), pieces.get(HEAD)
     if not words or len(words[0].shape) != 2:

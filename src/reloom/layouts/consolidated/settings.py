@@ -29,7 +29,9 @@ def stated_config(params: Config) -> dict[str, Any]:
 
 def _of_text(config: Config) -> dict[str, Any]:
     inner = mapping(config.get(TEXT_CONFIG))
-    return with_flat_rope({**inner, **{key: value for key, value in config.items() if value is not None or key not in inner}})
+    return with_flat_rope(
+        {**inner, **{key: value for key, value in config.items() if value is not None or key not in inner}}
+    )
 
 
 def known_beside(text: Config, folder: Location, request: Request) -> dict[str, Any]:
@@ -40,10 +42,17 @@ def known_beside(text: Config, folder: Location, request: Request) -> dict[str, 
 
 
 def resolved(
-    params: Config, text: dict[str, Any], known: Config, frequencies: Tensor | None, request: Request, remarks: Remarks
+    params: Config,
+    text: dict[str, Any],
+    known: Config,
+    frequencies: Tensor | None,
+    request: Request,
+    remarks: Remarks,
 ) -> dict[str, Any]:
     """`text` is what the checkpoint records of the language model, and `known` gives what that leaves open."""
-    unstated = mistral_params.unstated(text) if is_mistrals(params) else meta_params.unstated(text, frequencies)
+    unstated = (
+        mistral_params.unstated(text) if is_mistrals(params) else meta_params.unstated(text, frequencies)
+    )
     given = _of_text(request.given) | _of_text(request.overrides)
     text = {key: known.get(key) for key in _IDS} | text
     for key in (key for key in unstated if key not in text and key not in given):

@@ -35,16 +35,22 @@ _FIRST_TEKKEN_SPECIALS = """<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AV
 
 
 def native_file(tokens: Tokens) -> str | None:
-    return next((name for name in sorted(tokens.files) if name == TEKKEN or name.startswith("tokenizer.model")), None)
+    return next(
+        (name for name in sorted(tokens.files) if name == TEKKEN or name.startswith("tokenizer.model")), None
+    )
 
 
-def for_transformers(tokens: Tokens, vocab_size: int, remarks: Remarks) -> tuple[dict[str, Any], dict[str, Any]]:
+def for_transformers(
+    tokens: Tokens, vocab_size: int, remarks: Remarks
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Gives the JSON of each file, and the special ids for the config. Both are empty if nothing is to be made."""
     if not (name := native_file(tokens)) or tokens.files.keys() & {"tokenizer.json", TOKENIZER_CONFIG}:
         return {}, {}
     own = _tekken(tokens.content(name)) if name == TEKKEN else _ranks(tokens, name) or _pieces(tokens, name)
     if not own or max(own["bos_token_id"], own["eos_token_id"], own.get("eot_token_id", 0)) >= vocab_size:
-        remarks.note(f"reloom cannot make this model's tokenizer.json from {name}. --config FOLDER brings one along.")
+        remarks.note(
+            f"reloom cannot make this model's tokenizer.json from {name}. --config FOLDER brings one along."
+        )
         return {}, {}
     remarks.note(
         f"tokenizer.json is made from {name}, which has no chat template. "
@@ -57,7 +63,9 @@ def for_transformers(tokens: Tokens, vocab_size: int, remarks: Remarks) -> tuple
 def _byte_level(encoded: Sequence[Any], before: Sequence[str], after: Sequence[str]) -> dict[str, Any]:
     """tiktoken joins the pair that makes the token of the lowest rank."""
     try:
-        words = [base64.b64decode(each, validate=True).decode("latin-1").translate(_LETTERS) for each in encoded]
+        words = [
+            base64.b64decode(each, validate=True).decode("latin-1").translate(_LETTERS) for each in encoded
+        ]
     except (ValueError, TypeError):
         return {}
     ranks = {word: rank for rank, word in enumerate(words)}
@@ -72,7 +80,9 @@ def _byte_level(encoded: Sequence[Any], before: Sequence[str], after: Sequence[s
 
 def _ranks(tokens: Tokens, name: str) -> dict[str, Any]:
     file, words = tokens.files[name], []
-    for rank, line in enumerate(file.read().tobytes().strip().splitlines() if file.size <= MAX_TEXT_BYTES else ()):
+    for rank, line in enumerate(
+        file.read().tobytes().strip().splitlines() if file.size <= MAX_TEXT_BYTES else ()
+    ):
         if not (found := _RANK_LINE.fullmatch(line)) or int(found[2]) != rank:
             return {}
         words.append(found[1])
@@ -92,7 +102,10 @@ def _tekken(content: dict[str, Any]) -> dict[str, Any]:
         return {}
     named = [str(mapping(each).get("token_str")) for each in listed(content.get("special_tokens"))]
     named = named or _FIRST_TEKKEN_SPECIALS.split()
-    if not len(named) <= reserved < size <= reserved + len(entries) <= 2 * len(entries) or not {"<s>", "</s>"} <= {*named}:
+    if not len(named) <= reserved < size <= reserved + len(entries) <= 2 * len(entries) or not {
+        "<s>",
+        "</s>",
+    } <= {*named}:
         return {}
     specials = named + [f"<SPECIAL_{n}>" for n in range(len(named), reserved)]
     roles = {"bos": "<s>", "eos": "</s>", "padding": "<pad>"}
@@ -107,10 +120,18 @@ def _pieces(tokens: Tokens, name: str) -> dict[str, Any]:
     model, steps = mapping(found.get("model")), listed(mapping(found.get("normalizer")).get("normalizers"))
     ids = mapping(model.get("vocab"))
     is_usual = model.get("type") == "BPE" and model["byte_fallback"] and len(ids) == len(model["scores"])
-    if not is_usual or [step["type"] for step in steps] != ["Prepend", "Replace"] or not {"<s>", "</s>"} <= ids.keys():
+    if (
+        not is_usual
+        or [step["type"] for step in steps] != ["Prepend", "Replace"]
+        or not {"<s>", "</s>"} <= ids.keys()
+    ):
         return {}
     types = np.array([BYTE_TOKEN if _BYTE_PIECE.fullmatch(text) else NORMAL for text in ids])
     for token in found["added_tokens"]:
         types[token["id"]] = CONTROL if token["special"] else USER_DEFINED
     own = {"model": "llama", "tokens": list(ids), "scores": np.array(model["scores"]), "token_type": types}
-    return own | {"bos_token_id": ids["<s>"], "eos_token_id": ids["</s>"], "unknown_token_id": model["unk_id"]}
+    return own | {
+        "bos_token_id": ids["<s>"],
+        "eos_token_id": ids["</s>"],
+        "unknown_token_id": model["unk_id"],
+    }

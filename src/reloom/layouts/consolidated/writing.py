@@ -44,10 +44,19 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     loader = remarks.facts["for"] = options.for_ or ("llama3" if model_type == "llama" else "mistral")
     is_mistrals, count = loader == "mistral", options.tp or 1
     if count > 1 if is_mistrals else options.max_shard_size:
-        raise ReloomError("Meta's files are divided by --tp, and Mistral's by --max-shard-size.", code="usage")
-    params = mistral_params.params_for(structure) if is_mistrals else meta_params.params_for(structure, loader == "llama2")
+        raise ReloomError(
+            "Meta's files are divided by --tp, and Mistral's by --max-shard-size.", code="usage"
+        )
+    params = (
+        mistral_params.params_for(structure)
+        if is_mistrals
+        else meta_params.params_for(structure, loader == "llama2")
+    )
     model = replace(model, structure=_as_read_back(structure, params, loader, remarks))
-    bindings, weights = SCHEMA.bind(structure, "consolidated"), reordered(model.weights, structure, into_pairs=True)
+    bindings, weights = (
+        SCHEMA.bind(structure, "consolidated"),
+        reordered(model.weights, structure, into_pairs=True),
+    )
     tensors = {binding.name: binding.pack(weights) for binding in bindings}
     if structure.tied:  # Neither firm's own code ties it.
         tensors[HEAD] = weights[WORDS]
@@ -61,7 +70,9 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
     if "yarn" in params:
         remarks.note("Load this model with vLLM: mistral-inference 1.6 passes over the yarn of params.json.")
     if not native_file(model.tokens):
-        remarks.note("Meta's and Mistral's code needs a tokenizer.model or a tekken.json, and the source has none.")
+        remarks.note(
+            "Meta's and Mistral's code needs a tokenizer.model or a tekken.json, and the source has none."
+        )
     files.append(OutputFile(PARAMS, [json_bytes(params)], makes_loadable=True))
     return Written(model, files, {binding.name: binding.roles for binding in bindings})
 
@@ -69,18 +80,28 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
 def _as_read_back(structure: Structure, params: dict[str, Any], loader: str, remarks: Remarks) -> Structure:
     """Refuses a model whose settings `params` does not give back."""
     scaling = structure["rope_scaling"]
-    text = {"rope_theta": meta_params.FIRST_THETA, "tie_word_embeddings": structure.tied, "rope_scaling": scaling}
+    text = {
+        "rope_theta": meta_params.FIRST_THETA,
+        "tie_word_embeddings": structure.tied,
+        "rope_scaling": scaling,
+    }
     config = mistral_params.with_tower(text | stated_config(params), params)
     nearest = FAMILIES[config["model_type"]].structure(config)
     if params.get("use_scaled_rope") and not same(effective_scaling(scaling), meta_params.SCALING):
-        remarks.differ(FIXED_ROPE, f"The model's rope_scaling is {scaling}, but Meta's code has {meta_params.SCALING}.")
+        remarks.differ(
+            FIXED_ROPE, f"The model's rope_scaling is {scaling}, but Meta's code has {meta_params.SCALING}."
+        )
     if "yarn" in params and same(*(_rotation(each) for each in (structure, nearest))):
         structure = structure.changed(rope_scaling=nearest["rope_scaling"])
     if len(set(structure.other.get("layer_types") or ())) == 1 and loader == "mistral":
         structure = structure.changed(window=nearest["window"], other={})
     if losses := differences(structure, nearest):
-        hint = "" if loader == "mistral" else "\n--for mistral has a size of heads, windows, YaRN and experts."
-        raise ReloomError(f"The params.json of {loader} cannot express this model:{describe_losses(losses)}{hint}")
+        hint = (
+            "" if loader == "mistral" else "\n--for mistral has a size of heads, windows, YaRN and experts."
+        )
+        raise ReloomError(
+            f"The params.json of {loader} cannot express this model:{describe_losses(losses)}{hint}"
+        )
     return structure
 
 
