@@ -267,8 +267,9 @@ def test_unsloths_two_orders_of_experts(tmp_path):
         rewrite(tmp_path, lambda n, t: t.view(-1, 3, 12).mT.flatten(1) if "experts" in n and "_B" in n else t)
 
 
-def test_an_adapter_of_mlx(tmp_path):
-    wanted = prepared(tmp_path)
+@pytest.mark.parametrize("recipe", ["qwen2", "hy_v3"])
+def test_an_adapter_of_mlx(recipe, tmp_path):
+    wanted = prepared(tmp_path, recipe)
     tensors = {
         name.removeprefix("base_model.model.").removesuffix(".weight").lower(): tensor.T.contiguous()
         for name, tensor in load_file(tmp_path / FILE).items()
@@ -276,7 +277,8 @@ def test_an_adapter_of_mlx(tmp_path):
     (tmp_path / FILE).unlink()
     save_file(tensors, tmp_path / "adapter/adapters.safetensors")
     (tmp_path / CONFIG).write_text(json.dumps({"lora_parameters": {"rank": 3, "scale": 5 / 3}}))
-    merged(tmp_path)
+    unknown = [] if recipe == "qwen2" else refusal_of(tmp_path).accept
+    assert merged(tmp_path, accept=unknown).accepted == ([] if recipe == "qwen2" else ["mlx-matrices"])
     assert_computes(tmp_path, wanted)
     edit(tmp_path, fine_tune_type="dora")
     assert "MLX" in str(refusal_of(tmp_path))

@@ -12,7 +12,7 @@ from tests.files import config_of, editing_json, run_main
 from tests.frameworks.engines.judge import gap, log_probabilities
 from tests.frameworks.engines.sizes import TOKENS, in_transformers, wide
 from tests.frameworks.engines.test_families import IN_MLX, TOLERANCE
-from tests.models import loaded
+from tests.models import YARN, loaded
 from tests.peft_adapters.test_merging import EXPERTS, adapted
 from tests.peft_adapters.test_serving import UNEVEN
 
@@ -20,12 +20,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
 
 _PARAMETERS = {"rank": 3, "scale": 2.5, "dropout": 0.0}
 _RECIPES = {"llama": "llama3"}
+_SETTINGS = IN_MLX | {"gpt_oss": {"swiglu_limit": 7.0, "rope_scaling": YARN}}
 
 
 def base_in(folder, recipe):
-    wide(recipe, **IN_MLX.get(recipe, {})).save_pretrained(folder / "saved")
-    reloom.convert(folder / "saved", folder / "base")
-    return folder / "base"
+    """Gives the folder that mlx-lm loads. It has gpt-oss only in MXFP4, so `base` then gets the same values."""
+    wide(recipe, **_SETTINGS.get(recipe, {})).save_pretrained(folder / "saved")
+    reloom.convert(folder / "saved", folder / "for-mlx", quantize="mxfp4" if recipe == "gpt_oss" else None)
+    reloom.convert(folder / "for-mlx", folder / "base", dtype="fp32")
+    return folder / "for-mlx"
 
 
 def saved_by_mlx(mlx, folder, recipe, kind="lora", layers=3, **parameters):
@@ -34,22 +37,23 @@ def saved_by_mlx(mlx, folder, recipe, kind="lora", layers=3, **parameters):
     settings = {"fine_tune_type": kind, "num_layers": layers, "lora_parameters": _PARAMETERS | parameters}
     mlx.call("random_adapter", folder=base, adapter=adapter, **settings)
     wanted = mlx.log_probabilities(base, TOKENS, adapter=adapter)
-    assert gap(in_transformers(base), wanted).max() > 10 * TOLERANCE
+    assert gap(mlx.log_probabilities(base, TOKENS), wanted).max() > 10 * TOLERANCE
     return wanted
 
 
 def assert_merges(folder, wanted):
-    reloom.convert(folder / "adapter", folder / "merged", check=True)
+    reloom.convert(folder / "adapter", folder / "merged", base=folder / "base", check=True)
     assert gap(in_transformers(folder / "merged"), wanted).max() < TOLERANCE
 
 
 def assert_goes_to_peft_and_back(mlx, folder, wanted):
-    reloom.convert(folder / "adapter", folder / "peft", "peft", check=True)
+    reloom.convert(folder / "adapter", folder / "peft", "peft", base=folder / "base", check=True)
     model = peft.PeftModel.from_pretrained(loaded(folder / "base"), folder / "peft").eval()
     assert gap(log_probabilities(model, TOKENS), wanted).max() < TOLERANCE
-    reloom.convert(folder / "peft", folder / "back", "mlx-lora", check=True)
+    reloom.convert(folder / "peft", folder / "back", "mlx-lora", base=folder / "base", check=True)
     assert (
-        gap(mlx.log_probabilities(folder / "base", TOKENS, adapter=folder / "back"), wanted).max() < TOLERANCE
+        gap(mlx.log_probabilities(folder / "for-mlx", TOKENS, adapter=folder / "back"), wanted).max()
+        < TOLERANCE
     )
 
 
@@ -83,7 +87,7 @@ def test_dora_and_chosen_keys(recipe, kind, keys, mlx, tmp_path):
     assert_goes_to_peft_and_back(mlx, tmp_path, wanted)
 
 
-@pytest.mark.parametrize("recipe", ["llama3", "qwen3_moe"])
+@pytest.mark.parametrize("recipe", ["llama3", "mixtral"])
 def test_an_adapter_of_mlx_becomes_llama_cpps(recipe, mlx, tmp_path):
     wanted = saved_by_mlx(mlx, tmp_path, recipe)
     reloom.convert(tmp_path / "adapter", tmp_path / "gguf", "gguf-lora", check=True)

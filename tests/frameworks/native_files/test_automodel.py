@@ -7,6 +7,7 @@ import torch
 
 import reloom
 from reloom.errors import ReloomError
+from reloom.opening.checkpoints import Opening
 from tests.files import run_main
 from tests.frameworks.native_files.judge import run
 from tests.models import build, first_output, loaded, token_ids
@@ -115,7 +116,8 @@ def test_a_recipe_that_overrides_its_bases_config_needs_the_runs_own(runs, tmp_p
 
 @pytest.mark.parametrize("name", ["llama", "torch-save"])
 def test_the_optimizer_and_its_schedule_are_carried(name, runs, tmp_path):
-    reloom.convert(runs / name, tmp_path / "out", optimizer=True, check=True)
+    # Unlike this run, a Trainer does not decay norms.
+    reloom.convert(runs / name, tmp_path / "out", optimizer=True, check=True, accept=["weight-decay"])
     kept, written = torch.load(runs / f"{name}.10"), torch.load(tmp_path / "out/optimizer.pt")
     names = [name for name, _ in loaded(tmp_path / "out").named_parameters()]
     assert len(written["state"]) == len(names) == len(kept["state"])
@@ -126,3 +128,11 @@ def test_the_optimizer_and_its_schedule_are_carried(name, runs, tmp_path):
         assert found == wanted
     assert written["param_groups"][0]["lr"] == kept["lr"]
     assert written["param_groups"][0]["initial_lr"] == 0.02
+    schedule = Opening(optimizer=True).model(runs / name).training.schedule
+    assert (schedule.style, schedule.decay_from, schedule.decay_to) == ("cosine", 1, 9)
+
+
+@pytest.mark.parametrize("name", ["mixture", "lora"])
+def test_a_state_that_has_other_names_than_the_weights_is_refused(name, runs, tmp_path):
+    with pytest.raises(ReloomError, match="optimizer"):
+        reloom.convert(runs / name, tmp_path / "out", optimizer=True)

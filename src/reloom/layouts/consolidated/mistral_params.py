@@ -50,7 +50,7 @@ def config_of(params: Config) -> dict[str, Any]:
             f"params.json has the model_type {kind:.40}, and reloom reads only a transformer in this layout."
         )
     require_known(params, (*_MAPPED, *_HARMLESS), _REFUSED)
-    config = shared_config(params) | {
+    config: dict[str, Any] = shared_config(params) | {
         "model_type": "mistral",
         "intermediate_size": stated(params, "hidden_dim", int),
         "hidden_act": stated(params, "activation", str, "silu"),

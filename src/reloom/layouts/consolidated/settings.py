@@ -24,7 +24,7 @@ def is_mistrals(params: Config) -> bool:
 
 
 def stated_config(params: Config) -> dict[str, Any]:
-    return (mistral_params if is_mistrals(params) else meta_params).config_of(params)
+    return mistral_params.config_of(params) if is_mistrals(params) else meta_params.config_of(params)
 
 
 def _of_text(config: Config) -> dict[str, Any]:
@@ -61,7 +61,10 @@ def resolved(
         elif isinstance(guess := unstated[key], Guess):
             text[key] = guess.value
             remark = f"{guess.why} Assuming {guess.value}; --set {key}=VALUE settles it."
-            remarks.note(remark) if guess.harmless else remarks.differ(GUESSED_SETTING, remark)
+            if guess.harmless:
+                remarks.note(remark)
+            else:
+                remarks.differ(GUESSED_SETTING, remark)
         else:
             text[key] = guess
     if "rope_scaling" not in text and not given["rope_scaling"] and "rope_scaling" not in request.overrides:

@@ -91,7 +91,7 @@ def _as_read_back(structure: Structure, params: dict[str, Any], loader: str, rem
         remarks.differ(
             FIXED_ROPE, f"The model's rope_scaling is {scaling}, but Meta's code has {meta_params.SCALING}."
         )
-    if "yarn" in params and same(*(_rotation(each) for each in (structure, nearest))):
+    if "yarn" in params and same(_rotation(structure), _rotation(nearest)):
         structure = structure.changed(rope_scaling=nearest["rope_scaling"])
     if len(set(structure.other.get("layer_types") or ())) == 1 and loader == "mistral":
         structure = structure.changed(window=nearest["window"], other={})

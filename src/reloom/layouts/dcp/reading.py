@@ -28,6 +28,7 @@ from reloom.layouts.optimizers.attaching import with_state
 from reloom.layouts.optimizers.records import no_state
 from reloom.layouts.optimizers.trainer import with_position
 from reloom.layouts.peft.in_saves import saved_adapter
+from reloom.model.config import Config
 from reloom.model.ledger import Ledger
 from reloom.model.model import Model
 from reloom.model.training import Training
@@ -59,7 +60,7 @@ def read(path: Location, request: Request, ledger: Ledger) -> Model | Adapter:
     root = recognise(path) or folder
     own = [each for each in automodel_folders(path) if (each / "config.json").is_file()]
     if own and (own[0] / _AS_TRAINED).is_file():
-        config = request.resolve(read_json(own[0] / _AS_TRAINED), ledger.remarks)
+        config: Config = request.resolve(read_json(own[0] / _AS_TRAINED), ledger.remarks)
     else:
         config = config_near([*own, *([folder] if save else []), root, root.parent], request, ledger)
     stored = dict(ledger.tensors)

@@ -48,7 +48,7 @@ ADAPTED_TYPES = {
     **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), Modules(_SWITCH)),
     "qwen3_next": Modules(_SWITCH, "mlp.gate"),
     "gpt_oss": Modules("mlp.experts", "mlp.router"),
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_5", "mistral3"), Modules()),
+    **dict.fromkeys(("gemma4_text", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "mistral3"), Modules()),
     "qwen3_vl_moe": Modules(_SWITCH, "mlp.gate"),
 }
 

@@ -1,6 +1,5 @@
 """Gives an adapter of mlx-lm peft's names and form."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -20,14 +19,20 @@ from reloom.model.config import Config, setting
 from reloom.model.ledger import Ledger
 from reloom.model.lora import AdapterConfig, Lora, Update, Whole
 from reloom.model.model import Model
+from reloom.model.remarks import Difference
 from reloom.model.tokens import mapping
 from reloom.storage.location import Location
 from reloom.tensor.computed import cast
 from reloom.tensor.dtypes import FLOATS
 from reloom.tensor.lazy import Tensor
 
+MLX_MATRICES = Difference(
+    "mlx-matrices",
+    "mlx-lm rescales some models' matrices as it loads them, as Falcon-H1's, and reloom does not know this model type.",
+    "Accept it if `sanitize` of mlx-lm's model leaves the adapted matrices as they are stored.",
+)
+
 _PARTS = {"lora": ("lora_a", "lora_b"), "dora": ("lora_a", "lora_b", "m")}
-_ROUTER = re.compile(r".*\.(gate|router)")
 _ALPHA = "lora_alpha"
 
 
@@ -38,7 +43,7 @@ def read(path: Location, request: Request, ledger: Ledger) -> Adapter:
     keys = read_json(file.parent / ADAPTER_CONFIG)
     ledger.add(read_weights_file(file, ledger))
     tensors = {name: ledger.take(name) for name in list(ledger.tensors)}
-    if odd := [name for name, tensor in tensors.items() if tensor.dtype not in FLOATS] or not tensors:
+    if (odd := [name for name, tensor in tensors.items() if tensor.dtype not in FLOATS]) or not tensors:
         raise ReloomError(f"{file} must hold floats, and holds {some(odd) if tensors else 'nothing'}.")
     if file.name != WEIGHTS:
         ledger.remarks.facts["checkpoint"] = file.name.removesuffix(".safetensors")
@@ -58,22 +63,20 @@ def read(path: Location, request: Request, ledger: Ledger) -> Adapter:
             "This config is of an early mlx-lm, and has an alpha beside its scale. Assuming that the scale alone "
             f"counts, as it does now; --set {_ALPHA}=N, the run's whole scale times its rank, settles it.",
         )
-    return Adapter(
-        on=partial(as_peft, tensors, keys, request.overrides),
-        needs_base=any(_needs_base(name, tensor) for name, tensor in tensors.items()),
-        recorded_base=keys.get("model"),
-        own_keys=(_ALPHA,),
-    )
+
+    def on(base: Model | None) -> Lora:
+        assert base
+        if (model_type := base.config.get("model_type")) not in ADAPTED_TYPES or not base.structure:
+            ledger.remarks.differ(
+                MLX_MATRICES,
+                f"reloom does not know that mlx-lm holds the matrices of this {model_type} as they are stored.",
+            )
+        return as_peft(tensors, keys, request.overrides, base)
+
+    return Adapter(on=on, needs_base=True, recorded_base=keys.get("model"), own_keys=(_ALPHA,))
 
 
-def _needs_base(name: str, tensor: Tensor) -> bool:
-    """Only the base tells how peft holds experts and routers, whether the head is tied, and where a tower is."""
-    module = name.rpartition(".")[0]
-    is_special = _ROUTER.fullmatch(module) or EMBEDDING.fullmatch(f"{module}.weight")
-    return len(tensor.shape) == 3 or bool(is_special) or name.startswith("language_model.")
-
-
-def as_peft(tensors: Mapping[str, Tensor], keys: Config, overrides: Config, base: Model | None) -> Lora:
+def as_peft(tensors: Mapping[str, Tensor], keys: Config, overrides: Config, base: Model) -> Lora:
     """mlx-lm adds `scale * (x @ a) @ b`, but holds a stack of experts' factors as peft holds a matrix's."""
     own, kind = mapping(keys.get("lora_parameters")), setting(keys, "fine_tune_type", str, "lora")
     if kind not in _PARTS:
@@ -89,16 +92,15 @@ def as_peft(tensors: Mapping[str, Tensor], keys: Config, overrides: Config, base
         "use_dora": kind == "dora",
     }
     modules = (
-        ADAPTED_TYPES.get(str(base.config.get("model_type")), Modules())
-        if base and base.structure
-        else Modules()
+        ADAPTED_TYPES.get(str(base.config.get("model_type")), Modules()) if base.structure else Modules()
     )
-    updates, by_role = [], {}
+    updates: list[Update] = []
+    by_role: dict[str, Factors] = {}
     for module, (a, b, *lengths) in _by_module(tensors, _PARTS[kind]).items():
         origins = tuple(f"{module}.{part}" for part in _PARTS[kind])
-        if len(a.shape) == 3 and base:
+        if len(a.shape) == 3:
             modules_of(base, ADAPTED_TYPES, "the experts")
-        if base and (roles := modules.roles(module, base)):
+        if roles := modules.roles(module, base):
             pairs = (
                 zip(a.unstack(), b.unstack(), strict=True)
                 if len(a.shape) == 3
@@ -108,10 +110,9 @@ def as_peft(tensors: Mapping[str, Tensor], keys: Config, overrides: Config, base
             by_role |= _fitting(roles, found, rank, base)
         else:
             updates.append(_update(module, a, b, lengths, origins))
-    lora = Lora(AdapterConfig.stating(**stated), updates, {})
-    lora = _as_in_memory(lora, base) if base else lora
+    lora = _as_in_memory(Lora(AdapterConfig.stating(**stated), updates, {}), base)
     stated["target_modules"] = [update.module for update in lora.updates]
-    if not (by_role and base):
+    if not by_role:
         return replace(lora, config=AdapterConfig.stating(**stated))
     mixture = adapter_of(by_role, {}, base, {})
     names = mixture.config.keys["target_parameters"]

@@ -112,7 +112,8 @@ def _of_mixtures(by_role: Mapping[str, Factors], modules: Modules, base: Model) 
             roles = [f"{role}.weight" for role in modules.roles(module, base)]
             if like := next((by_role[role] for role in roles if role in by_role), None):
                 found[module] = [
-                    left.pop(role, None) or like.zeros(*structure.slots[role].shape) for role in roles
+                    left.pop(role) if role in left else like.zeros(*structure.slots[role].shape)
+                    for role in roles
                 ]
     if left or any(factors.magnitudes for factors in by_role.values()):
         raise _refusal(f"has no such adapter for {some(left or by_role)}")
