@@ -55,4 +55,5 @@ nav:
       - layouts/deepspeed.md
       - layouts/tf-bert.md
       - layouts/libai.md
+      - layouts/consolidated.md
       - layouts/paddle.md

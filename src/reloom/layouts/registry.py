@@ -7,8 +7,10 @@ from typing import Any
 from reloom.errors import ReloomError
 from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, paddle, peft, tf_bert, torchtitan
 from reloom.layouts.base import Layout
+from reloom.layouts.consolidated import CONSOLIDATED
 from reloom.layouts.gguf import GGUF, GGUF_LORA
 from reloom.layouts.megatron.lora import MEGATRON_LORA
+from reloom.layouts.mlx_lora import MLX_LORA
 from reloom.layouts.options import Option
 from reloom.layouts.peft.reading import has_values
 from reloom.layouts.saves import Save
@@ -18,6 +20,7 @@ from reloom.storage.location import Location
 LAYOUTS = {
     layout.name: layout
     for layout in (
+        MLX_LORA,
         peft.PEFT,
         deepspeed.DEEPSPEED_UNIVERSAL,
         deepspeed.DEEPSPEED_KERNEL,
@@ -32,6 +35,7 @@ LAYOUTS = {
         libai.LIBAI,
         paddle.PADDLE,
         tf_bert.TF_BERT,
+        CONSOLIDATED,
         hf.HF,
         GGUF_LORA,
         GGUF,
