@@ -7,7 +7,7 @@ from typing import Any
 from reloom.containers.safetensors import safetensors_parts
 from reloom.containers.text import json_bytes
 from reloom.containers.torch_file import torch_file_parts
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, some
 from reloom.families import FAMILIES
 from reloom.layouts.base import Options, Written
 from reloom.layouts.consolidated import meta_params, mistral_params
@@ -41,6 +41,10 @@ def write(model: Model, options: Options, remarks: Remarks) -> Written:
         raise ReloomError(f"The consolidated layout holds {', '.join(MODEL_TYPES)}, not {model_type}.")
     if structure.parts != {"lm_head"}:
         raise ReloomError("Meta's and Mistral's models have an LM head and no other, unlike the source.")
+    if structure.other and model_type != "mistral":  # Only there does transformers obey layer_types.
+        raise ReloomError(
+            f"params.json has no counterpart for the {some(structure.other)} of a {model_type}."
+        )
     loader = remarks.facts["for"] = options.for_ or ("llama3" if model_type == "llama" else "mistral")
     is_mistrals, count = loader == "mistral", options.tp or 1
     if count > 1 if is_mistrals else options.max_shard_size:
