@@ -413,6 +413,26 @@ MEGATRON_RECIPES = {
     "sarvam_mla": ("DeepseekV3ForCausalLM", _LATENT | {"model_type": "sarvam_mla", "q_lora_rank": 18}),
 }
 MORE_RECIPES = MEGATRON_RECIPES | BRIDGE_RECIPES
+
+_OLMO3 = {key: _HEADS[key] for key in _HEADS if key != "rope_theta"} | {"sliding_window": 5}
+OLMO_YARN = YARN | {"original_max_position_embeddings": 16}
+# OLMo-core builds these, and no Megatron does.
+OLMO_RECIPES = {
+    "olmo2": ("Olmo2ForCausalLM", _HEADS),
+    "olmo3": ("Olmo3ForCausalLM", _OLMO3 | {"num_hidden_layers": 11, "rope_scaling": OLMO_YARN}),
+    "olmo3-bases": (
+        "Olmo3ForCausalLM",
+        _OLMO3
+        | {"attention_bias": True, "tie_word_embeddings": True}
+        | {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "default", "rope_theta": 5000.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+            }
+        },
+    ),
+    "flex_olmo": ("FlexOlmoForCausalLM", _HEADS | {"num_experts": 6, "num_experts_per_tok": 2}),
+}
 # transformers lacks these. Each has the recipe that has its names and computes the same, and its own class.
 AS_ANOTHER = {
     "mimo": ("qwen2", "MiMoForCausalLM"),
@@ -423,7 +443,7 @@ AS_ANOTHER = {
 
 def build(recipe, class_name=None, **settings):
     """The model of a recipe, as another class or with other settings if they are given."""
-    default_class, defaults = (RECIPES | MORE_RECIPES)[recipe]
+    default_class, defaults = (RECIPES | MORE_RECIPES | OLMO_RECIPES)[recipe]
     model = randomised(class_name or default_class, **(defaults | settings))
     if recipe == "t5-untied":  # transformers 5 unties a T5 only as it loads one
         model.lm_head.weight = torch.nn.Parameter(model.shared.weight.flip(0, 1))

@@ -12,7 +12,17 @@ from reloom.families import FAMILIES
 from reloom.model.differences import differences
 from reloom.model.vision import TOWERS
 from tests.files import assert_same_tensors, tensors_in
-from tests.models import AS_ANOTHER, MORE_RECIPES, QWEN4_INDEX, RECIPES, build, first_output, loaded, saved
+from tests.models import (
+    AS_ANOTHER,
+    MORE_RECIPES,
+    OLMO_RECIPES,
+    QWEN4_INDEX,
+    RECIPES,
+    build,
+    first_output,
+    loaded,
+    saved,
+)
 
 IN_TRANSFORMERS = [model_type for model_type in FAMILIES if model_type not in AS_ANOTHER]
 HEADS = [(recipe, name) for recipe in ("llama", "gpt2", "bert") for name in FAMILIES[recipe].classes]
@@ -65,7 +75,7 @@ def complete_config(model_type):
     return FAMILIES[model_type].respelt(default_config(model_type).to_dict())
 
 
-@pytest.mark.parametrize("recipe", RECIPES | MORE_RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES | MORE_RECIPES | OLMO_RECIPES)
 def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path):
     source = hf_folder(recipe)
     report = reloom.convert(source, tmp_path / "out", max_shard_size="20kB")

@@ -27,8 +27,14 @@ def assert_computes(folder, model):
 
 
 @pytest.fixture
-def olmo():
-    return randomised("Olmo2ForCausalLM", **DECODER, architectures=["Olmo2ForCausalLM"])
+def cohere():
+    return randomised(
+        "CohereForCausalLM",
+        **DECODER,
+        use_qk_norm=True,
+        tie_word_embeddings=False,
+        architectures=["CohereForCausalLM"],
+    )
 
 
 def in_dcp(model, folder, state=None):
@@ -37,25 +43,25 @@ def in_dcp(model, folder, state=None):
     return folder
 
 
-def test_another_trainers_names_under_a_config_without_a_table(olmo, tmp_path):
-    state = {name.replace("model.layers", "blocks"): tensor for name, tensor in olmo.state_dict().items()}
-    assert "at random" in str(refusal_of(in_dcp(olmo, tmp_path / "in", state), tmp_path / "out"))
+def test_another_trainers_names_under_a_config_without_a_table(cohere, tmp_path):
+    state = {name.replace("model.layers", "blocks"): tensor for name, tensor in cohere.state_dict().items()}
+    assert "at random" in str(refusal_of(in_dcp(cohere, tmp_path / "in", state), tmp_path / "out"))
 
 
 @pytest.mark.parametrize("options", [{"set": {"vocab_size": 90}}, {"drop": "*q_norm*"}])
-def test_an_option_that_leaves_the_model_unfit(options, olmo, tmp_path):
-    olmo.save_pretrained(tmp_path / "in")
+def test_an_option_that_leaves_the_model_unfit(options, cohere, tmp_path):
+    cohere.save_pretrained(tmp_path / "in")
     assert refusal_of(tmp_path / "in", tmp_path / "out", **options).code == "refused"
 
 
-def test_a_missing_head_is_not_taken_for_a_bare_model(olmo, tmp_path):
-    for model in (olmo, build("qwen3", architectures=["Qwen3ForCausalLM"])):
+def test_a_missing_head_is_not_taken_for_a_bare_model(cohere, tmp_path):
+    for model in (cohere, build("qwen3", architectures=["Qwen3ForCausalLM"])):
         state = {name: tensor for name, tensor in model.state_dict().items() if "lm_head" not in name}
         source = in_dcp(model, tmp_path / model.config.model_type, state)
         assert "lm_head.weight" in str(refusal_of(source, tmp_path / "out"))
 
 
-@pytest.mark.parametrize("stem", ["Olmo2", "Qwen3"])
+@pytest.mark.parametrize("stem", ["Olmo", "Qwen3"])
 def test_an_embedding_model_under_its_language_models_config(stem, tmp_path):
     (model := randomised(f"{stem}Model", **DECODER, head_dim=6)).save_pretrained(source := tmp_path / "in")
     with editing_json(source / "config.json") as config:
@@ -64,24 +70,24 @@ def test_an_embedding_model_under_its_language_models_config(stem, tmp_path):
     assert_computes(tmp_path / "out", model)
 
 
-def test_layers_that_the_settings_leave_out(olmo, tmp_path):
-    olmo.save_pretrained(source := tmp_path / "in")
+def test_layers_that_the_settings_leave_out(cohere, tmp_path):
+    cohere.save_pretrained(source := tmp_path / "in")
     fewer = {"num_hidden_layers": 3}
     assert refusal_of(source, tmp_path / "out", set=fewer).accept == ["unused-tensors"]
     reloom.convert(source, tmp_path / "out", set=fewer, drop="model.layers.3.*")
     assert len(loaded(tmp_path / "out").model.layers) == 3
 
 
-def test_a_model_with_its_own_code_is_believed_only_as_it_was_published(olmo, tmp_path):
-    olmo.save_pretrained(tmp_path / "published")
-    for source in (tmp_path / "published", in_dcp(olmo, tmp_path / "run")):
+def test_a_model_with_its_own_code_is_believed_only_as_it_was_published(cohere, tmp_path):
+    cohere.save_pretrained(tmp_path / "published")
+    for source in (tmp_path / "published", in_dcp(cohere, tmp_path / "run")):
         with editing_json(source / "config.json") as config:
             config |= {"model_type": "heron", "architectures": ["HeronForCausalLM"]}
     assert not reloom.convert(tmp_path / "published", tmp_path / "a").warnings
     assert refusal_of(tmp_path / "published", tmp_path / "b", drop="lm_head.*").accept == ["unknown-model"]
     assert refusal_of(tmp_path / "run", tmp_path / "b").accept == ["unknown-model"]
     reloom.convert(tmp_path / "run", tmp_path / "b", accept=["unknown-model"])
-    assert tensors_in(tmp_path / "b").keys() == olmo.state_dict().keys()
+    assert tensors_in(tmp_path / "b").keys() == cohere.state_dict().keys()
 
 
 def test_torchs_loader_finds_fused_experts_and_a_tied_head_in_a_dcp_output(tmp_path):
@@ -116,8 +122,8 @@ def test_a_variant_that_a_table_cannot_express_keeps_its_names(recipe, settings,
     assert refusal_of(source, tmp_path / "cut").code == "refused"
 
 
-def test_a_config_of_a_billion_layers_is_refused_at_once(olmo, tmp_path):
-    olmo.save_pretrained(tmp_path / "in")
+def test_a_config_of_a_billion_layers_is_refused_at_once(cohere, tmp_path):
+    cohere.save_pretrained(tmp_path / "in")
     started = time.process_time()
     assert "far more" in str(refusal_of(tmp_path / "in", tmp_path / "out", set={"num_hidden_layers": 10**9}))
     assert time.process_time() - started < 10
@@ -199,17 +205,20 @@ def test_metas_own_files_are_named(file, tmp_path):
 
 
 @pytest.mark.parametrize("container", ["dcp", "file"])
-def test_picking_the_averaged_weights(container, olmo, tmp_path):
-    sets = {"model": {name: -tensor for name, tensor in olmo.state_dict().items()}, "ema": olmo.state_dict()}
-    olmo.config.save_pretrained(source := tmp_path / "in")
+def test_picking_the_averaged_weights(container, cohere, tmp_path):
+    sets = {
+        "model": {name: -tensor for name, tensor in cohere.state_dict().items()},
+        "ema": cohere.state_dict(),
+    }
+    cohere.config.save_pretrained(source := tmp_path / "in")
     if container == "dcp":
         dcp.save(sets, checkpoint_id=source, no_dist=True)
     else:
         torch.save(sets, source := source / "last.ckpt")
     assert refusal_of(source, tmp_path / "out", pick="best").code == "usage"
     reloom.convert(source, tmp_path / "out", pick="ema")
-    assert_computes(tmp_path / "out", olmo)
-    assert config_of(tmp_path / "out")["model_type"] == "olmo2"
+    assert_computes(tmp_path / "out", cohere)
+    assert config_of(tmp_path / "out")["model_type"] == "cohere"
 
 
 @pytest.mark.hub

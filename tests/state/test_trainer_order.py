@@ -6,9 +6,9 @@ import transformers
 
 import reloom
 from reloom.layouts.optimizers.order import order_of
-from tests.models import AS_ANOTHER, MORE_RECIPES, RECIPES, build, loaded
+from tests.models import AS_ANOTHER, MORE_RECIPES, OLMO_RECIPES, RECIPES, build, loaded
 
-BUILT = [recipe for recipe in RECIPES | MORE_RECIPES if recipe not in (*AS_ANOTHER, "kimi_k2")]
+BUILT = [recipe for recipe in RECIPES | MORE_RECIPES | OLMO_RECIPES if recipe not in (*AS_ANOTHER, "kimi_k2")]
 OTHER_HEADS = [
     ("bert", "BertForSequenceClassification"),
     ("bert", "BertForQuestionAnswering"),

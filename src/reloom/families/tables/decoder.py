@@ -67,7 +67,7 @@ def decoder_family(
         )
 
     is_latent = issubclass(fixed.get("mixer", object), LatentAttention)
-    read_rope = partial(_read_rope_scaling, rope_types, defaults.get("rope_scaling"))
+    read_rope = partial(read_rope_scaling, rope_types, defaults.get("rope_scaling"))
     rope = Derived(("rope_scaling", "rope_parameters"), read_rope, _write_rope_scaling)
     return Family(
         model_type=model_type,
@@ -139,7 +139,7 @@ def _shared_settings(defaults: Mapping[str, Any]) -> list[Setting]:
     return [row for row in rows if row.default is not UNUSED]
 
 
-def _read_rope_scaling(
+def read_rope_scaling(
     allowed: Sequence[str] | None, default: Config | None, config: Config, fields: Fields
 ) -> Fields:
     scaling = config.get("rope_scaling") or config.get("rope_parameters")

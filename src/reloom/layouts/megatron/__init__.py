@@ -9,9 +9,12 @@ from reloom.layouts.megatron.writing import centred_norms
 from reloom.layouts.options import MAX_SHARD_SIZE
 
 # Megatron has a GPT, a T5, and a BERT whose embedding is not normed. What it cannot compute is refused by setting,
-# as every Granite is.
+# as every model of these families is.
+_REFUSED = ("granite", "olmo2", "olmo3", "flex_olmo")
 _FAMILIES = tuple(
-    name for name, family in FAMILIES.items() if not family.fixed.get("embedding_norm") and name != "granite"
+    name
+    for name, family in FAMILIES.items()
+    if not family.fixed.get("embedding_norm") and name not in _REFUSED
 )
 
 MEGATRON = Layout(

@@ -31,6 +31,7 @@ class Experts(FeedForward):
     shared_expert_size: int = 0
     shared_expert_gate: bool = False
     expert_latent_size: int = 0  # if not 0, the chosen experts read and write a projection of this size
+    input_norms: bool = True
     output_norms: bool = False
 
     def __post_init__(self) -> None:
@@ -40,7 +41,8 @@ class Experts(FeedForward):
             )
 
     def slots(self) -> Iterator[Slot]:
-        yield from self.norm.slots("norm", self.hidden_size)
+        if self.input_norms:
+            yield from self.norm.slots("norm", self.hidden_size)
         yield from linear("router", self.experts, self.hidden_size, self.mlp_bias)
         if self.router.selection_bias:
             # The load moves it, and no gradient does.
