@@ -57,6 +57,7 @@ class Training:
     step: int | None  # Adam's count, which corrects the moments' bias. Other optimizers keep none.
     iteration: int  # the schedule's position; it also counts steps that were skipped
     samples: int | None = None  # consumed so far
+    tokens: int | None = None  # likewise
     micro_batch: int | None = None  # the samples in one pass of one rank
     schedule: Schedule | None = None
     megatron_schedule: Mapping[str, Any] = field(default_factory=dict)  # Its own record says more.
@@ -132,7 +133,7 @@ class Training:
 
     def differences(self, other: "Training") -> Iterator[tuple[str, Any, Any]]:
         """Compares all but the tensors. Groups count by what they do to each weight, whatever their order."""
-        for name in ("step", "iteration", "samples"):
+        for name in ("step", "iteration", "samples", "tokens"):
             ours, theirs = getattr(self, name), getattr(other, name)
             if ours != theirs and None not in (ours, theirs):
                 yield name, ours, theirs
