@@ -32,6 +32,7 @@ def test_every_layout_has_a_golden_case():
         "megatron-lora",
         "fsdp-ranks",
         "torchtitan",
+        "olmo-core",
         "gguf",
         "gguf-lora",
     }
