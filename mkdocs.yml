@@ -50,6 +50,7 @@ nav:
       - layouts/dcp.md
       - layouts/fsdp-ranks.md
       - layouts/torchtitan.md
+      - layouts/olmo-core.md
       - layouts/peft.md
       - layouts/gguf.md
       - layouts/deepspeed.md

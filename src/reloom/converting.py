@@ -49,6 +49,7 @@ class Keywords(TypedDict, total=False):
     for_: str | None
     global_batch_size: int | None
     titan_release: str | None
+    tokens_per_step: int | None
 
 
 @overload

@@ -45,6 +45,7 @@ class Options:
     for_: str | None = None
     global_batch_size: int | None = None
     titan_release: str | None = None
+    tokens_per_step: int | None = None
 
 
 def flag_of(name: str) -> str:

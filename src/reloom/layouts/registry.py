@@ -9,6 +9,7 @@ from reloom.layouts import dcp, deepspeed, fsdp_ranks, hf, libai, megatron, padd
 from reloom.layouts.base import Layout
 from reloom.layouts.gguf import GGUF, GGUF_LORA
 from reloom.layouts.megatron.lora import MEGATRON_LORA
+from reloom.layouts.olmo_core import OLMO_CORE
 from reloom.layouts.options import Option
 from reloom.layouts.peft.reading import has_values
 from reloom.layouts.saves import Save
@@ -24,6 +25,7 @@ LAYOUTS = {
         deepspeed.DEEPSPEED_TORCH,
         deepspeed.DEEPSPEED_ZERO,
         torchtitan.TORCHTITAN,
+        OLMO_CORE,
         dcp.DCP,
         fsdp_ranks.FSDP_RANKS,
         MEGATRON_LORA,
