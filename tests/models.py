@@ -6,6 +6,7 @@ import re
 
 import torch
 import transformers
+from safetensors.torch import load, save_file
 
 DECODER = {
     "vocab_size": 101,
@@ -253,6 +254,16 @@ _QWEN4 = _QWEN3_5_MOE | QWEN4_INDEX | {"hc_count": 3, "hc_lowrank": 7, "output_g
 _QWEN4 |= {"layer_types": ["linear_attention", "indexed_attention"] * 2, "eos_token_id": [40, 2]}
 _QWEN4 |= {"ple_layer_ids": [1, 3], "ple_embed_dim": 20, "ple_conv_kernel_size": 2, "heads_per_ngram": 2}
 _QWEN4 |= {"ngram_vocab_size_base": 30, "make_ngram_vocab_size_divisible_by": 4, "split_ngram_parts": 11}
+_GLM5 = {key: _SPARSE[key] for key in _SPARSE if key not in ("rope_theta", "first_k_dense_replace")}
+_GLM5 |= {"qk_rope_head_dim": 0, "index_topk": 6, "index_kpool": 3, "swiglu_limit": 0.9, "rms_norm_eps": 1e-4}
+_GLM5 |= {"hc_mult": 3, "hc_sinkhorn_iters": 5, "layer_types": ["linear_attention", "indexed_attention"] * 2}
+_GLM5 |= {"mlp_layer_types": ["dense", "sparse", "sparse", "dense"], "scoring_func": "sigmoid"}
+_GLM5["linear_attn_config"] = {
+    "num_heads": 6,
+    "head_dim": 7,
+    "short_conv_kernel_size": 3,
+    "gate_lower_bound": -2.0,
+}
 
 # Megatron-Bridge builds these, and Megatron-LM cannot.
 BRIDGE_RECIPES = {
@@ -349,6 +360,23 @@ BRIDGE_RECIPES = {
         DECODER | _WIDE | _GROUPED_MOE,
         _VIDEO_TOWER | {"image_size": 8},
         (1, 2, 3),
+        **_IMAGE_TOKENS,
+        image_start_token_id=IMAGE_START,
+        image_end_token_id=IMAGE_END,
+    ),
+    "kimi_k25": _vision(
+        "Kimi_K25",
+        _LATENT | {"q_lora_rank": 18, "rope_scaling": KIMI_YARN},
+        _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "pos_emb_height": 3, "pos_emb_width": 3},
+        projection_hidden_size=16,
+        projection_layer_norm_eps=1e-3,
+        tie_word_embeddings=False,
+        **_QWEN_TOKENS,
+    ),
+    "glm5_next": _vision(
+        "Glm5Next",
+        _GLM5,
+        _VIDEO_TOWER | {"projection_intermediate_size": 22, "swiglu_limit": 0.8},
         **_IMAGE_TOKENS,
         image_start_token_id=IMAGE_START,
         image_end_token_id=IMAGE_END,
@@ -489,6 +517,21 @@ def saved(folder, recipe, class_name=None, **settings):
     if recipe in AS_ANOTHER:
         return _as_another(saved(folder, AS_ANOTHER[recipe][0], class_name, **settings), recipe)
     build(recipe, class_name, **settings).save_pretrained(folder)
+    return _as_published_k25(folder) if recipe == "kimi_k25" else folder
+
+
+def _as_published_k25(folder):
+    """transformers 5.27 saves some of its tensors under other names."""
+    published = {
+        ".model.blocks.": ".model.layers.",
+        ".encoder.patch_embed.": ".patch_embed.",
+        "model.mm_": "mm_",
+    }
+    tensors = {
+        re.sub("|".join(map(re.escape, published)), lambda found: published[found[0]], name): tensor
+        for name, tensor in load((folder / "model.safetensors").read_bytes()).items()
+    }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
@@ -515,7 +558,8 @@ def _as_another(folder, model_type):
 def loaded(folder):
     """The class that config.json names, which must find every tensor and no other."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    model, info = getattr(transformers, config.architectures[0]).from_pretrained(
+    name = config.architectures[0].replace("KimiK25", "Kimi_K25")  # which was published under another
+    model, info = getattr(transformers, name).from_pretrained(
         folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not any(info.values()), info
@@ -543,6 +587,12 @@ def inputs_for(config):
     if config.model_type == "gemma4":
         return _inputs_for_gemma4(config, tokens, generator)
     patches, grid = torch.randn(32, 24, generator=generator), torch.tensor([[1, 4, 4]] * 2)
+    if config.model_type == "kimi_k25":
+        return {
+            "input_ids": tokens,
+            "pixel_values": patches[:, :12].reshape(32, 3, 2, 2),
+            "image_grid_thw": grid,
+        }
     if config.model_type == "muse_spark":  # Each row also has a sound of two tokens.
         tokens[tokens == SOUND] -= 1
         tokens[:, 9:11] = SOUND

@@ -11,7 +11,7 @@ import reloom
 from reloom.families import FAMILIES
 from reloom.model.differences import differences
 from reloom.model.vision import TOWERS
-from tests.files import assert_same_tensors, tensors_in
+from tests.files import assert_same_tensors, editing_json, tensors_in
 from tests.models import (
     AS_ANOTHER,
     MORE_RECIPES,
@@ -51,6 +51,7 @@ IGNORED_BY_ITS_CODE = {
     },  # the last is read, and mamba_d_ssm written
     # The tower ignores the first two, and the last is an id.
     "gemma4": {"attention_bias", "max_position_embeddings", "eoa_token_index"},
+    "glm5_next": {"image_size"},  # of the tower
     "gpt_neox": {"is_decoder"},
     "hy_v3": {"enable_moe_fp32_combine"},  # a precision
     "muse_spark": {"max_position_embeddings"},  # of the tower
@@ -122,6 +123,8 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
         "deepseek_v4",
         "minimax_m3_vl",
         "qwen4_exp",
+        "kimi_k25",
+        "glm5_next",
     ],
 )
 def test_a_model_whose_names_in_memory_differ_is_filled(recipe, hf_folder):
@@ -150,6 +153,29 @@ def test_fused_experts_are_the_same_model(recipe, hf_folder, tmp_path):
     assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(hf_folder(recipe)))
 
 
+@pytest.mark.parametrize("as_stored", [True, False])
+def test_kimi_k25_as_transformers_saves_it_is_the_published_model(as_stored, hf_folder, tmp_path):
+    build("kimi_k25").save_pretrained(tmp_path / "saved", save_original_format=as_stored)
+    reloom.convert(tmp_path / "saved", tmp_path / "out")
+    assert_same_tensors(tensors_in(tmp_path / "out"), tensors_in(hf_folder("kimi_k25")))
+
+
+def test_kimi_k25s_own_keys_for_its_tower_are_enough(hf_folder, tmp_path):
+    reloom.convert(source := hf_folder("kimi_k25"), own := tmp_path / "own")
+    with editing_json(own / "config.json") as config:
+        tower = config["vision_config"]
+        config["vision_config"] = {
+            k: v for k, v in tower.items() if not {f"vt_{k}", f"init_{k}"} & tower.keys()
+        }
+        del config["image_token_id"], config["projection_hidden_size"], config["projection_layer_norm_eps"]
+    reloom.convert(own, tmp_path / "out")
+    assert torch.equal(first_output(loaded(tmp_path / "out")), first_output(loaded(source)))
+    with editing_json(own / "config.json") as config:
+        config["vision_config"]["num_attention_heads"] = 4
+    with pytest.raises(reloom.ReloomError, match="vt_num_attention_heads mean the same, but differ"):
+        reloom.convert(own, tmp_path / "run", "megatron")
+
+
 def own_fields(config_class):
     inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     return {field.name for field in dataclasses.fields(config_class)} - inherited
@@ -176,12 +202,14 @@ def test_no_setting_of_transformers_is_overlooked(model_type):
 def test_an_absent_key_means_what_it_means_to_transformers(model_type):
     family, complete = FAMILIES[model_type], complete_config(model_type)
     wanted, compared = family.structure(complete), 0
-    keys = family.keys & complete.keys() - {"num_nextn_predict_layers", "num_mtp_layers", "text_config"}
+    by_tensors = {"num_nextn_predict_layers", "num_mtp_layers"}
+    keys = family.keys & complete.keys() - {*by_tensors, "text_config"}
     configs = {key: without(complete, key) for key in keys - {"vision_config", "audio_config"}}
     # Mistral 3's default is a published model, and not its parts' own defaults.
     for part in ("text_config", "vision_config") if family.text and model_type != "mistral3" else ():
         configs |= {
-            f"{part}.{key}": complete | {part: without(complete[part], key)} for key in complete[part]
+            f"{part}.{key}": complete | {part: without(complete[part], key)}
+            for key in complete[part].keys() - by_tensors
         }
     for key, config in configs.items():
         try:

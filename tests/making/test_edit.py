@@ -129,11 +129,16 @@ def test_text_only(hf_folder, tmp_path, recipe):
     source = hf_folder(recipe)
     (source / "preprocessor_config.json").write_text("{}")
     (source / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
-    if recipe in ("minimax_m3_vl", "muse_spark"):
+    if recipe in ("minimax_m3_vl", "muse_spark", "glm5_next"):
         with pytest.raises(reloom.ReloomError, match="no table for the language model"):
             reloom.edit(source, tmp_path / "out", text_only=True)
         return
     report = reloom.edit(source, tmp_path / "out", text_only=True, check=True)
+    if (
+        recipe == "kimi_k25"
+    ):  # Its language model is a Kimi K2, which transformers runs only as a DeepSeek-V3.
+        config = (tmp_path / "out/config.json").read_text()
+        (tmp_path / "out/config.json").write_text(config.replace('"kimi_k2"', '"deepseek_v3"'))
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert type(model) is type(loaded(tmp_path / "out")) and not hasattr(model.config, "vision_config")
     assert_same_logits(logits(loaded(tmp_path / "out")), logits(loaded(source)))

@@ -33,8 +33,20 @@ CUT_ANEW += [
     "qwen3_vl_moe",
     "qwen3_5",
     "mistral3",
+    "kimi_k25",
+    "glm5_next",
 ]
-IN_ONE_STAGE = ("t5", "mt5", "gemma4", "deepseek_v4", "minimax_m3", "beam", "muse_spark", "qwen4_exp")
+IN_ONE_STAGE = (
+    "t5",
+    "mt5",
+    "gemma4",
+    "deepseek_v4",
+    "minimax_m3",
+    "beam",
+    "muse_spark",
+    "qwen4_exp",
+    "glm5_next",
+)
 _GROWING = YARN | {"rope_theta": 5000.0, "llama_4_scaling_beta": 0.1}
 
 

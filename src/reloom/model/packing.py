@@ -38,6 +38,7 @@ class Rule:
     role: str | Pack
     transposed: bool = False  # the weight is stored [in, out]
     swapped: bool = False  # the two halves of the weight's inputs have changed places
+    paired: bool = False  # in its first two roles, a query and a key, the two halves of each head take turns
     as_row: bool = False  # a vector is stored as a matrix of one row
     stacked: bool = False  # all experts lie in one tensor, along a new first axis
     joined: bool = False  # the numbered parts of a table lie end to end in one tensor
@@ -95,7 +96,7 @@ class Binding:
     def parts(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         """Gives the tensor of each role, and zeros for one that is unused."""
         used = self.used_roles
-        parts = [tensors[role] for role in used]
+        parts = self._paired([tensors[role] for role in used], into_pairs=True)
         if any(part.dtype != parts[0].dtype for part in parts[1:]):
             found = some(f"{role} is {tensors[role].dtype.name}" for role in used)
             raise ReloomError(f"{self.name} holds one dtype, but {found}. Choose one with --dtype.")
@@ -118,8 +119,15 @@ class Binding:
         rows = [slot.shape[0] for slot in self.slots]
         packed = native.unstack() if self.rule.stacked else [native]
         parts = [part for tensor in packed for part in unweave(self._oriented(tensor), rows, self.turns)]
-        by_role = dict(zip(self.roles, parts, strict=True))
+        by_role = dict(zip(self.roles, self._paired(parts, into_pairs=False), strict=True))
         return {role: by_role[role] for role in self.used_roles}
+
+    def _paired(self, parts: list[Tensor], *, into_pairs: bool) -> list[Tensor]:
+        if not self.rule.paired:
+            return parts
+        half, heads = self.slots[0].shape[0] // 2, self.slots[0].axes["head"]
+        apart, together = (heads, half) if into_pairs else (half, heads)
+        return [*(weave(unweave(part, [half, half], apart), together) for part in parts[:2]), *parts[2:]]
 
     def _oriented(self, tensor: Tensor) -> Tensor:
         """Turns the role's form into the native one, or back."""

@@ -147,4 +147,27 @@ TOWERS = {
         "muse_spark_vision",
         always_has_audio=True,
     ),
+    "moon": VisionTower(
+        {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+        | {"patch_size": 14, "pos_emb_height": 64, "pos_emb_width": 64, "pos_emb_time": 4}
+        | {"merge_kernel_size": [2, 2], **_TANH},
+        {"projection_hidden_size": 1152, "projection_layer_norm_eps": 1e-5}
+        | _token_ids(image=163605, video=163840, vision_start=163602, vision_end=163604),
+        vision_tensors.moon,
+    ),
+    "glm5": VisionTower(
+        {
+            **_VIDEO,
+            "depth": 24,
+            "hidden_size": 1024,
+            "intermediate_size": 4096,
+            "num_heads": 16,
+            "patch_size": 14,
+        }
+        | {"out_hidden_size": 1536, "projection_intermediate_size": 10240, "hidden_act": "silu"}
+        | {"attention_bias": True, "rms_norm_eps": 1e-5, "swiglu_limit": 10.0},
+        _token_ids(image=154854, video=154855, image_start=154830, image_end=154831)
+        | _token_ids(video_start=154832, video_end=154833),
+        vision_tensors.glm5,
+    ),
 }

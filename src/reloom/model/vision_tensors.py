@@ -1,9 +1,11 @@
 """The tensors of each vision or audio tower, from its sizes."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from reloom.errors import ReloomError
 from reloom.model.blocks.base import Slot, linear
 
 Sizes: TypeAlias = Mapping[str, Any]
@@ -261,3 +263,46 @@ def _pyramid(sizes: Sizes) -> Iterator[Slot]:
     yield from _norm("norm", inputs)
     yield from linear("proj", sizes["out_hidden_size"], inputs, bias=True)
     yield from _norm("post_proj_norm", sizes["out_hidden_size"])
+
+
+def moon(sizes: Sizes) -> Iterator[Slot]:
+    size, inner, patch = sizes["hidden_size"], sizes["intermediate_size"], sizes["patch_size"]
+    merged, heads = size * math.prod(sizes["merge_kernel_size"]), sizes["num_attention_heads"]
+    if size % (2 * heads):
+        raise ReloomError(f"A tower of size {size} has no {heads} heads whose rows can be rotated in pairs.")
+    yield from _convolution("vision_tower.patch_embed.proj", size, 3, patch, patch)
+    yield Slot(
+        "vision_tower.patch_embed.pos_emb.weight", (sizes["pos_emb_height"], sizes["pos_emb_width"], size)
+    )
+    yield from _repeated(
+        "vision_tower.layers",
+        sizes["num_hidden_layers"],
+        *(_norm(name, size, bias=True) for name in ("norm1", "norm2")),
+        *(linear(f"attn.{part}proj", size, size, bias=True, head=heads) for part in ("q_", "k_", "v_", "")),
+        linear("mlp.fc1", inner, size, bias=True),
+        linear("mlp.fc2", size, inner, bias=True),
+    )
+    yield from _norm("vision_tower.final_layernorm", size, bias=True)
+    yield from _norm("mm_projector.pre_norm", sizes["projection_hidden_size"], bias=True)
+    yield from linear("mm_projector.in_proj", merged, merged, bias=True)
+    yield from linear("mm_projector.out_proj", sizes["text_size"], merged, bias=True)
+
+
+def glm5(sizes: Sizes) -> Iterator[Slot]:
+    size, out, merge = sizes["hidden_size"], sizes["out_hidden_size"], sizes["spatial_merge_size"]
+    bias = sizes["attention_bias"]
+    yield from _video_patches(sizes, bias=True)
+    yield from _repeated(
+        "blocks",
+        sizes["depth"],
+        *(_norm(name, size) for name in ("norm1", "norm2")),
+        linear("attn.qkv", 3 * size, size, bias),
+        linear("attn.proj", size, size, bias),
+        *(_norm(f"attn.{part}_norm", size // sizes["num_heads"]) for part in "qk"),
+        _gated("mlp", size, sizes["intermediate_size"], bias),
+    )
+    yield from _norm("post_layernorm", size)
+    yield from _convolution("downsample", out, size, merge, merge)
+    yield from linear("merger.proj", out, out)
+    yield from _norm("merger.post_projection_norm", out, bias=True)
+    yield from _gated("merger", out, sizes["projection_intermediate_size"])

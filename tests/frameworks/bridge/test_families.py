@@ -40,6 +40,9 @@ def in_text(recipe, **settings):
 
 def overrides_for(recipe, tp):
     sizes = {"tensor_model_parallel_size": tp, "expert_tensor_parallel_size": 1}
+    sizes |= {"trust_remote_code": True} if recipe == "kimi_k25" else {}
+    # Bridge's loader turns this off, and its sparse attention cannot be cut without it.
+    sizes |= {"sequence_parallel": tp > 1} if recipe == "glm5_next" else {}
     return sizes | (_WITHOUT_KERNELS if recipe == "deepseek_v4" else {})
 
 
@@ -93,6 +96,25 @@ def test_kimi_computes_what_deepseek_does_with_its_yarn(tmp_path):
     assert error("control", bridge_outputs(tmp_path / "out", inputs, beta_fast=32.0), model) > 10 * TOLERANCE
 
 
+def test_what_bridge_saved_of_kimi_k25_is_the_same_model(hf_folder, tmp_path):
+    reloom.convert(source := hf_folder("kimi_k25"), published := tmp_path / "published")
+    with editing_json(published / "config.json") as config:
+        config["architectures"] = ["KimiK25ForConditionalGeneration"]
+        config["text_config"]["num_nextn_predict_layers"] = 0
+    report = reloom.convert(imported(published, "kimi_k25"), tmp_path / "back")
+    assert [warning for warning in report.warnings if "Megatron lacks" in warning] == []
+    torch.testing.assert_close(first_output(eager(tmp_path / "back")), first_output(eager(source)))
+
+
+def test_control_kimis_tower_takes_part(hf_folder, tmp_path):
+    model = eager(source := hf_folder("kimi_k25"))
+    with editing_tensors(source) as tensors:
+        name = "vision_tower.encoder.blocks.1.wqkv.weight"
+        tensors[name] = tensors[name][[1, 0, *range(2, 48)]]
+    reloom.convert(source, tmp_path / "out", "megatron")
+    assert error("control", judged("kimi_k25", tmp_path / "out", model), model) > 100 * TOLERANCE
+
+
 def imported(source, recipe, **options):
     words = tokenizers.models.WordLevel({f"w{number}": number for number in range(101)}, unk_token="w0")
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -117,6 +139,7 @@ def imported(source, recipe, **options):
             "qwen3_5",
         ),
         *("exaone4", "ernie4_5_moe", "falcon_h1", "beam", "muse_spark", "qwen4_exp_text", "qwen4_exp"),
+        "glm5_next",
     ],
 )
 def test_what_bridge_saved_is_the_same_model(recipe, hf_folder, tmp_path):

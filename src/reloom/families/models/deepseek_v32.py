@@ -38,7 +38,7 @@ def _settings(index_heads: int, groups: int, top_groups: int) -> list[Setting]:
     ]
 
 
-def _read_borrowing(config: Config, fields: Fields) -> Fields:
+def read_borrowing(config: Config, fields: Fields) -> Fields:
     layers, listed = fields["layers"], config.get("indexer_types") or config.get("index_topk_pattern")
     period, offset = (
         setting(config, "index_topk_freq", int, 1) or 1,
@@ -69,7 +69,7 @@ _GLM = latent.latent_family(
     "GlmMoeDsa",
     [
         *_settings(index_heads=32, groups=1, top_groups=1),
-        Derived(("indexer_types",), _read_borrowing, _write_borrowing),
+        Derived(("indexer_types",), read_borrowing, _write_borrowing),
         Usually("indexer_rope_interleave", True, stated=True),
     ],
     {"num_key_value_heads": 64, "max_position_embeddings": 202752, "rms_norm_eps": 1e-5}

@@ -39,7 +39,7 @@ OWN_NORM_EPS = Derived(
     (), lambda config, fields: {"latent_norm_eps": 0.0 if fields["norm_eps"] == NORM_EPS else NORM_EPS}
 )
 
-_ATTENTION = [
+ATTENTION = [
     Rule("q_proj", "query_direct"),
     Rule("q_a_proj", "query_down"),
     Rule("q_a_layernorm", "query_latent_norm"),
@@ -79,7 +79,7 @@ def latent_family(
         model_type,
         stem,
         [*settings, *attention],
-        [*EXPERTS_AND_PREDICTION, *within("self_attn.", "attention.", _ATTENTION)],
+        [*EXPERTS_AND_PREDICTION, *within("self_attn.", "attention.", ATTENTION)],
         defaults,
         copies=COPIES,
         **{"mixer": LatentAttention, **fixed},

@@ -188,6 +188,8 @@ def _described(args: Config, request: Request, ledger: Ledger) -> tuple[Structur
     if not is_bert and not (request.given or request.saved):
         # Absent ids would become those of the family's own tokenizer, which this run need not have used.
         config = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")) | config
+        if family.text:  # transformers needs a row for this one, which it takes from the section.
+            config[TEXT_CONFIG] = {"pad_token_id": None} | config[TEXT_CONFIG]
     before, after = family.structure(recorded).settings, family.structure(config).settings
     return (
         structure.changed(**{n: value for n, value in after.items() if before.get(n) != value}),

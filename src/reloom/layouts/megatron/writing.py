@@ -180,6 +180,7 @@ def _only_for_bridge(
     if options.for_ == "megatron-lm" or options.impl == "local":
         given = "--impl local" if options.impl == "local" else "--for megatron-lm"
         raise ReloomError(f"{who}, from Transformer Engine's layers. Leave out {given}.")
+    remarks.notes += filter(None, [provider_of(args).loading])
     if ckpt_format == "torch_dist":
         remarks.notes += [] if options.for_ == "bridge" else [f"{who}, and the output has its names."]
         return "bridge"

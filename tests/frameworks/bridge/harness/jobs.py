@@ -9,6 +9,7 @@ from megatron.core.models.T5 import T5Model
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.utils import unwrap_model
 
+from tests.frameworks.bridge.harness import kimi_tower
 from tests.frameworks.megatron.harness.checkpoints import Audit, iteration_folder
 from tests.frameworks.megatron.harness.forward import run_pipeline, whole_vocabulary
 
@@ -33,6 +34,8 @@ def outputs(checkpoint, hf_config, inputs, lenient, overrides):
     if not lenient:
         _watch_loading(audit)
     overrides = IN_FLOAT32 | UNFUSED | overrides
+    if overrides.get("trust_remote_code"):
+        overrides["hf_model_path"] = kimi_tower.published_folder()
     if hf_config:
         chunks = model_load_save.build_and_load_model(str(folder), _configuration(hf_config, overrides))
     else:
@@ -48,7 +51,8 @@ def outputs(checkpoint, hf_config, inputs, lenient, overrides):
     # transformers wants to be told where the images are and how long the sounds; Bridge goes by their tokens.
     told = ("token_type_ids", "input_features_mask")
     logits = model.eval()(**{name: x for name, x in inputs.items() if not name.endswith(told)})
-    return {"logits": whole_vocabulary(logits[0] if isinstance(logits, tuple) else logits)}
+    logits = whole_vocabulary(logits[0] if isinstance(logits, tuple) else logits)
+    return {"logits": logits.reshape(*inputs["input_ids"].shape, -1)}  # GLM-5.3 packs the rows into one.
 
 
 def _create_groups(**sizes):

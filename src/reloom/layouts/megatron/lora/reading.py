@@ -180,6 +180,11 @@ class StoredAdapter:
         return dict(zip(slots, factors.split(rows, turns), strict=True))
 
     def _require_plain_sum(self, binding: Binding, is_dora: bool, structure: Structure) -> None:
+        if binding.rule.paired:
+            raise ReloomError(
+                f"The adapter changes {binding.name}, whose rows transformers keeps in another order. "
+                "reloom does not move such factors between the two."
+            )
         if ends_in_a_norm(binding, structure):
             raise ReloomError(
                 f"The run added its update of {binding.name} after the norm that is part of that layer, so no weight "

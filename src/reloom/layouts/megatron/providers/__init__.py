@@ -8,6 +8,8 @@ from reloom.layouts.megatron.providers import (
     falcon,
     gemma,
     gemma4,
+    glm5_next,
+    kimi,
     mimo,
     minimax,
     muse_spark,
@@ -53,6 +55,8 @@ PROVIDERS = {
     "muse_spark": muse_spark.MUSE_SPARK,
     "qwen4_exp_text": qwen4_exp.TEXT,
     "qwen4_exp": qwen4_exp.WITH_TOWER,
+    "kimi_k25": kimi.KIMI_K25,
+    "glm5_next": glm5_next.GLM5_NEXT,
 }
 
 

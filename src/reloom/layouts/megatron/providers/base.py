@@ -27,6 +27,8 @@ class Provider:
     with_experts: str = ""  # the class for a model that has experts, if that is another
     specs: Sequence[str] = ()  # its layer specs; with a plain class, the first is written
     states_spec: bool = False  # The first spec is written, since its own class has another by default.
+    has_plain_layers: bool = False  # Its class is given the spec that Megatron-LM's model would be.
+    loading: str = ""  # what its user must give Bridge beside the checkpoint
     fixed: Mapping[str, Any] = field(default_factory=dict)  # the settings that its code implies
     settings: Sequence[Setting] = ()  # rows that follow the tables', which do not see these rows' keys
     assumed: Config = field(default_factory=dict)  # args that the tables see in their place

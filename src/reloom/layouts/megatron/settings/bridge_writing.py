@@ -58,7 +58,8 @@ def _layer_spec(args: Config) -> dict[str, Any]:
     """Bridge's default builds every layer alike."""
     by_layer = {"_partial_": True, "use_transformer_engine": True}
     provider = provider_of(args)
-    if (provider.classes and not provider.states_spec) or pattern_in(args):  # These have their own.
+    has_own = provider.classes and not (provider.states_spec or provider.has_plain_layers)
+    if has_own or pattern_in(args):
         return {}
     if provider.specs:
         spec = _named(f"{MODELS}.{provider.specs[0]}")

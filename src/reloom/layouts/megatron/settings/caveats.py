@@ -10,6 +10,7 @@ from reloom.model.blocks.depth_scaled import DepthScaledAttention
 from reloom.model.blocks.indexed_attention import IndexedAttention
 from reloom.model.blocks.latent_attention import LatentAttention
 from reloom.model.blocks.layer_inputs import ClosingExperts, ClosingMlp
+from reloom.model.blocks.pooled_attention import PooledAttention
 from reloom.model.config import Config
 from reloom.model.model import Model
 from reloom.model.remarks import Difference, Remarks
@@ -41,7 +42,7 @@ def judge_gaps(structure: Structure, remarks: Remarks) -> None:
             remarks.differ(FRAMEWORK_GAP, text)
 
     eps = structure["norm_eps"]
-    if structure.has(LatentAttention) and eps != NORM_EPS:
+    if structure.has(LatentAttention) and not structure.has(PooledAttention) and eps != NORM_EPS:
         judge(
             f"Megatron norms the attention's latents with the model's epsilon, {eps:g}, and transformers with "
             f"{NORM_EPS:g} whatever the config says.",

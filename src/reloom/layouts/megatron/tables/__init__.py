@@ -8,6 +8,7 @@ from reloom.layouts.megatron.tables import (
     delta_net,
     experts,
     gemma4,
+    glm5_next,
     latent_attention,
     mamba2,
     mlp,
@@ -32,5 +33,6 @@ TABLES = (
         *deepseek_v4.TABLES,
         *muse_spark.TABLES,
         *qwen4_exp.TABLES,
+        *glm5_next.TABLES,
     ),
 )

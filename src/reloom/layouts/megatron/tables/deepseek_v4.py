@@ -17,7 +17,7 @@ PREDICTION = [
     Rule("h_proj", "projection", cut=Cut.ROWS),
     *JOIN,
 ]
-_CONNECTION = [
+CONNECTION = [
     Rule("mapping_proj.weight", "mix.weight"),
     Rule("bias", "mix.bias"),
     Rule("alpha_pre", "read_scale.weight"),
@@ -50,14 +50,14 @@ _ATTENTION = [
 _MIXER = [
     Rule("inner_layer.input_layernorm", "norm"),
     *within("inner_layer.self_attention.", "", _ATTENTION),
-    *within("hyper_connection.", "streams.", _CONNECTION),
+    *within("hyper_connection.", "streams.", CONNECTION),
 ]
 _INNER_FEED = [
     Rule("pre_mlp_layernorm", "moe.norm"),
     Rule("mlp.router.tid2eid", "moe.table.weight"),
     *experts.RULES,
 ]
-_FEED = [*within("inner_layer.", "", _INNER_FEED), *within("hyper_connection.", "moe.streams.", _CONNECTION)]
+_FEED = [*within("inner_layer.", "", _INNER_FEED), *within("hyper_connection.", "moe.streams.", CONNECTION)]
 
 TABLES = (
     Table(

@@ -1,1 +1,1 @@
-"""The kernels of flash-linear-attention that gated DeltaNet trains with, in plain torch."""
+"""The kernels of flash-linear-attention that gated DeltaNet and Kimi's delta attention train with, in plain torch."""
