@@ -264,6 +264,30 @@ _GLM5["linear_attn_config"] = {
     "short_conv_kernel_size": 3,
     "gate_lower_bound": -2.0,
 }
+_INKLING = {key: _HEADS[key] for key in _HEADS if key not in ("rope_theta", "intermediate_size")}
+_INKLING |= {
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 8,
+    "num_hidden_layers": 5,
+}
+_INKLING |= {
+    "layer_types": ["hybrid_sliding", "hybrid"] * 2 + ["hybrid_sliding"],
+    "n_layers_per_attn_res_block": 2,
+}
+_INKLING |= {
+    "vocab_size": 104,
+    "unpadded_vocab_size": 101,
+    "sliding_window_size": 5,
+    "d_rel": 3,
+    "rel_extent": 7,
+}
+_INKLING |= {"log_scaling_n_floor": 4, "log_scaling_alpha": 0.3, "conv_kernel_size": 3, "route_scale": 1.5}
+_INKLING |= {"moe_intermediate_size": 20, "n_routed_experts": 6, "num_experts_per_tok": 2}
+_INKLING |= {"qk_l2_clip_threshold": 2.0, "rel_l2_clip_threshold": 0.9, "final_logit_softcapping": 3.0}
+_INKLING |= {"mlp_gate_softcap": 0.8, "mlp_up_softcap": 1.3}
+_INKLING_TOWER = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "posemb_grid_size": 3}
+_INKLING_TOWER |= {"projection_hidden_dim": 22, "text_hidden_size": 24}
 
 # Megatron-Bridge builds these, and Megatron-LM cannot.
 BRIDGE_RECIPES = {
@@ -381,6 +405,7 @@ BRIDGE_RECIPES = {
         image_start_token_id=IMAGE_START,
         image_end_token_id=IMAGE_END,
     ),
+    "inkling2": _vision("Inkling2", _INKLING, _INKLING_TOWER, image_token_id=IMAGE),
     "mistral3": _vision("Mistral3", _MINISTRAL, _IMAGE_TOWER, image_token_index=IMAGE),
     "mistral3-mistral": _vision(
         "Mistral3",
@@ -587,6 +612,12 @@ def inputs_for(config):
     if config.model_type == "gemma4":
         return _inputs_for_gemma4(config, tokens, generator)
     patches, grid = torch.randn(32, 24, generator=generator), torch.tensor([[1, 4, 4]] * 2)
+    if config.model_type == "inkling2":  # Its patches are as large as its tokens.
+        return {
+            "input_ids": tokens,
+            "pixel_values": pixels.view(8, 4, 4, 3),
+            "image_grid_thw": grid // torch.tensor([1, 2, 2]),
+        }
     if config.model_type == "kimi_k25":
         return {
             "input_ids": tokens,

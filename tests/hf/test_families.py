@@ -54,6 +54,11 @@ IGNORED_BY_ITS_CODE = {
     "glm5_next": {"image_size"},  # of the tower
     "gpt_neox": {"is_decoder"},
     "hy_v3": {"enable_moe_fp32_combine"},  # a precision
+    "inkling2": {
+        "mlp_ratio",
+        "layer_scale_init_value",
+        "text_hidden_size",
+    },  # The first is read, the last written.
     "muse_spark": {"max_position_embeddings"},  # of the tower
     "nemotron_h": _MAMBA_TRAINING | _MAMBA_KERNELS | _UNREAD,
     **{model_type: {"head_dim"} for model_type in ("deepseek_v2", "deepseek_v32", "glm_moe_dsa")},
@@ -125,6 +130,7 @@ def test_every_family_keeps_its_tensors_and_outputs(recipe, hf_folder, tmp_path)
         "qwen4_exp",
         "kimi_k25",
         "glm5_next",
+        "inkling2",
     ],
 )
 def test_a_model_whose_names_in_memory_differ_is_filled(recipe, hf_folder):

@@ -129,7 +129,7 @@ def test_text_only(hf_folder, tmp_path, recipe):
     source = hf_folder(recipe)
     (source / "preprocessor_config.json").write_text("{}")
     (source / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
-    if recipe in ("minimax_m3_vl", "muse_spark", "glm5_next"):
+    if recipe in ("minimax_m3_vl", "muse_spark", "glm5_next", "inkling2"):
         with pytest.raises(reloom.ReloomError, match="no table for the language model"):
             reloom.edit(source, tmp_path / "out", text_only=True)
         return

@@ -35,6 +35,7 @@ CUT_ANEW += [
     "mistral3",
     "kimi_k25",
     "glm5_next",
+    "inkling2",
 ]
 IN_ONE_STAGE = (
     "t5",
@@ -46,6 +47,7 @@ IN_ONE_STAGE = (
     "muse_spark",
     "qwen4_exp",
     "glm5_next",
+    "inkling2",
 )
 _GROWING = YARN | {"rope_theta": 5000.0, "llama_4_scaling_beta": 0.1}
 

@@ -20,7 +20,7 @@ _TABLES = """
     bailing:BAILING_MOE_V2 bailing:BAILING_MOE falcon_h1:FALCON_H1 gemma4:GEMMA4_TEXT
     deepseek_v4:DEEPSEEK_V4 gemma4_towers:GEMMA4 minimax_m3:MINIMAX_M3 beam:BEAM
     granite:GRANITE muse_spark:MUSE_SPARK qwen4_exp:QWEN4_EXP_TEXT qwen4_exp:QWEN4_EXP
-    olmo:OLMO2 olmo:OLMO3 olmo:FLEX_OLMO kimi_k25:KIMI_K25 glm5_next:GLM5_NEXT
+    olmo:OLMO2 olmo:OLMO3 olmo:FLEX_OLMO kimi_k25:KIMI_K25 glm5_next:GLM5_NEXT inkling2:INKLING2
 """
 
 FAMILIES: dict[str, Family] = {

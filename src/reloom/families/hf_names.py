@@ -28,6 +28,7 @@ from reloom.model.rope import with_nested_sections
 from reloom.model.schema import Schema
 from reloom.model.structure import Structure
 from reloom.quant import dequantise
+from reloom.tensor.lazy import Tensor
 
 RANDOM_HEAD = Difference(
     "random-head",
@@ -270,7 +271,21 @@ def fit_to_transformers(model: Model, remarks: Remarks) -> Model:
 
 def fit_to_memory(model: Model, remarks: Remarks) -> Model:
     """This is for a layout that torch loads straight into a model."""
-    return as_in_memory(fit_to_transformers(model, remarks))
+    return as_in_memory(_without_unread_rows(fit_to_transformers(model, remarks), remarks))
+
+
+def _without_unread_rows(model: Model, remarks: Remarks) -> Model:
+    """A model in memory has no room for the rows of its head that give no logits, so they read back as zeros."""
+    slot = model.structure and model.structure.slots.get(OUTPUT)
+    if not slot or slot.used_rows in (0, slot.shape[0]):
+        return model
+
+    def zeroed(role: str, tensor: Tensor) -> Tensor:
+        return tensor.narrow(0, 0, slot.used_rows).pad_rows(slot.shape[0]) if role == OUTPUT else tensor
+
+    remarks.dropped[f"{model.origins[OUTPUT][0]}[{slot.used_rows}:{slot.shape[0]}]"] = "vocabulary padding"
+    weights = {**model.weights, OUTPUT: zeroed(OUTPUT, model.weights[OUTPUT])}
+    return replace(model, weights=weights, training=model.training and model.training.mapped(zeroed))
 
 
 def hf_centred(model: Model) -> frozenset[str]:

@@ -40,6 +40,8 @@ class Rule:
     swapped: bool = False  # the two halves of the weight's inputs have changed places
     paired: bool = False  # in its first two roles, a query and a key, the two halves of each head take turns
     as_row: bool = False  # a vector is stored as a matrix of one row
+    unpadded: bool = False  # it lacks the rows that the model never reads
+    first_layer: int = 0  # the layer that has the number 0 in `name`
     stacked: bool = False  # all experts lie in one tensor, along a new first axis
     joined: bool = False  # the numbered parts of a table lie end to end in one tensor
     suffixes: tuple[str, str] = (".weight", ".bias")
@@ -69,11 +71,15 @@ class Binding:
 
     @property
     def name(self) -> str:
-        return self.rule.name.format(*self.numbers) + self.suffix
+        return self._numbered(self.rule.name)
 
     @property
     def spellings(self) -> list[str]:
-        return [name.format(*self.numbers) + self.suffix for name in (self.rule.name, *self.rule.also)]
+        return [self._numbered(name) for name in (self.rule.name, *self.rule.also)]
+
+    def _numbered(self, name: str) -> str:
+        first = self.rule.first_layer
+        return (name.format(self.numbers[0] - first) if first else name.format(*self.numbers)) + self.suffix
 
     @property
     def used_roles(self) -> Sequence[str]:
@@ -88,6 +94,8 @@ class Binding:
     @property
     def shape(self) -> Shape:
         shape = self.slots[0].shape
+        if self.rule.unpadded:
+            shape = (self.slots[0].used_rows, *shape[1:])
         if len(self.slots) > 1:
             shape = (sum(slot.shape[0] for slot in self.slots), *shape[1:])
         shape = shape[::-1] if self.rule.transposed else (1, *shape) if self.rule.as_row else shape
@@ -107,6 +115,8 @@ class Binding:
         return [Zeros(slot.shape, dtype) if slot.unused else tensors[role] for role, slot in pairs]
 
     def pack(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        if self.rule.unpadded:
+            return tensors[self.roles[0]].narrow(0, 0, self.shape[0])
         if len(self.roles) == 1 and not self.rule.stacked:
             return self._oriented(self.parts(tensors)[0] if self.slots[0].unused else tensors[self.roles[0]])
         parts, each = self.parts(tensors), len(self.slots)
@@ -114,6 +124,8 @@ class Binding:
         return stack(packed) if self.rule.stacked else packed[0]
 
     def unpack(self, native: Tensor) -> dict[str, Tensor]:
+        if self.rule.unpadded:
+            return {self.roles[0]: native.pad_rows(self.slots[0].shape[0])}
         if len(self.roles) == 1 and not self.rule.stacked:
             return {} if self.slots[0].unused else {self.roles[0]: self._oriented(native)}
         rows = [slot.shape[0] for slot in self.slots]

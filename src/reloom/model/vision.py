@@ -170,4 +170,13 @@ TOWERS = {
         | _token_ids(video_start=154832, video_end=154833),
         vision_tensors.glm5,
     ),
+    "inkling": VisionTower(
+        {"num_hidden_layers": 23, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+        | {"num_channels": 3, "patch_size": 20, "temporal_patch_size": 2, "spatial_merge_size": 2}
+        | {"posemb_grid_size": 32, "projection_hidden_dim": 4096, "projector_bias": False}
+        | {"hidden_act": "gelu", "layer_norm_eps": 1e-5},
+        _token_ids(image=200054),
+        vision_tensors.inkling,
+        "inkling2_vision",
+    ),
 }

@@ -306,3 +306,24 @@ def glm5(sizes: Sizes) -> Iterator[Slot]:
     yield from linear("merger.proj", out, out)
     yield from _norm("merger.post_projection_norm", out, bias=True)
     yield from _gated("merger", out, sizes["projection_intermediate_size"])
+
+
+def inkling(sizes: Sizes) -> Iterator[Slot]:
+    size, inner, middle = sizes["hidden_size"], sizes["intermediate_size"], sizes["projection_hidden_dim"]
+    yield from linear(
+        "backbone.embeddings.patch_embedding", size, sizes["num_channels"] * sizes["patch_size"] ** 2
+    )
+    yield Slot("backbone.embeddings.position_embedding", (sizes["posemb_grid_size"] ** 2, size))
+    yield from (Slot(f"backbone.embeddings.{name}_embedding", (size,)) for name in ("class", "cls_position"))
+    yield from _norm("backbone.ln_pre", size, bias=True)
+    yield from _repeated(
+        "backbone.layers",
+        sizes["num_hidden_layers"],
+        *(_norm(f"ln_{number}", size, bias=True) for number in "12"),
+        *(linear(f"self_attn.{part}_proj", size, size, bias=True) for part in ("q", "k", "v", "out")),
+        linear("mlp.c_fc", inner, size, bias=True),
+        linear("mlp.c_proj", size, inner, bias=True),
+        [Slot(f"ls_{number}.gamma", (size,)) for number in "12"],
+    )
+    yield from linear("proj_in", middle, size * sizes["spatial_merge_size"] ** 2, sizes["projector_bias"])
+    yield from linear("proj_out", sizes["text_size"], middle, sizes["projector_bias"])

@@ -46,13 +46,22 @@ def overrides_for(recipe, tp):
     return sizes | (_WITHOUT_KERNELS if recipe == "deepseek_v4" else {})
 
 
+def given_to(model):
+    """Kimi's tower has a stand-in, which takes what transformers' tower makes of the images."""
+    inputs = inputs_for(model.config)
+    if model.config.model_type == "kimi_k25":
+        features = model.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
+        inputs["pixel_values"] = torch.stack(features.pooler_output).detach()
+    return inputs
+
+
 def judged(recipe, checkpoint, model, tp=1, rank_files=None, **more):
     return judge._worker(release_for(recipe)).call(
         "tests.frameworks.bridge.harness.families:outputs",
         tp,
         checkpoint=checkpoint,
         rank_files=rank_files,
-        inputs=inputs_for(model.config),
+        inputs=given_to(model),
         lenient=bool(rank_files),  # which are held to the model by its load_state_dict
         overrides=overrides_for(recipe, tp),
         **more,
@@ -106,13 +115,38 @@ def test_what_bridge_saved_of_kimi_k25_is_the_same_model(hf_folder, tmp_path):
     torch.testing.assert_close(first_output(eager(tmp_path / "back")), first_output(eager(source)))
 
 
-def test_control_kimis_tower_takes_part(hf_folder, tmp_path):
+def test_what_bridge_saved_of_inkling_is_the_same_model(hf_folder, tmp_path):
+    run = imported(as_published(source := hf_folder("inkling2")), "inkling2")
+    report = reloom.convert(run, tmp_path / "back")
+    assert [warning for warning in report.warnings if "Megatron lacks" in warning] == []
+    torch.testing.assert_close(first_output(eager(tmp_path / "back")), first_output(eager(source)))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "first", "second"),
+    [
+        ("inkling2", "attn_res.attn_queries.1", "attn_res.attn_queries.3"),
+        ("glm5_next", "layers.2.self_attn.f_b_proj.weight", "layers.2.self_attn.g_b_proj.weight"),
+        ("glm5_next", "1.self_attn.indexer.index_kpool_compress_gate", "1.self_attn.indexer.wk.weight"),
+    ],
+)
+def test_control_two_tensors_of_one_shape_are_told_apart(recipe, first, second, hf_folder, tmp_path):
+    model = eager(source := hf_folder(recipe))
+    with editing_tensors(source) as tensors:
+        first, second = (next(name for name in tensors if name.endswith(end)) for end in (first, second))
+        tensors[first], tensors[second] = tensors[second], tensors[first]
+    reloom.convert(source, tmp_path / "out", "megatron")
+    assert error("control", judged(recipe, tmp_path / "out", model), model) > 100 * TOLERANCE
+
+
+def test_control_kimis_tower_is_compared(hf_folder, tmp_path):
     model = eager(source := hf_folder("kimi_k25"))
     with editing_tensors(source) as tensors:
         name = "vision_tower.encoder.blocks.1.wqkv.weight"
         tensors[name] = tensors[name][[1, 0, *range(2, 48)]]
     reloom.convert(source, tmp_path / "out", "megatron")
-    assert error("control", judged("kimi_k25", tmp_path / "out", model), model) > 100 * TOLERANCE
+    with pytest.raises(MegatronError, match=f"{name} has other values"):
+        judged("kimi_k25", tmp_path / "out", model)
 
 
 def imported(source, recipe, **options):

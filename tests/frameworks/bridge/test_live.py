@@ -7,7 +7,7 @@ import reloom
 from examples.serve_while_training import on_a_cpu
 from tests.files import assert_same_tensors, tensors_in
 from tests.frameworks.bridge.judge import bridge_calls
-from tests.frameworks.bridge.test_families import eager, error, overrides_for, release_for
+from tests.frameworks.bridge.test_families import eager, error, given_to, overrides_for, release_for
 from tests.frameworks.bridge.test_judge import TOLERANCE
 from tests.models import BRIDGE_RECIPES, inputs_for, loaded, token_ids
 from tests.predictions import with_prediction_layer
@@ -33,7 +33,7 @@ def on_ranks(function, recipe, source, world_size, **arguments):
 def test_a_filled_model_computes_the_same_and_streams_back(recipe, hf_folder):
     model = eager(source := hf_folder(recipe))
     tp = 1 if recipe == "deepseek_v4" else 2  # which Megatron builds at no other
-    arguments = {"inputs": inputs_for(model.config), "lenient": True, "overrides": overrides_for(recipe, tp)}
+    arguments = {"inputs": given_to(model), "lenient": True, "overrides": overrides_for(recipe, tp)}
     own = {"tie_word_embeddings": False} if recipe == "t5-untied" else {}  # transformers 5 saves it as true
     results = on_ranks("refilled", recipe, source, tp, own=own, **arguments)
     assert error(recipe, results[-1][0], model) < TOLERANCE

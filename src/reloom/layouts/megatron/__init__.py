@@ -14,7 +14,7 @@ _REFUSED = ("granite", "olmo2", "olmo3", "flex_olmo")
 _FAMILIES = tuple(
     name
     for name, family in FAMILIES.items()
-    if not family.fixed.get("embedding_norm") and name not in _REFUSED
+    if name not in _REFUSED and not (family.fixed["kind"] == "encoder" and family.fixed.get("embedding_norm"))
 )
 
 MEGATRON = Layout(

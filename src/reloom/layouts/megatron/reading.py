@@ -38,7 +38,7 @@ from reloom.model.training import TRAINING_SETTING
 from reloom.model.vision import VISION
 
 _TOKEN_TYPE_EMBEDDINGS = "embedding.tokentype_embeddings.weight"
-_TOWERS = ("visual.", "vision_")
+_TOWERS = ("visual.", "vision_", "vision.")
 _BOOKKEEPING = (
     "args",
     "checkpoint_version",

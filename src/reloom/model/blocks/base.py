@@ -23,6 +23,7 @@ class Slot:
     is_norm_scale: bool = False
     unused: bool = False  # the model never reads it and so lacks it, but a layout may keep room for it
     depth: int | None = None  # its layer, in a block that is a whole tower
+    used_rows: int = 0  # if not 0, the model never reads the rows after these
 
     @property
     def number(self) -> int | None:

@@ -66,6 +66,7 @@ class Heads(Block):
     scaled_logits: bool = False  # by hidden_size ** -0.5
     logit_cap: float = 0.0  # if not 0, logits are squashed by tanh to within this of zero
     labels: int = 0
+    output_tokens: int = 0  # if not 0, only this many of the first tokens have logits
 
     def slots(self) -> Iterator[Slot]:
         hidden, is_encoder = self.hidden_size, self.kind == "encoder"
@@ -74,7 +75,7 @@ class Heads(Block):
             yield from self.norm.slots("lm_head.norm", hidden)
             yield Slot(OUTPUT_BIAS, (self.vocab_size,))
         if "lm_head" in self.parts and not self.tied:
-            yield Slot(OUTPUT, (self.vocab_size, hidden))
+            yield Slot(OUTPUT, (self.vocab_size, hidden), used_rows=min(self.output_tokens, self.vocab_size))
         outputs = {"pooler": hidden, "next_sentence": 2, "span_head": 2}
         for part in sorted(self.parts - {"lm_head"}):
             yield from linear(part, outputs.get(part, self.labels), hidden, bias=is_encoder)

@@ -9,7 +9,6 @@ from megatron.core.models.T5 import T5Model
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.utils import unwrap_model
 
-from tests.frameworks.bridge.harness import kimi_tower
 from tests.frameworks.megatron.harness.checkpoints import Audit, iteration_folder
 from tests.frameworks.megatron.harness.forward import run_pipeline, whole_vocabulary
 
@@ -35,6 +34,8 @@ def outputs(checkpoint, hf_config, inputs, lenient, overrides):
         _watch_loading(audit)
     overrides = IN_FLOAT32 | UNFUSED | overrides
     if overrides.get("trust_remote_code"):
+        from tests.frameworks.bridge.harness import kimi_tower  # which patches Bridge
+
         overrides["hf_model_path"] = kimi_tower.published_folder()
     if hf_config:
         chunks = model_load_save.build_and_load_model(str(folder), _configuration(hf_config, overrides))
@@ -46,7 +47,9 @@ def outputs(checkpoint, hf_config, inputs, lenient, overrides):
     if isinstance(model, T5Model):  # with no padding, its layers need no masks
         tokens = inputs["input_ids"]
         return {"logits": whole_vocabulary(model.eval()(tokens, tokens[:, :7], None, None, None))}
-    if not (hasattr(model, "language_model") or hasattr(model, "vision_tower")):
+    if hasattr(model, "vision"):  # Inkling's takes each patch as two frames, and transformers' as their mean.
+        inputs = inputs | {"pixel_values": torch.stack([inputs["pixel_values"]] * 2, 1)}
+    elif not (hasattr(model, "language_model") or hasattr(model, "vision_tower")):
         return run_pipeline([model], inputs)
     # transformers wants to be told where the images are and how long the sounds; Bridge goes by their tokens.
     told = ("token_type_ids", "input_features_mask")

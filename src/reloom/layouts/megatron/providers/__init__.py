@@ -9,6 +9,7 @@ from reloom.layouts.megatron.providers import (
     gemma,
     gemma4,
     glm5_next,
+    inkling2,
     kimi,
     mimo,
     minimax,
@@ -57,6 +58,7 @@ PROVIDERS = {
     "qwen4_exp": qwen4_exp.WITH_TOWER,
     "kimi_k25": kimi.KIMI_K25,
     "glm5_next": glm5_next.GLM5_NEXT,
+    "inkling2": inkling2.INKLING2,
 }
 
 

@@ -9,6 +9,7 @@ from reloom.layouts.megatron.tables import (
     experts,
     gemma4,
     glm5_next,
+    inkling2,
     latent_attention,
     mamba2,
     mlp,
@@ -34,5 +35,6 @@ TABLES = (
         *muse_spark.TABLES,
         *qwen4_exp.TABLES,
         *glm5_next.TABLES,
+        *inkling2.TABLES,
     ),
 )
