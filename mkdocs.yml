@@ -51,6 +51,7 @@ nav:
       - layouts/fsdp-ranks.md
       - layouts/torchtitan.md
       - layouts/maxtext.md
+      - layouts/olmo-core.md
       - layouts/peft.md
       - layouts/gguf.md
       - layouts/deepspeed.md

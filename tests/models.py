@@ -6,6 +6,7 @@ import re
 
 import torch
 import transformers
+from safetensors.torch import load, save_file
 
 DECODER = {
     "vocab_size": 101,
@@ -253,6 +254,40 @@ _QWEN4 = _QWEN3_5_MOE | QWEN4_INDEX | {"hc_count": 3, "hc_lowrank": 7, "output_g
 _QWEN4 |= {"layer_types": ["linear_attention", "indexed_attention"] * 2, "eos_token_id": [40, 2]}
 _QWEN4 |= {"ple_layer_ids": [1, 3], "ple_embed_dim": 20, "ple_conv_kernel_size": 2, "heads_per_ngram": 2}
 _QWEN4 |= {"ngram_vocab_size_base": 30, "make_ngram_vocab_size_divisible_by": 4, "split_ngram_parts": 11}
+_GLM5 = {key: _SPARSE[key] for key in _SPARSE if key not in ("rope_theta", "first_k_dense_replace")}
+_GLM5 |= {"qk_rope_head_dim": 0, "index_topk": 6, "index_kpool": 3, "swiglu_limit": 0.9, "rms_norm_eps": 1e-4}
+_GLM5 |= {"hc_mult": 3, "hc_sinkhorn_iters": 5, "layer_types": ["linear_attention", "indexed_attention"] * 2}
+_GLM5 |= {"mlp_layer_types": ["dense", "sparse", "sparse", "dense"], "scoring_func": "sigmoid"}
+_GLM5["linear_attn_config"] = {
+    "num_heads": 6,
+    "head_dim": 7,
+    "short_conv_kernel_size": 3,
+    "gate_lower_bound": -2.0,
+}
+_INKLING = {key: _HEADS[key] for key in _HEADS if key not in ("rope_theta", "intermediate_size")}
+_INKLING |= {
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 8,
+    "num_hidden_layers": 5,
+}
+_INKLING |= {
+    "layer_types": ["hybrid_sliding", "hybrid"] * 2 + ["hybrid_sliding"],
+    "n_layers_per_attn_res_block": 2,
+}
+_INKLING |= {
+    "vocab_size": 104,
+    "unpadded_vocab_size": 101,
+    "sliding_window_size": 5,
+    "d_rel": 3,
+    "rel_extent": 7,
+}
+_INKLING |= {"log_scaling_n_floor": 4, "log_scaling_alpha": 0.3, "conv_kernel_size": 3, "route_scale": 1.5}
+_INKLING |= {"moe_intermediate_size": 20, "n_routed_experts": 6, "num_experts_per_tok": 2}
+_INKLING |= {"qk_l2_clip_threshold": 2.0, "rel_l2_clip_threshold": 0.9, "final_logit_softcapping": 3.0}
+_INKLING |= {"mlp_gate_softcap": 0.8, "mlp_up_softcap": 1.3}
+_INKLING_TOWER = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "posemb_grid_size": 3}
+_INKLING_TOWER |= {"projection_hidden_dim": 22, "text_hidden_size": 24}
 
 # Megatron-Bridge builds these, and Megatron-LM cannot.
 BRIDGE_RECIPES = {
@@ -353,6 +388,24 @@ BRIDGE_RECIPES = {
         image_start_token_id=IMAGE_START,
         image_end_token_id=IMAGE_END,
     ),
+    "kimi_k25": _vision(
+        "Kimi_K25",
+        _LATENT | {"q_lora_rank": 18, "rope_scaling": KIMI_YARN},
+        _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "pos_emb_height": 3, "pos_emb_width": 3},
+        projection_hidden_size=16,
+        projection_layer_norm_eps=1e-3,
+        tie_word_embeddings=False,
+        **_QWEN_TOKENS,
+    ),
+    "glm5_next": _vision(
+        "Glm5Next",
+        _GLM5,
+        _VIDEO_TOWER | {"projection_intermediate_size": 22, "swiglu_limit": 0.8},
+        **_IMAGE_TOKENS,
+        image_start_token_id=IMAGE_START,
+        image_end_token_id=IMAGE_END,
+    ),
+    "inkling2": _vision("Inkling2", _INKLING, _INKLING_TOWER, image_token_id=IMAGE),
     "mistral3": _vision("Mistral3", _MINISTRAL, _IMAGE_TOWER, image_token_index=IMAGE),
     "mistral3-mistral": _vision(
         "Mistral3",
@@ -413,6 +466,26 @@ MEGATRON_RECIPES = {
     "sarvam_mla": ("DeepseekV3ForCausalLM", _LATENT | {"model_type": "sarvam_mla", "q_lora_rank": 18}),
 }
 MORE_RECIPES = MEGATRON_RECIPES | BRIDGE_RECIPES
+
+_OLMO3 = {key: _HEADS[key] for key in _HEADS if key != "rope_theta"} | {"sliding_window": 5}
+OLMO_YARN = YARN | {"original_max_position_embeddings": 16}
+# OLMo-core builds these, and no Megatron does.
+OLMO_RECIPES = {
+    "olmo2": ("Olmo2ForCausalLM", _HEADS),
+    "olmo3": ("Olmo3ForCausalLM", _OLMO3 | {"num_hidden_layers": 11, "rope_scaling": OLMO_YARN}),
+    "olmo3-bases": (
+        "Olmo3ForCausalLM",
+        _OLMO3
+        | {"attention_bias": True, "tie_word_embeddings": True}
+        | {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "default", "rope_theta": 5000.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+            }
+        },
+    ),
+    "flex_olmo": ("FlexOlmoForCausalLM", _HEADS | {"num_experts": 6, "num_experts_per_tok": 2}),
+}
 # transformers lacks these. Each has the recipe that has its names and computes the same, and its own class.
 AS_ANOTHER = {
     "mimo": ("qwen2", "MiMoForCausalLM"),
@@ -423,7 +496,7 @@ AS_ANOTHER = {
 
 def build(recipe, class_name=None, **settings):
     """The model of a recipe, as another class or with other settings if they are given."""
-    default_class, defaults = (RECIPES | MORE_RECIPES)[recipe]
+    default_class, defaults = (RECIPES | MORE_RECIPES | OLMO_RECIPES)[recipe]
     model = randomised(class_name or default_class, **(defaults | settings))
     if recipe == "t5-untied":  # transformers 5 unties a T5 only as it loads one
         model.lm_head.weight = torch.nn.Parameter(model.shared.weight.flip(0, 1))
@@ -469,6 +542,21 @@ def saved(folder, recipe, class_name=None, **settings):
     if recipe in AS_ANOTHER:
         return _as_another(saved(folder, AS_ANOTHER[recipe][0], class_name, **settings), recipe)
     build(recipe, class_name, **settings).save_pretrained(folder)
+    return _as_published_k25(folder) if recipe == "kimi_k25" else folder
+
+
+def _as_published_k25(folder):
+    """transformers 5.27 saves some of its tensors under other names."""
+    published = {
+        ".model.blocks.": ".model.layers.",
+        ".encoder.patch_embed.": ".patch_embed.",
+        "model.mm_": "mm_",
+    }
+    tensors = {
+        re.sub("|".join(map(re.escape, published)), lambda found: published[found[0]], name): tensor
+        for name, tensor in load((folder / "model.safetensors").read_bytes()).items()
+    }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
@@ -495,7 +583,8 @@ def _as_another(folder, model_type):
 def loaded(folder):
     """The class that config.json names, which must find every tensor and no other."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    model, info = getattr(transformers, config.architectures[0]).from_pretrained(
+    name = config.architectures[0].replace("KimiK25", "Kimi_K25")  # which was published under another
+    model, info = getattr(transformers, name).from_pretrained(
         folder, config=config, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
     assert not any(info.values()), info
@@ -523,6 +612,18 @@ def inputs_for(config):
     if config.model_type == "gemma4":
         return _inputs_for_gemma4(config, tokens, generator)
     patches, grid = torch.randn(32, 24, generator=generator), torch.tensor([[1, 4, 4]] * 2)
+    if config.model_type == "inkling2":  # Its patches are as large as its tokens.
+        return {
+            "input_ids": tokens,
+            "pixel_values": pixels.view(8, 4, 4, 3),
+            "image_grid_thw": grid // torch.tensor([1, 2, 2]),
+        }
+    if config.model_type == "kimi_k25":
+        return {
+            "input_ids": tokens,
+            "pixel_values": patches[:, :12].reshape(32, 3, 2, 2),
+            "image_grid_thw": grid,
+        }
     if config.model_type == "muse_spark":  # Each row also has a sound of two tokens.
         tokens[tokens == SOUND] -= 1
         tokens[:, 9:11] = SOUND

@@ -20,7 +20,8 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_each_family_is_listed_under_its_own_model_type():
     assert list(FAMILIES) == [family.model_type for family in FAMILIES.values()]
-    assert not any(FAMILIES[name].fixed.get("embedding_norm") for name in LAYOUTS["megatron"].families)
+    fixed = [FAMILIES[name].fixed for name in LAYOUTS["megatron"].families]
+    assert not any(each["kind"] == "encoder" and each.get("embedding_norm") for each in fixed)
 
 
 def test_only_the_tables_and_layouts_in_use_are_imported():

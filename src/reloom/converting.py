@@ -50,6 +50,7 @@ class Keywords(TypedDict, total=False):
     global_batch_size: int | None
     titan_release: str | None
     unscanned: bool | None
+    tokens_per_step: int | None
 
 
 @overload

@@ -46,6 +46,7 @@ class Options:
     global_batch_size: int | None = None
     titan_release: str | None = None
     unscanned: bool | None = None
+    tokens_per_step: int | None = None
 
 
 def flag_of(name: str) -> str:

@@ -12,6 +12,7 @@ from reloom.layouts.gguf import GGUF, GGUF_LORA
 from reloom.layouts.maxtext import MAXTEXT
 from reloom.layouts.megatron.lora import MEGATRON_LORA
 from reloom.layouts.mlx_lora import MLX_LORA
+from reloom.layouts.olmo_core import OLMO_CORE
 from reloom.layouts.options import Option
 from reloom.layouts.peft.reading import has_values
 from reloom.layouts.saves import Save
@@ -29,6 +30,7 @@ LAYOUTS = {
         deepspeed.DEEPSPEED_ZERO,
         MAXTEXT,
         torchtitan.TORCHTITAN,
+        OLMO_CORE,
         dcp.DCP,
         fsdp_ranks.FSDP_RANKS,
         MEGATRON_LORA,

@@ -38,7 +38,10 @@ class Rule:
     role: str | Pack
     transposed: bool = False  # the weight is stored [in, out]
     swapped: bool = False  # the two halves of the weight's inputs have changed places
+    paired: bool = False  # in its first two roles, a query and a key, the two halves of each head take turns
     as_row: bool = False  # a vector is stored as a matrix of one row
+    unpadded: bool = False  # it lacks the rows that the model never reads
+    first_layer: int = 0  # the layer that has the number 0 in `name`
     stacked: bool = False  # all experts lie in one tensor, along a new first axis
     joined: bool = False  # the numbered parts of a table lie end to end in one tensor
     suffixes: tuple[str, str] = (".weight", ".bias")
@@ -68,14 +71,15 @@ class Binding:
 
     @property
     def name(self) -> str:
-        return self.rule.name.format(*self.numbers) + self.suffix
+        return self._numbered(self.rule.name)
 
     @property
     def spellings(self) -> list[str]:
-        others = (
-            [name.format(*self.numbers) + self.suffix for name in self.rule.also] if self.rule.also else ()
-        )
-        return [self.name, *others]
+        return [self.name, *map(self._numbered, self.rule.also)]
+
+    def _numbered(self, name: str) -> str:
+        first = self.rule.first_layer
+        return (name.format(self.numbers[0] - first) if first else name.format(*self.numbers)) + self.suffix
 
     @property
     def used_roles(self) -> Sequence[str]:
@@ -90,6 +94,8 @@ class Binding:
     @property
     def shape(self) -> Shape:
         shape = self.slots[0].shape
+        if self.rule.unpadded:
+            shape = (self.slots[0].used_rows, *shape[1:])
         if len(self.slots) > 1:
             shape = (sum(slot.shape[0] for slot in self.slots), *shape[1:])
         shape = shape[::-1] if self.rule.transposed else (1, *shape) if self.rule.as_row else shape
@@ -98,7 +104,7 @@ class Binding:
     def parts(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         """Gives the tensor of each role, and zeros for one that is unused."""
         used = self.used_roles
-        parts = [tensors[role] for role in used]
+        parts = self._paired([tensors[role] for role in used], into_pairs=True)
         if any(part.dtype != parts[0].dtype for part in parts[1:]):
             found = some(f"{role} is {tensors[role].dtype.name}" for role in used)
             raise ReloomError(f"{self.name} holds one dtype, but {found}. Choose one with --dtype.")
@@ -109,6 +115,8 @@ class Binding:
         return [Zeros(slot.shape, dtype) if slot.unused else tensors[role] for role, slot in pairs]
 
     def pack(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        if self.rule.unpadded:
+            return tensors[self.roles[0]].narrow(0, 0, self.shape[0])
         if len(self.roles) == 1 and not self.rule.stacked:
             return self._oriented(self.parts(tensors)[0] if self.slots[0].unused else tensors[self.roles[0]])
         parts, each = self.parts(tensors), len(self.slots)
@@ -116,13 +124,22 @@ class Binding:
         return stack(packed) if self.rule.stacked else packed[0]
 
     def unpack(self, native: Tensor) -> dict[str, Tensor]:
+        if self.rule.unpadded:
+            return {self.roles[0]: native.pad_rows(self.slots[0].shape[0])}
         if len(self.roles) == 1 and not self.rule.stacked:
             return {} if self.slots[0].unused else {self.roles[0]: self._oriented(native)}
         rows = [slot.shape[0] for slot in self.slots]
         packed = native.unstack() if self.rule.stacked else [native]
         parts = [part for tensor in packed for part in unweave(self._oriented(tensor), rows, self.turns)]
-        by_role = dict(zip(self.roles, parts, strict=True))
+        by_role = dict(zip(self.roles, self._paired(parts, into_pairs=False), strict=True))
         return {role: by_role[role] for role in self.used_roles}
+
+    def _paired(self, parts: list[Tensor], *, into_pairs: bool) -> list[Tensor]:
+        if not self.rule.paired:
+            return parts
+        half, heads = self.slots[0].shape[0] // 2, self.slots[0].axes["head"]
+        apart, together = (heads, half) if into_pairs else (half, heads)
+        return [*(weave(unweave(part, [half, half], apart), together) for part in parts[:2]), *parts[2:]]
 
     def _oriented(self, tensor: Tensor) -> Tensor:
         """Turns the role's form into the native one, or back."""

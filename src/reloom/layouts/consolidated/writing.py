@@ -10,7 +10,7 @@ from reloom.containers.torch_file import torch_file_parts
 from reloom.errors import ReloomError, some
 from reloom.families import FAMILIES
 from reloom.layouts.base import Options, Written
-from reloom.layouts.consolidated import meta_params, mistral_params
+from reloom.layouts.consolidated import MODEL_TYPES, meta_params, mistral_params
 from reloom.layouts.consolidated.folders import PARAMS, SAFETENSORS, rank_file
 from reloom.layouts.consolidated.names import HEAD, SCHEMA, reordered
 from reloom.layouts.consolidated.ranks import cut
@@ -24,9 +24,6 @@ from reloom.model.roles import WORDS
 from reloom.model.rope import effective_scaling
 from reloom.model.structure import Structure
 from reloom.tensor.output import OutputFile
-
-MODEL_TYPES = ("llama", "mistral", "mixtral", "ministral3", "mistral3")
-LOADERS = ("llama3", "llama2", "mistral")
 
 FIXED_ROPE = Difference(
     "fixed-rope",

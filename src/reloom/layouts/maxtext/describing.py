@@ -7,7 +7,7 @@ from reloom.containers.text import read_json
 from reloom.errors import ReloomError
 from reloom.families import FAMILIES
 from reloom.families.request import GUESSED_SETTING, Request
-from reloom.layouts.maxtext import rope, settings
+from reloom.layouts.maxtext import BLOCKS, rope, settings
 from reloom.layouts.maxtext.flags import DEFAULTS, OF_MODEL, OF_TRAINING, Flags, known_flags
 from reloom.layouts.maxtext.run_flags import GIVEN, own_record, recorded_flags
 from reloom.model.config import Config
@@ -68,7 +68,7 @@ def described(save: Location, request: Request, has_predictions: bool, remarks: 
     family = FAMILIES[str(model_type)]
     structure = _structure(family, config, has_predictions)
     flags = DEFAULTS | settings.flags_for(structure, model_type) | stated
-    if flags["decoder_block"] != settings.BLOCKS[family.model_type] and not _are_alike(flags, family):
+    if flags["decoder_block"] != BLOCKS[family.model_type] and not _are_alike(flags, family):
         raise ReloomError(
             f"The config is of a {model_type}, but {where} has decoder_block={flags['decoder_block']:.40}."
         )
@@ -98,7 +98,7 @@ def _of_the_text(config: Config) -> Config:
 
 
 def _are_alike(flags: Flags, family: Family) -> bool:
-    return {flags["decoder_block"], settings.BLOCKS[family.model_type]} == {"llama2", "mistral"}
+    return {flags["decoder_block"], BLOCKS[family.model_type]} == {"llama2", "mistral"}
 
 
 def _config_beside(save: Location) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from reloom.errors import ReloomError, some
-from reloom.layouts.maxtext import rope
+from reloom.layouts.maxtext import BLOCKS, rope
 from reloom.layouts.maxtext.flags import DEFAULTS, USUAL, Flags, spelt
 from reloom.model.blocks.attention import Attention
 from reloom.model.blocks.experts import Experts
@@ -14,19 +14,6 @@ from reloom.model.differences import Differences, differences
 from reloom.model.layering import per_layer
 from reloom.model.structure import MAX_LAYERS, Structure
 
-BLOCKS = {
-    "llama": "llama2",
-    "mistral": "mistral",
-    "mixtral": "mixtral",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen3_moe": "qwen3_moe",
-    "gemma2": "gemma2",
-    "gemma3_text": "gemma3",
-    "deepseek_v3": "deepseek",
-    "gpt_oss": "gpt_oss",
-}
-MODEL_TYPES = tuple(BLOCKS)
 GEMMAS = ("gemma2", "gemma3")
 PERIODS = {"gemma2": 2, "gemma3": 6, "gpt_oss": 2}  # The last layer of each period has no window.
 

@@ -8,9 +8,9 @@ from reloom.layouts.options import MAX_SHARD_SIZE
 from reloom.model.deferred import OnFirstUse
 
 # Megatron has a GPT, a T5, and a BERT whose embedding is not normed. What it cannot compute is refused by setting,
-# as every Granite is.
+# as every model of these families is.
 _NORMED_EMBEDDING = ("bert", "roberta-prelayernorm", "ernie")
-_REFUSED = ("granite",)
+_REFUSED = ("granite", "olmo2", "olmo3", "flex_olmo")
 _FAMILIES = tuple(name for name in FAMILIES if name not in (*_NORMED_EMBEDDING, *_REFUSED))
 
 MEGATRON = Layout(
