@@ -29,6 +29,7 @@ nav:
       - refused.md
   - Reference:
       - cli.md
+      - python.md
       - differences.md
       - families.md
       - optimizer.md

@@ -26,7 +26,7 @@ class _RefusedError(ReloomError, ValueError):
 
 
 class BetterTransformerManager:
-    """Answers about model types, such as "bert"."""
+    """It answers optimum's questions about model types, such as `supports("bert")`."""
 
     @staticmethod
     def supports(model_type: str) -> bool:
@@ -49,6 +49,8 @@ class BetterTransformerManager:
 
 
 class BetterTransformer:
+    """It has optimum's `transform` and `reverse`, which call `reloom.fuse` and `reloom.unfuse`."""
+
     @staticmethod
     def transform(
         model: Model,

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 class ReloomError(Exception):
     """A refusal. The message names the cause and, where there is one, the remedy.
 
-    `code` is for programs: it stays the same when the wording changes. docs/cli.md lists the codes.
+    `code` is for programs: it stays the same when the wording changes. The manual lists the codes.
     With the code `differs`, `accept` lists the names that `--accept` would take.
     """
 

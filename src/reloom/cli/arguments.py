@@ -21,7 +21,8 @@ Set = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="One setting, by its Hugging Face key. Repeatable."),
 ]
 Drop = Annotated[
-    list[str] | None, typer.Option(metavar="GLOB", help="Source tensors to leave out, by name. Repeatable.")
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Tensors to leave out, by stored name or role. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

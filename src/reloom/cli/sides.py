@@ -25,7 +25,8 @@ Set = Annotated[
     Option("--set", metavar="[a:|b:]KEY=VALUE", help="One setting, by its Hugging Face key. Repeatable."),
 ]
 Drop = Annotated[
-    list[str] | None, Option(metavar="[a:|b:]GLOB", help="Stored tensors to leave out, by name. Repeatable.")
+    list[str] | None,
+    Option(metavar="[a:|b:]GLOB", help="Tensors to leave out, by stored name or role. Repeatable."),
 ]
 Atol = Annotated[float, Option(metavar="X", help="Values agree if |a - b| <= atol + rtol * |b|.")]
 Rtol = Annotated[float, Option(metavar="X", help="See --atol.")]

@@ -11,7 +11,7 @@ from reloom.compare.drift import Drift, drift_between
 from reloom.compare.files import file_differences
 from reloom.compare.matching import Keyed, keyed_alike, without_idle_pooler
 from reloom.compare.result import Diff, TensorDifference
-from reloom.compare.sides import Reading, Side, open_sides
+from reloom.compare.sides import Reading, Side, leave_out, open_sides
 from reloom.compare.sweep import failures, windows
 from reloom.compare.values import Gap, Measurement, Tolerance
 from reloom.errors import ReloomError
@@ -58,9 +58,9 @@ def diff(
     tolerance = Tolerance(atol, rtol)
     workers = checked_workers(workers)
     warnings: list[str] = []
-    both = Reading(from_=from_, config=config, set=set, drop=drop)
+    both = Reading(from_=from_, config=config, set=set, drop=drop if isinstance(drop, str) else tuple(drop))
     opened = open_sides(
-        (a, b), both, (for_a, for_b), warnings, accept_misfits=True, optimizer=optimizer, base=base
+        (a, b), both, (for_a, for_b), warnings, only_compares=True, optimizer=optimizer, base=base
     )
     if base is not None and not drift and not any(model.source.is_adapter for model in opened):
         raise ReloomError("--base is for an adapter, or for --drift.", code="usage")
@@ -69,6 +69,7 @@ def diff(
     models = first, second
     left, right = keyed_alike(*models)
     state = _add_training_state(models[0], models[1], left, right) if optimizer else []
+    leave_out((left, right), opened, both, (for_a, for_b))
     left.passed_over |= idle_in_a
     right.passed_over |= idle_in_b
     pairs = {name: (t, right.tensors[name]) for name, t in left.tensors.items() if name in right.tensors}

@@ -15,6 +15,11 @@ _FOLDERS = re.compile(r"(?:(?<=file://)|(?<![^\s'\"(=]))(?:[A-Za-z]:)?/(?:[^\s/]
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """What a conversion read, changed and wrote. Its attributes are the keys of `reloom.json`.
+
+    `load_command` gives `load_flags` as one line for a shell, and `checked` says whether the output was read back.
+    """
+
     source: str
     source_layout: str
     layout: str

@@ -14,6 +14,10 @@ from reloom.tensor.stored import MAX_NAME_LENGTH
 MAX_TENSORS = 1_000_000
 
 
+def matching_glob(name: str, globs: Iterable[str]) -> str | None:
+    return next((glob for glob in globs if name == glob or fnmatchcase(name, glob)), None)
+
+
 @dataclass
 class Ledger:
     """Holds the source tensors that have no place yet, and tells `remarks` of each that it drops."""
@@ -21,6 +25,7 @@ class Ledger:
     remarks: Remarks = field(default_factory=Remarks)
     drop_globs: tuple[str, ...] = ()
     spare_globs: tuple[str, ...] = ()  # like `drop_globs`, but they need not match
+    dropped_roles: Mapping[str, str] = field(default_factory=dict)  # stored names, with a glob of their roles
     pick: str | None = None  # The reader that finds several sets of weights takes it.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)  # run by every conversion
@@ -37,7 +42,8 @@ class Ledger:
         A glob that matches a stored name is not held against the names that reading gives to what it left.
         """
         for glob in (*self.drop_globs, *self.spare_globs):
-            if (name == glob or fnmatchcase(name, glob)) and (is_stored or not self._used_globs.get(glob)):
+            matches = matching_glob(name, [glob]) is not None or self.dropped_roles.get(name) == glob
+            if matches and (is_stored or not self._used_globs.get(glob)):
                 self._used_globs[glob] = is_stored
                 self.remarks.dropped[name] = f"--drop {glob}"
                 return False
@@ -121,6 +127,9 @@ class Ledger:
                 f"No rule places {len(self.tensors)} of the checkpoint's tensors: {some(self.tensors)}.\n"
                 "Converting would lose them. If that is what you want, name them with --drop GLOB."
             )
+
+    def unused_globs(self) -> list[str]:
+        return [glob for glob in (*self.drop_globs, *self.spare_globs) if glob not in self._used_globs]
 
     def close(self) -> None:
         self.require_empty()

@@ -44,8 +44,11 @@ class _ByRole(Mapping[str, Tensor]):
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """Tensors are keyed by role. If reloom has no table for the model, `structure` and `architecture` are None,
-    and they keep their Hugging Face names."""
+    """An open checkpoint. `tensors` gives a lazy tensor for each role, with `shape`, `dtype` and `read()`.
+
+    `architecture` has the settings, and `hf_config()` gives them in Hugging Face's keys. If reloom has no table
+    for the model, `architecture` is None, and the tensors keep their Hugging Face names.
+    """
 
     structure: Structure | None
     weights: Mapping[str, Tensor]  # with the values that are stored

@@ -30,6 +30,7 @@ from reloom.opening.bases import (
 )
 from reloom.opening.beside import judge_files_beside
 from reloom.opening.companions import companions_in
+from reloom.opening.dropped_roles import stored_names
 from reloom.opening.hub import is_hub_id, locate
 from reloom.opening.lookalikes import blaming_lfs_pointers, is_lfs_pointer, not_a_checkpoint
 from reloom.opening.stored_report import merged_adapters, saved_config
@@ -65,6 +66,7 @@ class Opening:
     pick: str | None = None
     optimizer: bool = False
     spare_drop: Iterable[str] = ()  # These are like `drop`, but need not match.
+    drops_roles: bool = True  # A glob that matches no stored name is tried on the roles.
     by_name: bool = False
     download: bool = True
     unmerged: Unmerged | None = None
@@ -107,8 +109,10 @@ class Opening:
         )
         return self._read(layout, Source(path=place, root=place, name=str(place)), None)
 
-    def _read(self, layout: Layout, source: Source, given: Ledger | None) -> Model:
-        ledger = given or Ledger()
+    def _read(
+        self, layout: Layout, unread: Source, given: Ledger | None, dropped_roles: Mapping[str, str] = {}
+    ) -> Model:
+        ledger, source = given or Ledger(dropped_roles=dropped_roles), unread
         ledger.drop_globs, ledger.spare_globs = tuple(self.drop), tuple(self.spare_drop)
         ledger.pick = self.pick or ledger.pick
         with noting_files() as files, keeping_files_open():
@@ -133,6 +137,9 @@ class Opening:
                 model = self._whole(replace(found, source=source, remarks=ledger.remarks), base, ledger)
                 self._judge_names(model, request)
         if given is None:
+            globs = ledger.unused_globs() if self.drops_roles and not dropped_roles else ()
+            if names := stored_names(model, globs):
+                return self._read(layout, unread, None, names)
             ledger.close()
         facts, has_folder = model.remarks.facts, base and base.source.name
         source = replace(

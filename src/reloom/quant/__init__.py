@@ -13,6 +13,7 @@ FORMATS: tuple[Format, ...] = tuple(
     file.FORMAT for file in (block_fp8, nvfp4, compressed_tensors, mxfp4, bitsandbytes, gptq)
 )
 RECIPES = {name: recipe for each in FORMATS for name, recipe in each.recipes.items()}
+METHODS = tuple(dict.fromkeys(method for each in FORMATS for method in each.reads))
 SCHEME = "quantization_config"
 # Others, such as BitNet's, may round floats as they load, so their config is part of the model.
 _ONLY_STORAGE = ("bitsandbytes", "gptq", "awq", "mxfp4", "modelopt")
@@ -25,7 +26,7 @@ def format_of(scheme: object) -> Format:
     method = scheme.get("quant_method") if isinstance(scheme, dict) else None
     raise ReloomError(
         f"By its {SCHEME}, the model is quantised with {method or 'an unnamed method'!s:.40}. "
-        f"reloom knows only {'; '.join(each.summary for each in FORMATS)}. Convert the unquantised model."
+        f"reloom knows only the usual forms of {', '.join(METHODS)}. Convert the unquantised model."
     )
 
 

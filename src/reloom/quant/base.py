@@ -77,7 +77,7 @@ def _not_written(name: str, values: Tensor, stored: Tensors, scheme: Scheme) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    summary: str
+    reads: Mapping[str, str]  # For each `quant_method`, it names the forms, as docs/quantised.md lists them.
     recognises: Callable[[Scheme], bool]
     decode: Callable[[Stored, Scheme], Iterable[str]]  # It yields a line for each change that it made.
     config_keys: Sequence[str] = ()  # These mean nothing once the weights are decoded.

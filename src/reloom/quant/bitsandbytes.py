@@ -231,7 +231,7 @@ def _four_bits(name: str, state: Tensor, tensors: Tensors) -> Tensor:
 
 
 FORMAT = Format(
-    summary="bitsandbytes",
+    reads={"bitsandbytes": "NF4 and FP4, with nested scales and any storage dtype; 8-bit"},
     recognises=lambda scheme: scheme.get("quant_method") == "bitsandbytes",
     decode=_decode,
     form_of=_form_of,

@@ -228,7 +228,9 @@ def _recipe(tensors: Tensors, spared: Sequence[str]) -> Recipe:
 
 
 FORMAT = Format(
-    summary="block FP8",
+    reads={
+        "fp8": "blocks of a `weight_block_size`, as in DeepSeek-V3, also beside DeepSeek-V4's experts in FP4"
+    },
     recognises=lambda scheme: scheme.get("quant_method") == "fp8" and bool(scheme.get("weight_block_size")),
     decode=_decode,
     config_keys=["expert_dtype"],  # DeepSeek-V4 says by this whether its experts are FP4.

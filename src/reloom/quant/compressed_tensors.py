@@ -265,7 +265,12 @@ def _int4(tensors: Tensors, spared: Sequence[str]) -> Recipe:
 
 
 FORMAT = Format(
-    summary="other FP8; compressed-tensors' INT4",
+    reads={
+        "fp8": "a scale for each tensor or row",
+        "fbgemm_fp8": "a scale for each row",
+        "compressed-tensors": "FP8 by tensor, row or block; symmetric packed INT4 by group or row",
+        "modelopt": "FP8 by tensor or row",
+    },
     recognises=_recognises,
     decode=_decode,
     form_of=_form_of,

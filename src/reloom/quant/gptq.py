@@ -142,7 +142,10 @@ def _matrix(module: str, tensors: Tensors, form: str, group_size: object) -> Ten
 
 
 FORMAT = Format(
-    summary="GPTQ and AWQ",
+    reads={
+        "gptq": "2, 3, 4 and 8 bits, in any order of groups, in the formats `gptq` and `gptq_v2`",
+        "awq": "the `gemm` version",
+    },
     recognises=lambda scheme: scheme.get("quant_method") in ("gptq", "awq"),
     decode=_decode,
 )

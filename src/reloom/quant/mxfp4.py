@@ -224,7 +224,7 @@ def _recipe(tensors: Tensors, spared: Sequence[str]) -> Recipe:
 
 
 FORMAT = Format(
-    summary="gpt-oss's MXFP4",
+    reads={"mxfp4": "gpt-oss's experts, whose values bfloat16 holds exactly"},
     recognises=lambda scheme: scheme.get("quant_method") == "mxfp4",
     decode=_decode,
     form_of=lambda name, values, stored, scheme: Mxfp4Experts(),

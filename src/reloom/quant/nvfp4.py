@@ -263,5 +263,9 @@ def _recipe(tensors: Tensors, spared: Sequence[str]) -> Recipe:
 
 
 FORMAT = Format(
-    summary="NVFP4", recognises=_recognises, decode=_decode, form_of=_form_of, recipes={"nvfp4": _recipe}
+    reads={"compressed-tensors": "NVFP4", "modelopt": "NVFP4, also mixed with FP8"},
+    recognises=_recognises,
+    decode=_decode,
+    form_of=_form_of,
+    recipes={"nvfp4": _recipe},
 )

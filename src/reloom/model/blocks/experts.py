@@ -22,6 +22,8 @@ class Router(Value):
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(FeedForward):
+    """A mixture of experts, which a family gives as its `feed`."""
+
     name = "moe"
 
     router: Router
