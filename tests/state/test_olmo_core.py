@@ -14,6 +14,7 @@ from reloom.layouts.olmo_core.model_reading import described
 from reloom.layouts.registry import saves_in
 from reloom.opening.checkpoints import Opening
 from reloom.storage.location import Location
+from tests.conversion.test_watching import watch
 from tests.differences import differs
 from tests.files import config_of, editing_json
 from tests.models import first_output, loaded, saved
@@ -187,6 +188,23 @@ def test_a_save_is_finished_once_its_last_file_is_there(save):
     assert unfinished() == ["", "it has no model_and_optim/.metadata"]
     with pytest.raises(reloom.ReloomError, match="did not finish"):
         reloom.open(newest)
+
+
+def test_watch_exports_each_save_once_it_is_finished(save, tmp_path, monkeypatch):
+    def exports():
+        return sorted(config.parent.name for config in tmp_path.glob("out/*/config.json"))
+
+    def events():
+        yield
+        newest = shutil.copytree(save, save.with_name("step10"))
+        (newest / "train").mkdir()
+        yield from [None] * 3
+        assert exports() == ["step7"]
+        (newest / ".metadata.json").write_text('{"version": "3.0.0"}')
+        yield from [None] * 3
+
+    assert watch(monkeypatch, events(), save.parent, tmp_path / "out")[0] == 130
+    assert exports() == ["step10", "step7"]
 
 
 def test_overwrite_replaces_a_save_and_spares_what_else_is_there(save, originals):
