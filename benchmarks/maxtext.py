@@ -37,8 +37,9 @@ with open(f"{out}/bytes", "wb") as file:
         file.write(array.read().result().view("u1").data)
 """
 EXPORTER = """ip link set lo up && DECOUPLE_GCLOUD=TRUE JAX_PLATFORMS=cpu HF_HUB_OFFLINE=1 exec "$0/bin/python" \
-    -m maxtext.checkpoint_conversion.to_huggingface "$0"/lib/*/site-packages/maxtext/configs/base.yml \
-    model_name=qwen3-1.7b override_model_config=true base_num_decoder_layers="$1" load_parameters_path="$2" \
+    -m maxtext.checkpoint_conversion.to_huggingface "$0"/lib/python3.12/site-packages/maxtext/configs/base.yml \
+    model_name=qwen3-0.6b override_model_config=true base_emb_dim=2048 base_mlp_dim=6144 \
+    base_num_decoder_layers="$1" load_parameters_path="$2" \
     base_output_directory="$3" weight_dtype=bfloat16 hardware=cpu skip_jax_distributed_system=true \
     --override_model_architecture --hf_model_path="$4" """
 
@@ -70,7 +71,7 @@ def write_save(folder: Path, layers: int, shards: int) -> Path:
             array[(slice(None),) * axis + (slice(start, start + chunk[axis]),)].write(values).result()
     [listed] = tree_file("", shapes).parts
     assert isinstance(listed, bytes)
-    (items / "_METADATA").write_text(json.dumps(json.loads(listed) | {"use_ocdbt": True}))
+    (items / "_METADATA").write_text(json.dumps(json.loads(listed) | {"use_ocdbt": True, "use_zarr3": True}))
     handlers = {"items": "orbax.checkpoint.experimental.v1._src.handlers.pytree_handler.PyTreeHandler"}
     (folder / "0/_CHECKPOINT_METADATA").write_text(json.dumps({"item_handlers": handlers}))
     return folder
@@ -90,7 +91,7 @@ def exported(save: Path, layers: int, out: Path) -> Cost:
 
 def main() -> None:
     print("| Layers, in shards | Command | Seconds | x tensorstore alone | Peak MB |\n|---|---|---|---|---|")
-    for layers, shards in ((34, 8), (68, 16)):
+    for layers, shards in ((34, 8), (17, 4)):
         with scratch() as folder:
             save, out = write_save(folder / "save", layers, shards), folder / "out"
             costs = {"tensorstore alone": measure([sys.executable, "-c", ALONE, save / "0/items", out], out)}

@@ -122,6 +122,11 @@ def test_a_larger_vocabulary_and_an_untied_head_keep_the_logits(hf_folder, tmp_p
     torch.testing.assert_close(head[101:], head[:101].mean(0).expand(27, -1))
 
 
+def test_a_head_that_ends_before_its_vocabulary_is_not_resized(hf_folder, tmp_path):
+    with pytest.raises(reloom.ReloomError, match="logits only for its first"):
+        reloom.edit(hf_folder("inkling2"), tmp_path / "out", vocab_size=128)
+
+
 @pytest.mark.parametrize(
     "recipe", [name for name, (_, own) in BRIDGE_RECIPES.items() if "vision_config" in own]
 )

@@ -22,6 +22,11 @@ _MAY_GO = ("bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens", "b
 
 def with_vocabulary(model: Model, size: int | None, tokenizer: Tokens | None) -> Model:
     structure = structure_for(model, "--tokenizer" if tokenizer else "--vocab-size")
+    if structure["output_tokens"]:
+        raise ReloomError(
+            f"The model has logits only for its first {structure['output_tokens']:,} tokens, so it could never "
+            "predict one that is added or moved past them."
+        )
     old = Vocabulary(model.tokens, old_size := structure["vocab_size"])
     named = max(old.texts, default=old_size - 1) + 1  # The rows after these are padding.
     if tokenizer is None:
