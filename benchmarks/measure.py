@@ -3,6 +3,8 @@
 import compileall
 import mmap
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -106,6 +108,15 @@ def copy(source: Path, cold: bool = False) -> Cost:
 
 def gigabytes(folder: Path) -> float:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 1e9
+
+
+def processor() -> str:
+    """A virtual machine may state only a brand, and then the family and model tell the generation."""
+    facts = dict(
+        re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    )
+    numbers = f" (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else ""
+    return f"{len(os.sched_getaffinity(0))} cores of {facts.get('model name', platform.machine())}{numbers}"
 
 
 def heading(title: str) -> None:

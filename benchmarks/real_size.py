@@ -20,10 +20,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.gguf import write_tokenizer
-from benchmarks.measure import RELOOM, evict, gigabytes, scratch
+from benchmarks.measure import RELOOM, evict, gigabytes, processor, scratch
 from benchmarks.release import LLAMA
 from benchmarks.synthetic import hf_shapes, write_hf
-from benchmarks.table import processor
 
 LLAMA_8B = LLAMA | {
     "vocab_size": 128_256,

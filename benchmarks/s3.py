@@ -6,7 +6,7 @@ First: tests/frameworks/cluster/install "$PWD/.venvs/cluster"
 import statistics
 import sys
 
-from benchmarks.measure import RELOOM, gigabytes, measure, scratch
+from benchmarks.measure import RELOOM, REPEATS, gigabytes, measure, scratch
 from benchmarks.s3_server import BUCKET, s3_server
 from benchmarks.synthetic import hf_shapes, write_hf
 
@@ -21,7 +21,6 @@ LLAMA = {
     "num_key_value_heads": 8,
 }
 SOURCE, OUTPUT = f"s3://{BUCKET}/model", "s3://output/model"
-REPEATS = 3
 
 _STREAMED = """
 import fsspec, shutil, sys

@@ -5,13 +5,10 @@ spell of the machine hits all alike, and the shortest time counts.
 """
 
 import argparse
-import os
-import platform
-import re
 import shutil
 from pathlib import Path
 
-from benchmarks.measure import RELOOM, Cost, gigabytes, measure, scratch
+from benchmarks.measure import RELOOM, REPEATS, Cost, gigabytes, measure, scratch
 from benchmarks.release import LLAMA, write_adapter
 from benchmarks.synthetic import as_block_fp8, hf_shapes, write_hf
 
@@ -33,15 +30,6 @@ ROWS = {
 COPY = "`cp -r`"
 
 
-def processor() -> str:
-    """A virtual machine may state only a brand, and then the family and model tell the generation."""
-    facts = dict(
-        re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    )
-    numbers = f" (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else ""
-    return f"{len(os.sched_getaffinity(0))} cores of {facts.get('model name', platform.machine())}{numbers}"
-
-
 def one_round(folder: Path) -> dict[str, Cost]:
     out, ranks = folder / "out", folder / "ranks"
     costs = {COPY: measure(["cp", "-r", folder / "hf", out], out, 1)}
@@ -56,7 +44,7 @@ def one_round(folder: Path) -> dict[str, Cost]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=REPEATS)
     parser.add_argument("--layers", type=int, default=LLAMA["num_hidden_layers"])
     arguments = parser.parse_args()
     config = LLAMA | {"num_hidden_layers": arguments.layers}
@@ -65,7 +53,7 @@ def main() -> None:
         write_hf(folder / "fp8", *as_block_fp8(config, shapes))
         write_adapter(folder / "adapter", shapes)
         rounds = [one_round(folder) for _ in range(arguments.rounds)]
-    print(f"A Llama of {size:.1f} GB in bfloat16, on tmpfs and {processor()}. The best of {len(rounds)}.\n")
+    print(f"A Llama of {size:.1f} GB in bfloat16\n")
     print("| Conversion | Seconds | x `cp -r` | Target | Peak MB |\n|---|---|---|---|---|")
     seconds = {name: min(costs[name].seconds for costs in rounds) for name in rounds[0]}
     for name, own in seconds.items():
