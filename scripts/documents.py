@@ -105,7 +105,7 @@ def call_of(name, thing):
     bare = [each.replace(default=...) if len(repr(each.default)) > 40 else each for each in bare]
     call = name + str(signature.replace(parameters=bare, return_annotation=signature.empty))
     call = call.replace("=Ellipsis", "=...")
-    return f"```python\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```\n\n"
+    return f"```text\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```\n\n"
 
 
 def python_reference():
