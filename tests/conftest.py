@@ -5,9 +5,11 @@ import pytest
 import torch
 import transformers
 
+from reloom.model.deferred import import_deferred
 from tests.models import saved
 
 torch.set_num_threads(1)  # the models are tiny, and tests run in parallel
+import_deferred()  # A module that was first imported under a test's patch would keep the patch's effects.
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 

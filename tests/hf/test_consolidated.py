@@ -102,6 +102,11 @@ def test_a_folder_with_both_kinds_of_file_is_hugging_faces_unless_the_other_is_n
         ("mistral", {"vision_encoder": {"hidden_size": 8}}, "Pixtral"),
         ("mistral", {"model_type": "mamba"}, "mamba"),
         ("mistral", {"sliding_window": [3, 4]}, "one size"),
+        (
+            "mistral",
+            {"sliding_window": [3, None], "moe": {"num_experts": 4, "num_experts_per_tok": 2}},
+            "only in Ministral",
+        ),
     ],
 )
 def test_a_key_that_is_not_mapped_is_refused_by_name(loader, params, complaint, llama, tmp_path):

@@ -182,6 +182,12 @@ def test_kimi_k25s_own_keys_for_its_tower_are_enough(hf_folder, tmp_path):
         reloom.convert(own, tmp_path / "run", "megatron")
 
 
+@pytest.mark.parametrize("model_type", ["llama", "t5", "bert", "qwen3_vl", "nemotron_h", "inkling2"])
+def test_every_family_can_say_how_near_it_comes_to_another(model_type):
+    structure = FAMILIES[model_type].structure(complete_config(model_type))
+    assert model_type in [name for name, family in FAMILIES.items() if not family.losses(structure)]
+
+
 def own_fields(config_class):
     inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     return {field.name for field in dataclasses.fields(config_class)} - inherited

@@ -13,6 +13,7 @@ import pytest
 import reloom
 from reloom.containers.tensor_stores import Store
 from reloom.storage.scratch import ScratchFile
+from tests.conversion.test_watching import watch
 from tests.differences import differs
 from tests.files import editing_json, run_main
 from tests.maxtext.cases import source
@@ -107,6 +108,23 @@ def test_a_runs_saves(work, tmp_path):
     assert refusal(newest.with_name("12.orbax-checkpoint-tmp"), work, "temporary name") == "unfinished_save"
     reloom.convert(tmp_path / "run", tmp_path / "out", iterations="all")
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["10", "9"]
+
+
+def test_watch_waits_for_orbax_to_rename_a_save(work, tmp_path, monkeypatch):
+    def exports():
+        return sorted(config.parent.name for config in tmp_path.glob("out/*/config.json"))
+
+    def events():
+        yield
+        newest = shutil.copytree(work / "plain/0", saves / "10.orbax-checkpoint-tmp")
+        yield from [None] * 3
+        assert exports() == ["9"]
+        newest.rename(saves / "10")
+        yield from [None] * 3
+
+    saves = shutil.copytree(work / "plain/0", tmp_path / "run/checkpoints/9").parent
+    assert watch(monkeypatch, events(), tmp_path / "run", tmp_path / "out")[0] == 130
+    assert exports() == ["10", "9"]
 
 
 def test_the_parts_of_the_processes_must_have_been_joined(work, tmp_path):

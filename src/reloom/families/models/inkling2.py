@@ -118,6 +118,8 @@ def _read(config: Config, fields: Fields) -> Fields:
 
 def _write(structure: Structure) -> dict[str, Any]:
     config = _ROW.write(structure)
+    if structure["vision"] != "inkling":  # It is asked only how near it comes to another model.
+        return config
     more = inkling2_keys.published_tower(config["vision_config"]) | {
         "text_hidden_size": structure["hidden_size"]
     }
