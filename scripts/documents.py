@@ -14,6 +14,7 @@ from importlib import import_module
 from pathlib import Path
 
 import reloom.converting
+import reloom.making  # Its modules declare differences too.
 from reloom.families import FAMILIES
 from reloom.layouts.registry import LAYOUTS
 from reloom.model.deferred import import_deferred

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+import reloom.making  # noqa: F401  It names the layouts that are deferred.
 from reloom.model.deferred import import_deferred
 from tests.models import saved
 

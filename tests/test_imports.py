@@ -18,18 +18,20 @@ def test_no_files_import_each_other_in_a_circle():
     assert len(list(TopologicalSorter(imports).static_order())) == len(graph.modules) > 300
 
 
-def test_each_family_is_listed_under_its_own_model_type():
-    assert list(FAMILIES) == [family.model_type for family in FAMILIES.values()]
+def test_megatron_lists_no_encoder_whose_embedding_is_normed():
     fixed = [FAMILIES[name].fixed for name in LAYOUTS["megatron"].families]
     assert not any(each["kind"] == "encoder" and each.get("embedding_norm") for each in fixed)
 
 
-def test_only_the_tables_and_layouts_in_use_are_imported():
+def test_a_fresh_process_knows_every_setting_and_difference_without_importing_every_layout():
     script = """
-import sys, reloom.converting
+import sys, reloom.converting, reloom.making
+from reloom.model.blocks.base import _KINDS
 from reloom.model.remarks import accepted_names
-assert not {"reloom.families.models.qwen", "reloom.layouts.megatron.writing"} & sys.modules.keys()
+assert "reloom.layouts.megatron.writing" not in sys.modules
+kinds = len(_KINDS)
 accepted_names(sys.argv[1:])
+assert len(_KINDS) == kinds
 """
     import_deferred()
     subprocess.run([sys.executable, "-c", script, *DIFFERENCES], check=True)

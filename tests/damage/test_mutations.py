@@ -61,6 +61,7 @@ def test_an_altered_container(name, specimen, number, values, splices):
         survives(specimen(name).read)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LAYOUTS)
 @settings(SEEDED, max_examples=40)
 @given(number=ANY, values=VALUES)

@@ -92,6 +92,7 @@ def skipped(monkeypatch):
     return decisions
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model_type", TYPES)
 def test_every_output_of_every_head(model_type, skipped, monkeypatch):
     for seed, kind in enumerate(classes_of(model_type)):

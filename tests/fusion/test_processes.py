@@ -29,6 +29,7 @@ for _ in range(2):  # The first workers are forked before any call, and the othe
 """
 
 
+@pytest.mark.thorough
 def test_forked_workers_give_their_parents_bits():
     environment = {name: value for name, value in os.environ.items() if name != choice.VARIABLE}
     subprocess.run(

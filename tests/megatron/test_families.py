@@ -60,6 +60,7 @@ def as_written(source):
     return source.with_name("written")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("recipe", "to"),
     [

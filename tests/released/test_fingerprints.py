@@ -8,6 +8,7 @@ from tests.released.fingerprints import fingerprint, recorded, source_of
 RECORDED = recorded()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", RECORDED)
 def test_every_file_is_as_recorded(name, tmp_path):
     source, options = source_of(name, tmp_path / "source")

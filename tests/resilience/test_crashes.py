@@ -26,6 +26,7 @@ def wanted(source, tmp_path):
     return contents(tmp_path / "wanted")
 
 
+@pytest.mark.thorough
 def test_killed_at_every_step_and_resumed(at, source, wanted, tmp_path):
     before, home = contents(source), tmp_path / "home"
     out = home / "out"

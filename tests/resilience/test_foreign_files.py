@@ -37,6 +37,7 @@ def fail():
     raise OSError(errno.EIO, os.strerror(errno.EIO))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RELOOM_SEEDS", 2))))
 def test_killed_or_failed_at_each_file_operation(seed, at, source, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # a kill loses nothing that was written

@@ -1,9 +1,7 @@
 """Each family's Hugging Face names and config keys."""
 
-from collections.abc import Iterator, Mapping
-from functools import cache
+from pkgutil import resolve_name
 
-from reloom.model.deferred import OnFirstUse
 from reloom.model.family import Family
 
 # Each is a file of `models/` and a name in it. Of several that can express a model, the earliest is chosen, so a
@@ -25,36 +23,8 @@ _TABLES = """
     olmo:OLMO2 olmo:OLMO3 olmo:FLEX_OLMO kimi_k25:KIMI_K25 glm5_next:GLM5_NEXT inkling2:INKLING2
 """
 
-# Any other model type is its table's name in lower case.
-_MODEL_TYPES = {
-    "MEGATRON_BERT": "megatron-bert",
-    "ROBERTA_PRELAYERNORM": "roberta-prelayernorm",
-    "MINIMAX_M3": "minimax_m3_vl",
+# All are imported at once, since their blocks declare the settings that every model is read by.
+FAMILIES: dict[str, Family] = {
+    family.model_type: family
+    for family in (resolve_name(f"{__name__}.models.{name}") for name in _TABLES.split())
 }
-
-
-class _Families(Mapping[str, Family]):
-    """Each table is built when it is first looked up, since building all takes a tenth of the start-up."""
-
-    def __init__(self) -> None:
-        names = {place: place.partition(":")[2] for place in _TABLES.split()}
-        self._tables = {
-            _MODEL_TYPES.get(name, name.lower()): cache(OnFirstUse(f"{__name__}.models.{place}").resolved)
-            for place, name in names.items()
-        }
-
-    def __getitem__(self, model_type: str) -> Family:
-        family: Family = self._tables[model_type]()
-        return family
-
-    def __contains__(self, model_type: object) -> bool:
-        return model_type in self._tables
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tables)
-
-    def __len__(self) -> int:
-        return len(self._tables)
-
-
-FAMILIES: Mapping[str, Family] = _Families()

@@ -1,4 +1,4 @@
-"""Code that is imported only when it is first used. A conversion needs few of the layouts and one family."""
+"""Code that is imported only when it is first used. A conversion needs few of the layouts."""
 
 from pkgutil import resolve_name
 from typing import Any
@@ -13,11 +13,8 @@ class OnFirstUse:
         self._name = name
         _NAMES.append(name)
 
-    def resolved(self) -> Any:
-        return resolve_name(self._name)
-
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.resolved()(*arguments, **keywords)
+        return resolve_name(self._name)(*arguments, **keywords)
 
 
 def import_deferred() -> None:

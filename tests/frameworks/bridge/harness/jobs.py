@@ -20,6 +20,8 @@ UNFUSED = dict.fromkeys(["apply_rope_fusion", "moe_permute_fusion", "gradient_ac
 
 def import_model(source, out, **options):
     _create_groups()
+    if transformers.PreTrainedConfig.get_config_dict(source)[0].get("model_type") == "kimi_k25":
+        from tests.frameworks.bridge.harness import kimi_tower  # noqa: F401  It patches Bridge.
     token_dispatcher.hybrid_ep_dispatch = (
         NotImplemented  # DeepSeek-V4's bridge wants this kernel, and never calls it
     )
