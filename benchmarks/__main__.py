@@ -1,6 +1,6 @@
 """Measures the figures of docs/benchmarks.md, and writes them into it: `python -m benchmarks [PART]...`.
 
-It takes about half an hour on two idle cores, and the peers that `scripts/test-frameworks` installs.
+It takes about twenty minutes on two idle cores, and the peers that `scripts/test-frameworks` installs.
 """
 
 import argparse
@@ -28,6 +28,7 @@ PARTS = {
     "live": "live",
     "expert-choice": "expert_choice --dtypes float32",
 }
+_OF_A_FRAMEWORK = re.compile(r"^(\[|WARNING| >).*\n", re.MULTILINE)  # Its ranks log to the same stream.
 
 
 def fill(part: str, text: str) -> None:
@@ -48,6 +49,7 @@ def main() -> None:
     for part in parser.parse_args().parts or PARTS:
         command = [sys.executable, "-m", *f"benchmarks.{PARTS[part]}".split()]
         printed = subprocess.check_output(command, text=True, env=os.environ | {"REPEATS": "2"})
+        printed = _OF_A_FRAMEWORK.sub("", printed)
         print(printed, flush=True)
         fill(part, printed)
 

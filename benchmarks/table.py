@@ -1,6 +1,6 @@
 """Every kind of conversion of a 4 GB Llama on tmpfs, beside `cp -r`: `python -m benchmarks.table`.
 
-It takes about five minutes on two cores, and 13 GB of memory. Each round runs every command once, so that a slow
+It takes a few minutes on two cores, and 13 GB of memory. Each round runs every command once, so that a slow
 spell of the machine hits all alike, and the shortest time counts.
 """
 
