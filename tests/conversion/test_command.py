@@ -132,3 +132,18 @@ def test_the_help_is_grouped_and_its_examples_are_commands(name, tmp_path, monke
     for words in examples:
         status, printed, _ = run_main(*(word for word in words if word != "--watch"), "--json")
         assert (status, json.loads(printed)["code"]) == (2, "not_found")
+
+
+def test_an_install_without_a_compiler_says_so_when_values_change(tmp_path, monkeypatch):
+    def warnings(name, *flags):
+        status, _, errors = run_main("convert", RUN, tmp_path / name, *flags)
+        assert status == 0
+        return errors.count("without its compiled code")
+
+    monkeypatch.setattr("reloom.native.build.FAILURE", tmp_path / "failure.txt")
+    assert warnings("built", "--dtype", "fp64") == 0
+    (tmp_path / "failure.txt").write_text("no C compiler was found")
+    assert warnings("cast", "--dtype", "fp64") == 1
+    assert warnings("exports", "--dtype", "fp64", "--iterations", "all") == 1
+    assert warnings("copied") == warnings("planned", "--dtype", "fp64", "--dry-run") == 0
+    assert "compiled code" not in (tmp_path / "cast" / "reloom.json").read_text()

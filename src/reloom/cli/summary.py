@@ -46,7 +46,7 @@ def report_on(
         if isinstance(report, Iterator):
             _follow(report, watch, conversion.dry_run, json)
             return
-    say_warnings(report.warnings)
+    say_warnings([*report.warnings, *_slowness(report, conversion.dry_run)])
     if json:
         say_json(report.as_dict())
     else:
@@ -63,6 +63,7 @@ def _follow(exports: Iterator["Export"], watch: bool, dry_run: bool, json: bool)
     from reloom.conversion.runs import require_all_exported
 
     outcomes: dict[str, Export] = {}
+    slowness: list[str] = []
     started = time.perf_counter()
     for export in exports:
         name, earlier = export.save.name, outcomes.get(export.save.name)
@@ -71,6 +72,8 @@ def _follow(exports: Iterator["Export"], watch: bool, dry_run: bool, json: bool)
             say_warnings(
                 f"{name}: {warning}" for warning in export.report.warnings if not export.report.was_finished
             )
+            if not slowness:  # Once is enough for all of a run's saves.
+                say_warnings(slowness := _slowness(export.report, dry_run))
             if not json:
                 seconds = None if dry_run else 0.0 if watch else time.perf_counter() - started
                 _summarise(export.report, str(export.destination), seconds)
@@ -91,6 +94,21 @@ def _follow(exports: Iterator["Export"], watch: bool, dry_run: bool, json: bool)
     require_all_exported(outcomes.values())
     if json and not watch:
         say_json([export.report.as_dict() for export in outcomes.values() if export.report])
+
+
+def _slowness(report: "Report", dry_run: bool) -> list[str]:
+    """pip hides the build's own warning. This one is about the install, so it stays out of the report."""
+    if not report.changes or report.was_finished or dry_run:
+        return []
+    from reloom.native.build import FAILURE, LIBRARIES
+
+    if not (failure := LIBRARIES / FAILURE).exists():
+        return []
+    return [
+        "reloom was installed without its compiled code, so it changes values more slowly, with the same result. "
+        f"The build said that {failure.read_text(encoding='utf-8')}. Once that is mended, build reloom again with "
+        "pip's --force-reinstall --no-deps --no-cache-dir."
+    ]
 
 
 @contextmanager

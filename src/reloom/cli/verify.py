@@ -45,7 +45,7 @@ def verify(
         from reloom.live.verify import verify as run
     except ModuleNotFoundError as error:
         raise ReloomError(
-            f"verify needs {error.name}, which reloom's `torch` extra installs. `reloom diff` works without it.",
+            f"verify needs {error.name}, which `pip install 'reloom[torch]'` adds. `reloom diff` works without it.",
             code="dependency",
         ) from None
 

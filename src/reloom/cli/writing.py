@@ -19,11 +19,11 @@ Src = Annotated[str, Argument(help="A checkpoint's folder or file, its URL, or a
 Dst = Annotated[str, Argument(help="The folder to create, or its URL.")]
 _LAYOUT_OPTIONS = "reloom.layout_options"
 
-# The help lists the options under these headings. A command's own come first.
+# The help lists the options under these headings, in this order. A command's own come first.
 _PURPOSES = {
     "Reading the source": "from_ config base set drop pick optimizer",
-    "The output": "to dtype accept",
-    "For some layouts": "",
+    "The output": "to dtype quantize like max_shard_size accept",
+    "For some layouts": "tp pp vpp ep etp stage_layers impl grouped_gemm global_batch_size for_",
     "Checking": "check dry_run json",
     "Runs and large checkpoints": "iterations watch overwrite resume workers ray",
 }
@@ -67,11 +67,12 @@ class WithLayoutOptions(TyperCommand):
         from reloom.layouts.registry import declared_options
 
         purposes = {name: title for title, names in _PURPOSES.items() for name in names.split()}
-        purposes |= dict.fromkeys(declared_options(), "For some layouts")
+        purposes |= {name: "For some layouts" for name in declared_options() if name not in purposes}
+        places = {name: place for place, name in enumerate(purposes)}
         sections: dict[str, list[tuple[str, str]]] = {
             title: [] for title in ("Arguments", "Options", *_PURPOSES)
         }
-        for param in self.get_params(ctx):
+        for param in sorted(self.get_params(ctx), key=lambda param: places.get(str(param.name), -1)):
             usual = "Options" if param.param_type_name == "option" else "Arguments"
             sections[purposes.get(str(param.name), usual)] += filter(None, [param.get_help_record(ctx)])
         for title, records in sections.items():
