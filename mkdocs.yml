@@ -14,6 +14,7 @@ markdown_extensions:
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
 nav:
   - index.md
+  - install.md
   - Guides:
       - guides/fine-tune-in-megatron.md
       - guides/serve-a-run.md

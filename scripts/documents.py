@@ -55,7 +55,7 @@ def summary(families):
     if set(families) == set(FAMILIES):
         return f"all {len(families)} families"
     if families == tuple(LAYOUTS["gguf"].families):
-        return f"[{len(families)} families](docs/layouts/gguf.md#families), all run in the real llama.cpp"
+        return f"[{len(families)} families](docs/families.md), all run in the real llama.cpp"
     if families != tuple(MEGATRON):
         return ", ".join(families)
     vision = sum(FAMILIES[name].text is not None for name in families)
