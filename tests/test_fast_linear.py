@@ -1,8 +1,3 @@
-import copy
-import gc
-import pickle
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,8 +19,16 @@ REFERENCE = {
 
 @pytest.fixture(autouse=True)
 def small_products_count(monkeypatch):
-    monkeypatch.setattr(fast_linear, "MIN_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(fast_linear, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(fast_linear, "FEW_ROWS", range(1, 2 * MAX_ROWS))
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    calls, original = [], fast_linear.onednn_linear
+    monkeypatch.setattr(fast_linear, "onednn_linear", lambda *given: calls.append(1) or original(*given))
+    return calls
 
 
 def assert_linear(linear, x, weight, bias=None):
@@ -35,76 +38,28 @@ def assert_linear(linear, x, weight, bias=None):
 @pytest.mark.parametrize("onednn", [pytest.param(True, marks=needs_onednn), False])
 @pytest.mark.parametrize("activation", REFERENCE)
 @pytest.mark.parametrize("shape", [(), (1,), (16,), (37,), (2, 8), (3, 7), (2, MAX_ROWS // 2 + 5)])
-def test_matches_float64(monkeypatch, onednn, activation, shape):
+def test_matches_float64(monkeypatch, onednn, activation, shape, onednn_calls):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     x, weight, bias = torch.randn(*shape, 24), torch.randn(40, 24) / 3, torch.randn(40)
     wanted = REFERENCE[activation](F.linear(x.double(), weight.double(), bias.double()))
-    linear = FastLinear()
+    linear = FastLinear(activation)
     for add in (None, torch.randn(*shape, 40), torch.randn(*shape, 80)[..., ::2], torch.randn(40)):
-        found = linear(x, weight, bias, activation=activation, add=add)
+        found = linear(x, weight, bias, add)
         torch.testing.assert_close(found.double(), wanted if add is None else wanted + add, atol=1e-5, rtol=0)
-    assert linear.packed_bytes == (weight.nbytes if onednn else 0)
+    assert bool(onednn_calls) == onednn
 
 
-@pytest.mark.parametrize("onednn", [True, False])
-def test_joins_weights_some_without_bias(monkeypatch, onednn):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
-    x, weights = torch.randn(5, 24), [torch.randn(size, 24) for size in (8, 16, 12)]
-    biases = [torch.randn(8), None, torch.randn(12)]
-    wanted = torch.cat([F.linear(x, *pair) for pair in zip(weights, biases, strict=True)], -1)
-    torch.testing.assert_close(FastLinear()(x, weights, biases), wanted)
-
-
-@needs_onednn
-def test_a_slice_of_a_stack_is_packed_once():
-    stack, linear = torch.nn.Parameter(torch.randn(3, 24, 40)), FastLinear()
-    with torch.no_grad():
-        assert_linear(linear, torch.randn(24, 6).T, stack[1].T, torch.randn(80)[:40])
-        first = linear._packed
-        assert_linear(linear, torch.randn(9, 48)[:, :24], stack[1].T)
-        assert linear._packed is first is not None
-        assert_linear(linear, torch.randn(9, 24), stack[2].T)
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda weight: weight[7, 3].add_(1),
-        lambda weight: weight.data.mul_(2),
-        lambda weight: weight.data.add_(torch.randn(40, 1) @ torch.randn(1, 24)),
-        lambda weight: setattr(weight, "data", torch.randn(40, 24)),
-    ],
-)
-def test_notices_a_changed_weight(edit):
-    x, weight, linear = torch.randn(4, 24), torch.nn.Parameter(torch.randn(40, 24)), FastLinear()
-    with torch.no_grad():
-        linear(x, weight)
-        edit(weight)
-        assert_linear(linear, x, weight)
-
-
-def test_weights_made_in_inference_mode():
-    with torch.inference_mode():
-        x, weight, linear = torch.randn(4, 24), torch.randn(40, 24), FastLinear()
-        assert_linear(linear, x, weight)
-        assert_linear(linear, x, weight.neg_())
-
-
-@needs_onednn
-def test_the_copy_is_freed_with_the_weight():
-    weight, linear = torch.randn(40, 24), FastLinear()
-    linear(torch.randn(4, 24), weight)
-    assert linear.packed_bytes
-    del weight
-    gc.collect()
-    assert not linear.packed_bytes
+def test_operands_with_gaps():
+    x, weight, bias = torch.randn(9, 48)[:, :24], torch.randn(24, 40).T, torch.randn(80)[::2]
+    for own in (weight, None), (weight.contiguous(), bias), (weight.contiguous(), bias.contiguous()):
+        assert_linear(FastLinear(), x, *own)
 
 
 @pytest.mark.parametrize("learned", range(4))
 def test_gradients_reach_every_argument(learned):
     x, weight, bias, add = arguments = [torch.randn(size) for size in ((4, 24), (40, 24), (40,), (4, 40))]
     arguments[learned].requires_grad_()
-    found = FastLinear()(x, weight, bias, activation="gelu", add=add)
+    found = FastLinear("gelu")(x, weight, bias, add)
     wanted = F.gelu(F.linear(x, weight, bias)) + add
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), arguments[learned]) for y in (found, wanted)))
 
@@ -115,7 +70,7 @@ def test_other_dtypes(dtype):
     torch.testing.assert_close(FastLinear()(x, weight), F.linear(x, weight))
 
 
-def test_autocast_and_transforms_see_ordinary_ops():
+def test_autocast_and_transforms_see_ordinary_ops(onednn_calls):
     x, weight, linear = torch.randn(4, 24), torch.randn(40, 24), FastLinear()
     with torch.autocast("cpu"):
         assert linear(x, weight).dtype == torch.bfloat16
@@ -124,7 +79,7 @@ def test_autocast_and_transforms_see_ordinary_ops():
         torch.compile(lambda x: linear(x, weight), fullgraph=True, backend="eager"),
     ):
         torch.testing.assert_close(transformed(x), x @ weight.T)
-    assert not linear.packed_bytes
+    assert not onednn_calls
 
 
 def test_empty_and_misshapen_inputs_behave_as_in_torch():
@@ -138,21 +93,6 @@ def test_a_torch_without_the_private_ops(monkeypatch):
     monkeypatch.setattr(fast_linear, "_onednn_works", fast_linear._onednn_works.__wrapped__)
     linear = FastLinear()
     assert_linear(linear, torch.randn(4, 24), torch.randn(40, 24))
-    assert not linear.packed_bytes
-
-
-def test_copies_start_empty():
-    weight, linear = torch.randn(40, 24), FastLinear()
-    linear(torch.randn(4, 24), weight)
-    for clone in (copy.deepcopy(linear), pickle.loads(pickle.dumps(linear))):
-        assert not clone.packed_bytes
-        assert_linear(clone, torch.randn(4, 24), weight)
-
-
-def test_threads_share_an_instance():
-    weight, linear = torch.randn(40, 24), FastLinear()
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda rows: assert_linear(linear, torch.randn(rows, 24), weight), range(1, 40)))
 
 
 def test_row_counts_are_few_and_waste_little():
@@ -164,7 +104,7 @@ def test_row_counts_are_few_and_waste_little():
 
 @pytest.mark.parametrize("rows", [4, 37])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
-def test_a_bound_product_adds_another_dtype_as_torch_does(rows, dtype):
+def test_a_product_adds_another_dtype_as_torch_does(rows, dtype):
     x, weight, add = torch.randn(rows, 24), torch.randn(40, 24), torch.randn(rows, 40).to(dtype)
-    found = FastLinear().bind(x, [weight], [None])(x, None, add)
+    found = FastLinear()(x, weight, add=add)
     torch.testing.assert_close(found, F.linear(x, weight) + add, atol=1e-5, rtol=0)

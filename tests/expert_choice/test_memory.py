@@ -1,7 +1,6 @@
-"""What the layer allocates, and the packed weights that it keeps for inference."""
+"""What the layer allocates, and that inference sees every change to its weights."""
 
-import copy
-import pickle
+import ctypes
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from reloom.kernels.fast_linear import onednn_takes
-from reloom.kernels.operands import copied_bytes
 from reloom.native.library import instruction_sets
 from tests.expert_choice.reference import LARGE, error, inputs_for, make_layer, reference
 
@@ -27,11 +25,6 @@ class Sizes(TorchDispatchMode):
         return result
 
 
-def packed_bytes(layer):
-    for_onednn = sum(linear.packed_bytes for pair in layer._packs for linear in pair)
-    return for_onednn + sum(map(copied_bytes, layer.parameters()))
-
-
 @pytest.fixture(params=["native"] * bool(instruction_sets()) + ["torch"])
 def each_path(request, monkeypatch):
     monkeypatch.setenv("RELOOM_KERNELS", request.param)
@@ -46,20 +39,6 @@ def test_no_tensor_is_larger_than_the_input(sizes):
         with torch.no_grad():
             layer.eval()(x, gate)
     assert max(tensors.seen) == x.nbytes
-
-
-@pytest.mark.skipif(not onednn_takes(torch.ones(1)), reason="needs oneDNN")
-@torch.no_grad()
-def test_packed_weights_exist_only_in_evaluation_and_are_not_saved(each_path):
-    layer = make_layer(LARGE)
-    x, gate = inputs_for(layer, 4, 64)
-    layer(x, gate)
-    assert packed_bytes(layer) == 0
-    y = layer.eval()(x, gate)
-    assert packed_bytes(layer) >= layer.bmm_weight0.nbytes + layer.bmm_weight1.nbytes
-    for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
-        assert packed_bytes(twin) == 0 and torch.equal(twin(x, gate), y)
-    assert packed_bytes(layer.train()) == 0
 
 
 @pytest.mark.skipif(not onednn_takes(torch.ones(1)), reason="needs oneDNN")
@@ -103,5 +82,16 @@ def test_inference_follows_changes_to_the_weights(change, each_path):
     x, gate = inputs_for(layer, 4, 64)
     before = layer(x, gate)
     change(layer)
+    wanted = reference(layer, x, gate)
+    assert error(layer(x, gate), wanted) < 5e-6 and error(before, wanted) > 0.01
+
+
+@torch.no_grad()
+def test_inference_sees_a_write_through_an_earlier_raw_pointer(each_path):
+    layer = make_layer(LARGE).eval()
+    value = ctypes.c_float.from_address(layer.bmm_weight1[1, 100, 50].data_ptr())
+    x, gate = inputs_for(layer, 4, 64)
+    before = layer(x, gate)
+    value.value += 100
     wanted = reference(layer, x, gate)
     assert error(layer(x, gate), wanted) < 5e-6 and error(before, wanted) > 0.01

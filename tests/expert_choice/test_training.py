@@ -135,6 +135,7 @@ def test_repeated_runs_agree_to_the_bit_when_all_experts_share_tokens(device, si
     assert all(map(torch.equal, first, second))
 
 
+@pytest.mark.thorough
 def test_the_example_learns():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/train_expert_choice.py"))
     losses = example["train"](steps=120)

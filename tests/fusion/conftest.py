@@ -5,7 +5,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from reloom.fusion import bert_shortcut, decoder_attention
+from reloom.fusion import bert_shortcut, decoder_attention, fast_operators
 from reloom.fusion.layer_parts import Block
 from reloom.fusion.layers import LayerForward
 from reloom.fusion.native_path import NativeRun
@@ -31,7 +31,9 @@ def ran(monkeypatch):
     monkeypatch.setenv(VARIABLE, os.environ.get(VARIABLE) or ("native" if HAS_KERNELS else "torch"))
     counts = Counter()
     fast_linear._onednn_works(torch.float32)
-    monkeypatch.setattr(fast_linear, "MIN_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(fast_linear, "LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(fast_linear, "FEW_ROWS", range(1, 10_000))
+    monkeypatch.setattr(fast_operators, "LEAST_PINNED_MULTIPLICATIONS", 0)
 
     def count(owner, attribute, name, amount=lambda *_: 1):
         original = getattr(owner, attribute)
@@ -49,5 +51,5 @@ def ran(monkeypatch):
     count(bert_shortcut._Whole, "__call__", "packings")
     count(launch, "run", "native")
     count(decoder_attention, "_attend", "sdpa")
-    count(fast_linear, "_onednn", "onednn")
+    count(fast_linear, "onednn_linear", "onednn")
     return counts

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import reloom
-from reloom.kernels import choice, native_linear
+from reloom.kernels import choice, int8, native_linear
 from reloom.native import build, library
 from reloom.nn import ExpertChoiceMoE
 from tests.fusion.test_kernels import error, padded
@@ -58,14 +58,26 @@ def amx(kernels, ran, monkeypatch):
 @pytest.mark.parametrize(
     "size", [(1, 128, 16), (17, 256, 48), (40, 160, 37), (150, 128, 32), (5, 30, 9), (20, 3330, 33)]
 )
-def test_products(size, amx, tile_products):
+def test_products(size, amx, tile_products, monkeypatch):
     rows, inputs, outputs = size
     x, weight, bias = (torch.randn(each) for each in ((rows, inputs), (outputs, inputs), outputs))
     rounded = F.linear(x.bfloat16().double(), weight.bfloat16().double(), bias.double())
     assert error(native_linear.linear(amx, x, weight, bias, "bf16"), rounded) < 1e-6
     assert bool(tile_products.value) == (inputs > 30)
 
+    halves = x.bfloat16(), weight.bfloat16().T.contiguous()
+    wanted = halves[0].double() @ halves[1].double()
+    assert error(native_linear.linear(amx, *halves, None, None, True), wanted) < 4e-3
+    assert (
+        error(
+            native_linear.linear(amx, x, weight.T.contiguous(), None, None, True),
+            x.double() @ weight.double().T,
+        )
+        < 1e-6
+    )
+
     tile_products.value = 0
+    monkeypatch.setattr(int8, "outliers_by_column", lambda weight: (5, 20))
     x, weight = (torch.randint(-127, 128, each.shape).float() for each in (x, weight))
     x[:, ::128], x[:, 1::128], weight[:, ::128] = 127, -127, 127
     weight *= torch.rand(outputs, 1) * 2 ** (torch.arange(inputs) // 128 % 3)  # int8 holds these exactly.

@@ -14,7 +14,6 @@ from torch import nn
 import reloom
 from reloom.kernels import fast_linear
 from tests.fusion.tiny import (
-    HAS_ONEDNN,
     LAYERS,
     MASK,
     assert_agree,
@@ -211,14 +210,10 @@ def onednn_with_float16(monkeypatch):
 
     def plain(x, weight, bias, name, _, algorithm):
         activation = next(key for key, op in fast_linear._POST_OPS.items() if op == (name, [], algorithm))
-        return fast_linear._portable([weight], bias, x, activation, None)
+        assert x.dtype is weight.dtype
+        return fast_linear._portable(x, weight, bias, activation)
 
-    def binary(x, add, weight, bias, _):
-        assert add.dtype is x.dtype
-        return nn.functional.linear(x, weight, bias) + add
-
-    products = SimpleNamespace(default=plain, binary=binary)
-    ops = SimpleNamespace(_reorder_linear_weight=lambda weight, _: weight, _linear_pointwise=products)
+    ops = SimpleNamespace(_linear_pointwise=SimpleNamespace(default=plain))
     monkeypatch.setattr(torch.ops, "mkldnn", ops)
     monkeypatch.setattr(fast_linear, "_onednn_works", lambda dtype: True)
 
@@ -337,19 +332,3 @@ def test_a_model_that_is_its_own_stack_can_be_exported():
     with torch.no_grad():
         exported = torch.export.export(fused, (image,)).module()
     assert_same(run(exported, image)[0], run(stock, image)[0])
-
-
-@pytest.mark.skipif(not HAS_ONEDNN, reason="nothing is packed without oneDNN")
-def test_one_copy_of_the_linear_weights_at_most(monkeypatch):
-    monkeypatch.setenv("RELOOM_KERNELS", "torch")
-    fused = pair("albert")[1]
-    packed, reorder = [], torch.ops.mkldnn._reorder_linear_weight
-
-    def recording(weight, rows):
-        packed.append(weight.nbytes)
-        return reorder(weight, rows)
-
-    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", recording)
-    for options in ({}, {"output_hidden_states": True}, {"output_attentions": True}, {}):
-        run(fused, **text(), **options)
-    assert sum(packed) == sum(each.weight.nbytes for each in fused.modules() if isinstance(each, nn.Linear))

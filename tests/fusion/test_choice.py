@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import reloom
 from reloom.fusion import hooks
@@ -112,3 +113,13 @@ def test_a_torch_without_the_other_private_names_runs_ordinary_ops(ran, monkeypa
     inputs[2][0, 3:] = 0
     with pytest.raises(reloom.ReloomError, match="no capacity"):
         layer(*inputs)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "gpt2"])
+def test_a_dispatch_mode_sees_the_products(model_type):
+    counts = []
+    for model in pair(model_type):
+        with FlopCounterMode(display=False) as counter:
+            run(model, **text())
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0

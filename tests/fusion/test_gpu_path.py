@@ -41,7 +41,6 @@ def windows(ran, monkeypatch):
 
     monkeypatch.setenv("RELOOM_KERNELS", "torch")
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    monkeypatch.setattr(packing, "_with_spare_rows", lambda rows: rows)
     monkeypatch.setattr(packing, "_variable_length_kernel", lambda query, window: documented)
     return given
 

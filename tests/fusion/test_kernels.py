@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 
 import reloom
-from reloom.kernels import launch, native_linear
+from reloom.kernels import int8, launch, native_linear
 from reloom.kernels.choice import library_for
 from reloom.kernels.fast_linear import ACTIVATIONS
-from reloom.kernels.operands import ADD_PAIRS
+from reloom.kernels.operands import ADD_PAIRS, copied_bytes
 from reloom.native.library import Unsupported, instruction_sets
-from tests.fusion.tiny import LAYERS, assert_same, needs_kernels, pair, run, text
+from tests.fusion.tiny import LAYERS, assert_same, needs_kernels, pair, run, text, tiny
 
 pytestmark = needs_kernels
 
@@ -37,6 +37,8 @@ SIZES = [
     (1, 2, 1),
     (1, 4, 30),
     (6, 12, 7),
+    (3, 44, 48),
+    (11, 20, 400),
     (17, 130, 25),
     (28, 36, 26),
     (33, 800, 13),
@@ -62,10 +64,48 @@ def test_products(library, dtype, precision, bound):
         strided = native_linear.linear(
             library, x.T.contiguous().T, weight.T.contiguous(), bias, precision, True
         )
-        assert torch.equal(strided, found)
+        assert torch.equal(strided, found) if precision else error(strided, wanted) < bound
 
 
-def test_int8_is_exact_on_values_that_it_can_hold(library):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_transposed_weight_is_read_in_place(library, dtype):
+    """Sums of small integers are exact in any order."""
+    for rows, inputs, outputs in (*SIZES, (12, 8, 8000), (20, 420, 790)):
+        x, weight, bias = (
+            torch.randint(-3, 4, size).to(dtype) for size in ((rows, inputs), (inputs, outputs), (outputs,))
+        )
+        wanted = torch.addmm(bias.double(), x.double(), weight.double()).to(dtype)
+        assert torch.equal(native_linear.linear(library, x, weight, bias, None, True), wanted)
+        assert not copied_bytes(weight)
+
+
+def test_int8_spares_an_input_whose_column_stands_out(library):
+    x, weight = torch.randn(19, 300), torch.randn(50, 300)
+    x[:, [7, 9, 290]] *= 300
+    weight[:, [7, 9, 290]] *= 4
+    wanted = x.double() @ weight.double().T
+    assert error(native_linear.linear(library, x, weight, None, "int8"), wanted) < 2e-4
+
+
+@pytest.mark.parametrize("model_type", ["bert", "modernbert"])
+def test_int8_spares_a_feature_whose_gain_stands_out(library, model_type):
+    """The weights all but ignore the feature, so rounding it with the others would drown them."""
+    stock = tiny(model_type)
+    for name, values in stock.state_dict().items():
+        if name.endswith(("attention.output.LayerNorm.weight", "mlp_norm.weight")):
+            values[5] = 300
+        if name.endswith(("intermediate.dense.weight", "mlp.Wi.weight")):
+            values[:, 5] /= 300
+    fused = reloom.fuse(copy.deepcopy(stock), precision="int8")
+    found, wanted = (run(each, **text())[0] for each in (fused, stock))
+    others = torch.arange(wanted.shape[2]) != 5
+    assert 0 < error(found[..., others], wanted[..., others].double()) < 2e-2
+
+
+def test_int8_is_exact_on_values_that_it_can_hold(library, monkeypatch):
+    monkeypatch.setattr(
+        int8, "outliers_by_column", lambda weight: ()
+    )  # They would take the columns of 127 away.
     x, weight = (torch.randint(-127, 128, size).float() for size in ((21, 300), (11, 300)))
     x[:, ::128], x[:, 1::128], weight[:, ::128] = 127, -127, 127
     x[0, 2:], weight[0], weight[1] = 127, 127, -127  # the largest sums

@@ -1,10 +1,9 @@
 """Runs every expert's MLP on that expert's tokens."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,54 +11,32 @@ from torch import Tensor
 from reloom.expert_choice.arguments import ActType, Weights
 from reloom.expert_choice.gradient_memory import empty_gradient
 from reloom.kernels import native_linear
-from reloom.kernels.choice import library_for, loses_to_onednn, native_pays, onednn_pays, pinned
-from reloom.kernels.fast_linear import ACTIVATIONS, FastLinear, onednn_takes, unpacked_linear
-from reloom.kernels.operands import release_copies
+from reloom.kernels.choice import library_for, native_pays, pinned
+from reloom.kernels.fast_linear import ACTIVATIONS, onednn_linear, onednn_takes
 from reloom.kernels.private import is_being_transformed, may_be_batched_gradient
-from reloom.kernels.weight_changes import make_watchable
 from reloom.native.library import Library, Unsupported
-
-Packs: TypeAlias = Sequence[tuple[FastLinear, FastLinear]]  # one pair for each expert
 
 # For smaller matrices, one batched product beats a call for each expert.
 MIN_EXPERT_ELEMENTS = 1 << 16
 
 
-def run_experts(
-    taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType, packs: Packs | None
-) -> Sequence[Tensor]:
-    """Gives each expert's outputs for `[experts, slots, hidden]`, times `[experts, slots, 1]`, in the input's dtype.
-
-    With `packs`, inference on a CPU keeps a reordered copy of the weights.
-    """
+def run_experts(taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType) -> Sequence[Tensor]:
+    """Gives each expert's outputs for `[experts, slots, hidden]`, times `[experts, slots, 1]`, in the input's dtype."""
     present = [tensor for tensor in (taken, *weights) if tensor is not None]
     batched = partial(_differentiable, _batched, taken, shares, weights, act_type)
     if is_being_transformed() or not taken.is_cpu or not taken.numel() or (pin := pinned()) == "stock":
         return batched()
     if weights[0].shape[1] * weights[0].shape[2] < MIN_EXPERT_ELEMENTS:
         return batched()
-    learns = torch.is_grad_enabled() and any(each.requires_grad for each in present)
-
-    if packs is not None and not learns:
+    if not (torch.is_grad_enabled() and any(each.requires_grad for each in present)):
         with suppress(Unsupported):
             library, size = library_for(pin), weights[0].numel()
             if pin or native_pays(library, taken.dtype, taken.shape[1], size, transposed=True):
                 return _native(library, taken, shares, weights, act_type)
-            if not loses_to_onednn(library, taken.dtype):
-                return batched()
+        return batched()
     if not all(onednn_takes(tensor.detach()) and tensor.is_contiguous() for tensor in present):
         return batched()
-    if packs is not None and not learns:
-        pays = pin or onednn_pays(taken.shape[1], weights[0][0].numel())
-        return _prepacked(taken, shares, weights, act_type, packs) if pays else batched()
     return _differentiable(_TunedProduct.apply, taken, shares, weights, act_type)
-
-
-def release_packs(weights: Iterable[Tensor], packs: Packs) -> None:
-    for linear in chain(*packs):
-        linear.release()
-    for weight in weights:
-        release_copies(weight)
 
 
 def _differentiable(
@@ -77,26 +54,6 @@ def _native(
     return outputs.mul_(shares).to(taken.dtype).unbind()
 
 
-def _prepacked(
-    taken: Tensor, shares: Tensor, weights: Weights, act_type: ActType, packs: Packs
-) -> Sequence[Tensor]:
-    weight0, bias0, weight1, bias1 = weights
-    make_watchable(weight0)
-    make_watchable(weight1)
-    inputs = taken.unbind()
-    products = [
-        (
-            up.bind(inputs[e], [weight0[e].T], [_own(bias0, e)]),
-            down.bind(inputs[e], [weight1[e].T], [_own(bias1, e)]),
-        )
-        for e, (up, down) in enumerate(packs)
-    ]
-    return [
-        down(up(x, act_type, None), None, None).mul_(share)
-        for (up, down), x, share in zip(products, inputs, shares.unbind(), strict=True)
-    ]
-
-
 def _own(bias: Tensor | None, expert: int) -> Tensor | None:
     return None if bias is None else bias[expert, 0]
 
@@ -106,7 +63,7 @@ def _batched(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _TunedProduct(torch.autograd.Function):
-    """Computes `baddbmm` for large matrices on a CPU. It packs nothing, so it suits weights that change."""
+    """Computes `baddbmm` for large matrices on a CPU. It reuses the memory of the weight's gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -131,4 +88,4 @@ class _TunedProduct(torch.autograd.Function):
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.stack([unpacked_linear(x[e], weight[e].T, _own(bias, e)) for e in range(len(weight))])
+    return torch.stack([onednn_linear(x[e], weight[e].T, _own(bias, e), None) for e in range(len(weight))])

@@ -11,7 +11,7 @@ from reloom.expert_choice.arguments import (
     check_options,
     check_tensors,
 )
-from reloom.expert_choice.experts import Packs, run_experts
+from reloom.expert_choice.experts import run_experts
 from reloom.expert_choice.routing import Routing, add_at_rows, dispatch, route
 
 
@@ -34,12 +34,12 @@ def expert_choice_moe(
     """Gives what `ExpertChoiceMoE` computes. The positional arguments are those of Paddle's `fused_ec_moe`."""
     weights = Weights(bmm_weight0, bmm_bias0, bmm_weight1, bmm_bias1)
     options = Options(act_type, capacity, capacity_factor, rank_by, residual)
-    y, routing = mix(x, gate, mask, weights, options, None)
+    y, routing = mix(x, gate, mask, weights, options)
     return (y, routing) if return_routing else y
 
 
 def mix(
-    x: Tensor, gate: Tensor, mask: Tensor | None, weights: Weights, options: Options, packs: Packs | None
+    x: Tensor, gate: Tensor, mask: Tensor | None, weights: Weights, options: Options
 ) -> tuple[Tensor, Routing]:
     check_options(options)
     check_tensors(x, gate, mask, weights)
@@ -51,7 +51,7 @@ def mix(
     if empty is not None:
         taken = taken.masked_fill(_by_expert(empty)[..., None], 0)  # a weight of 0 would not cancel a NaN
         positions = positions.masked_fill(empty, -1)
-    outputs = run_experts(taken, _by_expert(shares)[..., None], weights, options.act_type, packs)
+    outputs = run_experts(taken, _by_expert(shares)[..., None], weights, options.act_type)
     # Not made from x, which a vmap over the gate or the weights leaves unbatched.
     start = outputs[0].new_empty(tokens.shape)
     start = start.copy_(tokens) if options.residual else start.zero_()

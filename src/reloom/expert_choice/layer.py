@@ -19,12 +19,10 @@ from reloom.expert_choice.arguments import (
     check_options,
     parameter_shapes,
 )
-from reloom.expert_choice.experts import Packs, release_packs
 from reloom.expert_choice.functional import mix
 from reloom.expert_choice.gradient_memory import release_gradient_memory
 from reloom.expert_choice.paddle import read_layer, write_layer
 from reloom.expert_choice.routing import Routing
-from reloom.kernels.fast_linear import FastLinear
 
 Initialiser: TypeAlias = Callable[[Tensor], object]
 
@@ -81,7 +79,6 @@ class ExpertChoiceMoE(nn.Module):
             if not (initialiser is None or callable(initialiser)):
                 raise ReloomError(f"{name} must be a function that fills a tensor, not {initialiser!r}.")
         self._weight_init, self._bias_init = weight_init, bias_init
-        self._packs = _empty_packs(num_experts)
         for name, shape in parameter_shapes(num_experts, hidden_size, inter_size).items():
             if bias or "weight" in name:
                 self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
@@ -109,23 +106,20 @@ class ExpertChoiceMoE(nn.Module):
                 Padding takes no slot and does not count towards `seq_len`.
             return_routing: return `(y, Routing)`.
         """
-        # Weights in training change after every call, so packing them would never pay.
-        packs = None if self.training else self._packs
-        y, routing = mix(x, gate, mask, self._weights(), self._options(), packs)
+        y, routing = mix(x, gate, mask, self._weights(), self._options())
         return (y, routing) if return_routing else y
 
     def train(self, mode: bool = True) -> Self:
-        if mode:
-            release_packs(self.parameters(), self._packs)
-        else:
+        if not mode:
             release_gradient_memory()
         return super().train(mode)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_packs": None, "_compiled_call_impl": None}
+        return vars(self) | {"_compiled_call_impl": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_packs": _empty_packs(state["num_experts"])})  # type: ignore[no-untyped-call]
+        state.pop("_packs", None)  # Pickles of reloom 0.1 have it.
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         settings = {"act_type": self.act_type, "bias": self.bmm_bias0 is not None} | self._unlike(Options())
@@ -208,10 +202,6 @@ class ExpertChoiceMoE(nn.Module):
         return {
             name: value for name, value in self._options()._asdict().items() if value != getattr(usual, name)
         }
-
-
-def _empty_packs(experts: int) -> Packs:
-    return [(FastLinear(), FastLinear()) for _ in range(experts)]
 
 
 def _initialise(stack: Tensor, initialiser: Initialiser | None, bound: float) -> None:

@@ -19,8 +19,9 @@ from reloom.fusion.padding import PoolingCall
 from reloom.fusion.plan import Plan
 from reloom.kernels.choice import VARIABLE, library_for, pinned
 from reloom.kernels.launch import release_workspace
-from reloom.kernels.operands import Precision, release_copies, rounds_to
+from reloom.kernels.operands import Precision, copied_bytes, is_plain, release_copies, rounds_to
 from reloom.kernels.private import is_being_transformed
+from reloom.kernels.weight_changes import is_read_whole
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -165,6 +166,12 @@ def _kernels(products: list[LayerForward | LinearForward]) -> Iterator[str | Non
             f"native, {library.name}" + (f", {precision}" if precision else "") + (", pinned" if pin else "")
         )
         yield library.note
+        weights = [each for product in products for each in product.module.parameters() if is_plain(each)]
+        if count := sum(is_read_whole(each) for each in weights if copied_bytes(each)):
+            yield (
+                f"{count} rounded weights are checked whole on every call, which is slow, because something else"
+                " can write to their memory, such as a state dict that is kept, a NumPy array or another process"
+            )
         if precision != asked:
             yield f"precision={asked!r} is ignored, because {library.name} has no faster products in it"
     for product, obstacle in zip(products, obstacles, strict=True):

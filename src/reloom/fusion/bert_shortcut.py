@@ -24,7 +24,13 @@ from reloom.kernels import launch
 from reloom.kernels.choice import library_for, loses_to_onednn, pinned, pinning
 from reloom.kernels.native_linear import linear_program
 from reloom.kernels.operands import Operands, is_plain
-from reloom.kernels.private import BUFFERS, address_of, has_global_hooks, is_being_transformed
+from reloom.kernels.private import (
+    BUFFERS,
+    address_of,
+    has_dispatch_mode,
+    has_global_hooks,
+    is_being_transformed,
+)
 from reloom.native.library import Library, Unsupported
 
 _MODELS = {"BertModel", "CamembertModel", "RobertaModel", "XLMRobertaModel"}
@@ -66,7 +72,7 @@ class ShortcutForward(Override):
     def _current(self) -> "tuple[_Whole, object]":
         """Gives the model as it is now, and what keeps its memory alive."""
         library, whole = library_for(pinned()), self._whole
-        if has_global_hooks() or recorded() or torch.is_autocast_enabled("cpu"):
+        if has_global_hooks() or recorded() or has_dispatch_mode() or torch.is_autocast_enabled("cpu"):
             raise Unsupported("something watches the modules")
         if whole is not None and whole.library is library and (memory := whole.memory()):
             return whole, memory

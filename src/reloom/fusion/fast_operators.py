@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from reloom.fusion.override import Override, is_stock
-from reloom.kernels import fast_linear, native_linear
-from reloom.kernels.choice import LEAST_MULTIPLICATIONS, library_for, native_pays, onednn_pays, pinned
+from reloom.kernels import native_linear
+from reloom.kernels.choice import LEAST_MULTIPLICATIONS, library_for, native_pays, pinned
 from reloom.kernels.fast_linear import Activation, FastLinear
 from reloom.kernels.operands import Operands, Precision, is_plain, rounds_to
 from reloom.kernels.private import PARAMETERS, is_being_transformed
-from reloom.kernels.weight_changes import make_watchable
 from reloom.native.library import Unsupported
 
 # Spelled out in transformers as eight separate ops, each a pass over the widest tensor of the layer.
@@ -28,6 +27,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "SiLUActivation": "silu",
     **dict.fromkeys(_SLOW_TANH_GELUS, "gelu_tanh"),
 }
+# Even a pin leaves a smaller product to torch.
+LEAST_PINNED_MULTIPLICATIONS = 400_000
 _RMS_NORMS = {"T5LayerNorm", "LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "EuroBertRMSNorm"}
 
 
@@ -55,7 +56,7 @@ def rms_settings(norm: Any) -> tuple[Tensor, float, float]:
     """Gives the gain, the epsilon, and what is added to the gain."""
     settings = vars(norm)
     offset = 1.0 if "Gemma" in type(norm).__name__ else 0.0
-    return settings[PARAMETERS]["weight"], settings.get("variance_epsilon", settings.get("eps")), offset
+    return norm.weight, settings.get("variance_epsilon", settings.get("eps")), offset
 
 
 def weight_and_bias(module: Any) -> tuple[Tensor, Tensor | None]:
@@ -102,7 +103,7 @@ class LinearForward(_Operator):
 
     def __init__(self, module: nn.Module, precision: Precision | None) -> None:
         super().__init__(module)
-        self.linear, self.native, self.precision = FastLinear(), native_linear.NativeLinear(), precision
+        self.native, self.precision = native_linear.NativeLinear(), precision
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Deciding again would make a small linear a tenth slower than stock.
@@ -119,7 +120,7 @@ class LinearForward(_Operator):
         if rows * size < LEAST_MULTIPLICATIONS and not (pin or self.precision):
             self._declined = _kind_of(x)
             return self.ordinary(x)
-        is_forced = pin and rows * size >= fast_linear.MIN_MULTIPLICATIONS
+        is_forced = pin and rows * size >= LEAST_PINNED_MULTIPLICATIONS
         try:
             library = library_for(pin)
             if (
@@ -130,9 +131,8 @@ class LinearForward(_Operator):
                 return self.native(library, x, weight, bias, self.precision, transposed)
             self._declined = _kind_of(x)
         except Unsupported:
-            if (is_forced or onednn_pays(rows, size)) and fast_linear.onednn_takes(x):
-                make_watchable(weight)
-                return self.linear(x, weight.T if transposed else weight, bias)
+            if not transposed:
+                return FastLinear()(x, weight, bias)
         return self.ordinary(x)
 
     def ordinary(self, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """One encoder layer's arithmetic on rows of tokens, read from the layer's own modules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -13,10 +13,12 @@ from reloom.fusion.fast_operators import activation_name, resembles_rms_norm, rm
 from reloom.fusion.layer_shapes import Shape
 from reloom.fusion.override import has_foreign_forward, is_stock
 from reloom.fusion.packing import Attend
-from reloom.kernels.fast_linear import FastLinear, Product
+from reloom.kernels.fast_linear import Activation, FastLinear
 
 _FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000
 
+# It takes rows, and by the keyword `add` what is added to its result.
+Product = Callable[..., Tensor]
 # It takes rows and the attention to run on them, and gives the next rows.
 Step = Callable[[Tensor, Attend], Tensor]
 
@@ -72,41 +74,38 @@ class Block:
             size *= 1 + sum(term in settings["pos_att_type"] for term in ("c2p", "p2c"))
         return float(settings.get("scaling", settings.get("scale", size**-0.5)))
 
-    def bind(self, like: Tensor | None) -> Step:
-        """Gives the layer as a function, with its weights as they are now. `like` is as for `FastLinear.bind`."""
-        # oneDNN makes queries, keys and values in one product. Elsewhere joining them would cost a copy.
-        projections = self.qkv.bind_each() if like is None else [self.qkv.bind(like)]
-        out, up, down = (each.bind(like) for each in (self.attention_out, self.up, self.down))
-        ungated = None if self.ungated is None else self.ungated.bind(like)
+    def bind(self) -> Step:
+        """Gives the layer as a function, with its weights as they are now."""
+        projections, (out,), (down,) = self.qkv.bind(), self.attention_out.bind(), self.down.bind()
+        (up,) = self.up.bind(None if self.shape.joined_gate else self.fused_activation)
+        ungated = None if self.ungated is None else self.ungated.bind()[0]
         norms = [_bind_norm(each) for each in (self.attention_norm, self.feed_forward_norm)]
         head_norms, output_norms = ([*map(_bind_norm, each)] for each in (self.head_norms, self.output_norms))
-        scale, down_dtype, width = self.scale, self.down.dtype, self.heads * self.head_size
-        key_width = (sum(each.out_features for each in self.qkv.modules) - width) // 2
+        scale, down_dtype = self.scale, self.down.dtype
 
         def added(half: int, product: Product, x: Tensor, residual: Tensor) -> Tensor:
             if output_norms:
-                return output_norms[half](product(x, None, None)) + residual
+                return output_norms[half](product(x)) + residual
             if self.gains:
-                return torch.addcmul(residual, product(x, None, None), self.gains[half].lambda1)
-            return product(x, None, residual)
+                return torch.addcmul(residual, product(x), self.gains[half].lambda1)
+            return product(x, add=residual)
 
         def attention(x: Tensor, residual: Tensor, attend: Attend) -> Tensor:
-            parts: Sequence[Tensor] = [each(x, None, None) for each in projections]
-            if len(parts) == 1:
-                parts = parts[0].split_with_sizes([width, key_width, key_width], dim=1)
-            query, key, value = (each.view(len(x), -1, self.head_size) for each in parts)
+            parts = [each(x) for each in projections]
+            joined = parts[0].chunk(3, dim=1) if len(parts) == 1 else parts
+            query, key, value = (each.view(len(x), -1, self.head_size) for each in joined)
             if head_norms:
                 query, key = head_norms[0](query), head_norms[1](key)
             return added(0, out, attend(query, key, value, scale), residual)
 
         def feed_forward(x: Tensor, residual: Tensor) -> Tensor:
             if self.shape.joined_gate:
-                wide, gate = up(x, None, None).chunk(2, dim=1)
+                wide, gate = up(x).chunk(2, dim=1)
                 wide = self.activation(wide) * gate
             else:
-                wide = up(x, self.fused_activation, None)
+                wide = up(x)
                 wide = wide if self.fused_activation else self.activation(wide)
-                wide = wide if ungated is None else wide.mul_(ungated(x, None, None))
+                wide = wide if ungated is None else wide.mul_(ungated(x))
             # In float16, T5 keeps its last linear in float32.
             return added(1, down, wide if self.up.dtype is down_dtype else wide.to(down_dtype), residual)
 
@@ -127,27 +126,21 @@ class Block:
 
 
 class _Product:
-    """Holds one or more of the layer's linears, applied to the same input as a single product."""
+    """Holds one or more of the layer's linears, which take the same input."""
 
     def __init__(self, layer: nn.Module, *paths: str) -> None:
         self.modules: list[nn.Linear] = [_part(layer, path) for path in paths]
         for path, module in zip(paths, self.modules, strict=True):
             if type(module) is not nn.Linear:
                 raise ReloomError(f"expected a Linear at {path}, found {type(module).__name__}")
-        self.linear = FastLinear()
 
     @property
     def dtype(self) -> torch.dtype:
         return weight_and_bias(self.modules[0])[0].dtype
 
-    def bind(self, like: Tensor | None) -> Product:
-        weights, biases = zip(*map(weight_and_bias, self.modules), strict=True)
-        return self.linear.bind(like, weights, biases)
-
-    def bind_each(self) -> list[Product]:
-        return [
-            self.linear.bind(None, [weight], [bias]) for weight, bias in map(weight_and_bias, self.modules)
-        ]
+    def bind(self, activation: Activation | None = None) -> list[Product]:
+        pairs = map(weight_and_bias, self.modules)
+        return [partial(FastLinear(activation), weight=weight, bias=bias) for weight, bias in pairs]
 
 
 def _bind_norm(norm: Any) -> Callable[[Tensor], Tensor]:

@@ -11,7 +11,8 @@ from torch import nn
 
 from reloom.fusion.fast_operators import rms_settings, weight_and_bias
 from reloom.fusion.layer_parts import Block
-from reloom.kernels.operands import Linear, Matrix, Norm, Operands
+from reloom.kernels import int8
+from reloom.kernels.operands import Linear, Matrix, Norm, Operands, is_plain
 from reloom.kernels.program import Features, Program
 from reloom.native import abi
 from reloom.native.library import Unsupported
@@ -59,8 +60,10 @@ def describe(block: Block, operands: Operands) -> Layer:
     if block.fused_activation is None:
         raise Unsupported(f"they lack the activation {type(block.activation).__name__}")
 
+    outliers = _outliers(block) if operands.format == abi.INT8 else None
+
     def half(norm: nn.Module, inputs: list[nn.Linear], output: nn.Linear, number: int) -> Half:
-        linears = tuple([operands.linear(*weight_and_bias(each)) for each in inputs])
+        linears = tuple([operands.linear(*weight_and_bias(each), outliers=outliers) for each in inputs])
         if number and shape.joined_gate:
             wide = linears[0].matrix.outputs // 2
             linears = linears[0].rows(0, wide), linears[0].rows(wide, wide)
@@ -83,6 +86,21 @@ def describe(block: Block, operands: Operands) -> Layer:
         tuple([describe_norm(each, operands) for each in block.head_norms]),
         rotation,
     )
+
+
+def _outliers(block: Block) -> int8.Outliers:
+    """Gives the features of the hidden states that int8 spares."""
+    norms: list[Any] = [
+        each for each in (block.attention_norm, block.feed_forward_norm) if type(each) is not nn.Identity
+    ]
+    gains = [
+        each.weight if type(each) is nn.LayerNorm else each.weight + rms_settings(each)[2]
+        for each in norms
+        if each.weight is not None
+    ]
+    if any(not is_plain(each) or each.shape != block.up.modules[0].weight.shape[1:] for each in gains):
+        raise Unsupported("a gain is not a plain CPU vector of the hidden size")
+    return int8.outliers_by_gain(gains) if gains else ()
 
 
 def describe_norm(module: Any, operands: Operands) -> Norm | None:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from reloom.fusion import masks
 from reloom.fusion.masks import Sight
-from reloom.kernels.fast_linear import MAX_ROWS, kernel_rows
 
 # It takes queries, keys and values as `[rows, heads, head size]` and a scale, and gives `[rows, width]`.
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
@@ -25,14 +24,13 @@ class Dense:
 
     def __init__(self, hidden: Tensor) -> None:
         self.batch, self.length = hidden.shape[:2]
-        self.tokens = self.batch * self.length
 
     def pack(self, padded: Tensor) -> Tensor:
         """Turns `[batch, length, ...]` into `[rows, ...]`."""
-        return _with_spare_rows(padded.flatten(0, 1))
+        return padded.flatten(0, 1)
 
     def unpack(self, rows: Tensor) -> Tensor:
-        return self._without_spare_rows(rows).view(self.batch, self.length, *rows.shape[1:])
+        return rows.view(self.batch, self.length, *rows.shape[1:])
 
     def attention(self, sight: Sight, bias: Tensor | None) -> Attend:
         scores, causal = sight.mask, sight.causal and sight.mask is None
@@ -56,9 +54,6 @@ class Dense:
 
         return attend
 
-    def _without_spare_rows(self, rows: Tensor) -> Tensor:
-        return rows if len(rows) == self.tokens else rows[: self.tokens]
-
 
 class Packed(Dense):
     """Only the needed tokens are rows. Attention runs on them as they lie if it can, or else restores padding."""
@@ -69,14 +64,13 @@ class Packed(Dense):
         super().__init__(hidden)
         self.needed, self.real, self.windows, self.device = needed, real, windows, hidden.device
         self.index = self._sent(np.flatnonzero(needed))
-        self.tokens = len(self.index)
 
     def pack(self, padded: Tensor) -> Tensor:
-        return _with_spare_rows(padded.flatten(0, 1).index_select(0, self.index))
+        return padded.flatten(0, 1).index_select(0, self.index)
 
     def unpack(self, rows: Tensor) -> Tensor:
         padded = rows.new_zeros(self.batch * self.length, *rows.shape[1:])
-        padded.index_copy_(0, self.index, self._without_spare_rows(rows))
+        padded.index_copy_(0, self.index, rows)
         return padded.view(self.batch, self.length, *rows.shape[1:])
 
     def attention(self, sight: Sight, bias: Tensor | None) -> Attend:
@@ -93,13 +87,12 @@ class Packed(Dense):
             kernel = _variable_length_kernel(query, window)
             if kernel is None or not query.dtype == key.dtype == value.dtype:
                 return restoring(query, key, value, scale)
-            query, key, value = map(self._without_spare_rows, (query, key, value))
             if key_rows is not None:
                 key, value = key.index_select(0, key_rows), value.index_select(0, key_rows)
             options = {"scale": scale, "window_size": window}
             if key.shape[1] != query.shape[1]:
                 options["enable_gqa"] = True
-            return _with_spare_rows(kernel(query, key, value, *starts, *longest, **options).flatten(1))
+            return kernel(query, key, value, *starts, *longest, **options).flatten(1)
 
         return attend
 
@@ -180,10 +173,3 @@ def _sdpa(
     if (group := query.shape[1] // key.shape[1]) > 1:  # A GPU's fast kernels take a mask or groups, not both.
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
     return F.scaled_dot_product_attention(query, key, value, scores, is_causal=causal, scale=scale)
-
-
-def _with_spare_rows(rows: Tensor) -> Tensor:
-    """On a CPU, adds zeros up to a row count for which oneDNN has a kernel."""
-    last = len(rows) % MAX_ROWS
-    spare = kernel_rows(last) - last if rows.is_cpu else 0
-    return torch.cat([rows, rows.new_zeros(spare, *rows.shape[1:])]) if spare else rows

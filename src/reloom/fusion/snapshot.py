@@ -1,32 +1,33 @@
 """Tells whether a program that was built from some modules still describes them.
 
-Describing takes a fifth of a short call. Checking takes far less: the modules are checked in one native call, and
-each loop over the tensors runs inside `map`.
+Describing takes a fifth of a short call. Checking takes far less, because the modules and their parameters are checked
+in one native call.
 """
 
 import operator
 import weakref
 from collections.abc import Iterable
-from itertools import compress
-from typing import Any
 
 from torch import Tensor, nn
 
-from reloom.kernels.operands import Operands
-from reloom.kernels.private import CHILDREN, HOOKS, PARAMETERS, PRE_HOOKS, address_of
+from reloom.kernels.operands import Operands, is_plain
+from reloom.kernels.private import BUFFERS, CHILDREN, HOOKS, PARAMETERS, PRE_HOOKS, is_unwritten
 from reloom.kernels.watch_list import WatchList
 from reloom.kernels.weight_changes import Audit
 
 _ALWAYS = ("training", "forward")
+_WEIGHTS = frozenset(["weight", "bias", "lambda1"])
 _SETTINGS = ("eps", "variance_epsilon", "normalized_shape", "scaling", "scale", "rotary_value", "max_norm")
-_FACTS = (address_of, Tensor.stride, operator.attrgetter("shape"), operator.attrgetter("dtype"))
 
 
 class Snapshot:
     """It holds no tensor, so a weight that is moved or replaced is freed as usual."""
 
     def __init__(self, modules: Iterable[nn.Module], operands: Operands) -> None:
-        self.watched, slots = WatchList(operands.library), []
+        self.watched = WatchList(operands.library)
+        copies = {id(weight): copy for weight, copy in operands.copied}
+        needed: list[object] = [*copies.values()]
+        self.copied: list[tuple[dict[str, Tensor], str]] = []
         for module in modules:
             state = vars(module)
             self.watched.type_of(module)
@@ -38,32 +39,26 @@ class Snapshot:
                 self.watched.size(children)
             for name in children:
                 self.watched.entry(children, name)
+            # FSDP, for one, keeps a weight outside the parameters. Such a module is described on every call.
+            self.watched.is_sound &= _WEIGHTS.isdisjoint([*state, *state[BUFFERS]])
             for name, value in state[PARAMETERS].items():
-                if value is None:
+                if value is None or not is_plain(value):
                     self.watched.entry(state[PARAMETERS], name)
-                else:
-                    slots.append((state[PARAMETERS], name))
-        self.slots = tuple(zip(*slots, strict=True))
-
-        tensors, copied = self._parameters(), {id(weight) for weight, _ in operands.copied}
-        self.is_copied = [id(tensor) in copied for tensor in tensors]
-        self.copies = [weakref.ref(copy) for _, copy in operands.copied]
+                    continue
+                self.watched.tensor(state[PARAMETERS], name, with_mark=id(value) in copies)
+                needed.append(value.untyped_storage())
+                if id(value) in copies:
+                    self.copied.append((state[PARAMETERS], name))
+        # The records come after the marks, so that no thread pairs an old record with a new mark.
+        for weight, copy in operands.copied:
+            self.watched.entry(vars(copy.record), "stripes")
+            self.watched.is_sound &= copy.record.stripes is not None and is_unwritten(weight)
+        self.needed = list(map(weakref.ref, needed))
         self.audit = Audit([copy.record for _, copy in operands.copied])
-        self.types, self.facts = list(map(type, tensors)), _facts(tensors)
 
     def memory(self) -> object | None:
         """Gives what keeps the program's memory alive during a call, or None if anything has changed."""
-        tensors = self._parameters()
-        if not self.watched.holds() or list(map(type, tensors)) != self.types:
+        alive = list(map(operator.call, self.needed))
+        if None in alive or not self.watched.holds():
             return None
-        storages, copies = list(map(Tensor.untyped_storage, tensors)), list(map(operator.call, self.copies))
-        if _facts(tensors) != self.facts or None in copies:
-            return None
-        return (storages, copies) if self.audit.passes(list(compress(tensors, self.is_copied))) else None
-
-    def _parameters(self) -> list[Any]:
-        return list(map(dict.get, *self.slots))
-
-
-def _facts(tensors: list[Tensor]) -> list[list[Any]]:
-    return [list(map(fact, tensors)) for fact in _FACTS]
+        return alive if self.audit.next_stripe_passes(holder[name] for holder, name in self.copied) else None

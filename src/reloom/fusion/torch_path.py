@@ -9,27 +9,22 @@ from torch import Tensor
 
 from reloom.fusion import packing
 from reloom.fusion.layer_call import Call
-from reloom.fusion.layer_parts import Step
 from reloom.fusion.masks import Sight
-from reloom.kernels.fast_linear import onednn_takes
 
 # On a CPU, a larger batch runs in parts, whose activations stay in the cache and in the allocator.
 TOKENS_PER_THREAD = 512
 
 
-def run_torch(calls: Sequence[Call], skip_padding: bool, packs_weights: bool = True) -> Tensor:
+def run_torch(calls: Sequence[Call], skip_padding: bool) -> Tensor:
     hidden = calls[0].hidden
     batch, length = hidden.shape[:2]
     size = batch
     if hidden.is_cpu and calls[0].given.get("cache") is None:
         size = max(TOKENS_PER_THREAD * torch.get_num_threads() // length, 1)
-    results, steps = [], list[Step]()
+    results, steps = [], [call.layer.block.bind() for call in calls]
     for start in range(0, batch, size):
         part = _Part(calls, slice(start, start + size) if size < batch else None, skip_padding)
         rows = part.tokens.pack(part.of(hidden))
-        if not steps:
-            like = rows if packs_weights and onednn_takes(rows) else None
-            steps = [call.layer.block.bind(like) for call in calls]
         # All that may wait for the device comes before the first layer.
         for step, attend in zip(steps, list(map(part.attention, calls)), strict=True):
             rows = step(rows, attend)

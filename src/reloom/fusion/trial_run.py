@@ -99,7 +99,7 @@ def _compare(call: Call, wanted: Tensor) -> bool:
     with suppress(Unsupported):
         results.append(NativeRun([call], library_for(pinned()), None, skip_padding=False)())
     if not shape.native_only:
-        results.append(run_torch([call], skip_padding=False, packs_weights=False))
+        results.append(run_torch([call], skip_padding=False))
     exact = wanted.element_size() >= 4 and wanted.is_cpu and not torch.is_autocast_enabled("cpu")
     for found in results:
         _require_close(found, wanted, ..., _ROUGH_LIMIT if not exact else 2e-5 if shape.guessed else 1e-3)

@@ -21,7 +21,7 @@ from reloom.native.library import Library, Unsupported
 VARIABLE = "RELOOM_KERNELS"
 _PINS = ("native", "torch", "stock", *(name for sets in INSTRUCTION_SETS.values() for name in sets))
 # A smaller linear cannot earn back the cost of the call.
-LEAST_MULTIPLICATIONS, _LEAST_ONEDNN_WEIGHTS = 750_000, 800_000
+LEAST_MULTIPLICATIONS = 750_000
 
 _pin: ContextVar[str | None] = ContextVar("reloom_pin", default=None)
 
@@ -88,10 +88,6 @@ def native_pays(library: Library, dtype: torch.dtype, rows: int, weights: int, t
         return False
     # One row waits for memory, so the kernels win only where MKL leaves it to one thread, as it does on AMD.
     return rows >= 2 or (library.is_amd and dtype is torch.float32 and torch.get_num_threads() > 1)
-
-
-def onednn_pays(rows: int, weights: int) -> bool:
-    return rows >= 4 and weights >= _LEAST_ONEDNN_WEIGHTS
 
 
 def loses_to_onednn(library: Library, dtype: torch.dtype) -> bool:

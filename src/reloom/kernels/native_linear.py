@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reloom.kernels import launch
 from reloom.kernels.operands import Linear, Operands, Precision, is_plain
-from reloom.kernels.private import address_of
+from reloom.kernels.private import address_of, has_dispatch_mode
 from reloom.kernels.program import Program
 from reloom.kernels.weight_changes import Audit
 from reloom.native.library import Library, Unsupported
@@ -44,8 +44,6 @@ class NativeLinear:
             alive.append(copy := known.copy())
             known = known if copy is not None and known.audit.passes((weight,)) else None
         if known is None or known.facts != facts:
-            if weight.dim() != 2:
-                raise Unsupported("the weight is not a matrix")
             operands = Operands(library, dtype, precision)
             described = operands.linear(weight, bias, transposed)
             copied = weakref.ref(operands.copied[0][1]) if operands.copied else None
@@ -95,18 +93,20 @@ def mlps(
     check_input(x)
     operands = Operands(library, x.dtype, None)
     first, second = (
-        operands.linear(weight, None if bias is None else bias.flatten(), transposed=True)
+        tuple(
+            operands.linear(own, None if bias is None else bias[expert, 0], transposed=True)
+            for expert, own in enumerate(weight)
+        )
         for weight, bias in (up, down)
     )
-    experts, _, width = x.shape
-    wide, y = second.matrix.inputs, x.new_empty(x.shape, dtype=torch.float32)
-    if (first.matrix.outputs, second.matrix.outputs) != (experts * wide, experts * width):
+    width, y = x.shape[2], x.new_empty(x.shape, dtype=torch.float32)
+    if not len(first) == len(second) == len(x):
         raise Unsupported("the sizes of the weights do not fit together")
     both = ("x", x.float()), ("y", y)
     tensors: dict[Hashable, Tensor] = {
         (name, e): own for name, each in both for e, own in enumerate(each[:, :, None])
     }
-    launch.run(library, _mlps(first, second, experts, width, activation), _rows(x.shape[1]), tensors)
+    launch.run(library, _mlps(first, second, width, activation), _rows(x.shape[1]), tensors)
     return y
 
 
@@ -115,6 +115,8 @@ def check_input(x: Tensor) -> None:
         raise Unsupported("the input is not a plain CPU tensor")
     if torch.is_autocast_enabled("cpu"):
         raise Unsupported("autocast is on")
+    if has_dispatch_mode():
+        raise Unsupported("a dispatch mode is watching torch's ops")
 
 
 def _rows(count: int) -> launch.Batch:
@@ -134,10 +136,9 @@ def linear_program(described: Linear, width: int, activation: str | None = None)
 
 
 @functools.lru_cache(maxsize=256)
-def _mlps(first: Linear, second: Linear, experts: int, width: int, activation: str) -> Program:
-    program, wide = Program(), second.matrix.inputs
-    for expert in range(experts):
-        up, down = first.rows(expert * wide, wide), second.rows(expert * width, width)
+def _mlps(ups: tuple[Linear, ...], downs: tuple[Linear, ...], width: int, activation: str) -> Program:
+    program, wide = Program(), ups[0].matrix.outputs
+    for expert, (up, down) in enumerate(zip(ups, downs, strict=True)):
         x = program.input_for(up, program.load(("x", expert), width, into="x"))
         x = program.input_for(down, program.product(up, x, program.space("wide", wide), activation))
         program.store(program.product(down, x, program.space("y", width)), ("y", expert))

@@ -1,18 +1,18 @@
 """Describes weights to the kernels, in plain numbers from which a program can be built and cached.
 
-A weight is read where torch keeps it. Only one that needs another precision or order is copied.
+A weight is read where torch keeps it. Only one that `precision` rounds is copied.
 """
 
 import copy
 import weakref
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
+from reloom.kernels import int8
 from reloom.kernels.private import address_of
 from reloom.kernels.weight_changes import Record, make_watchable, record_of, stamp_of
 from reloom.native import abi
@@ -33,6 +33,9 @@ class Matrix(NamedTuple):
     address: int
     block_scales: int = 0
     block_sums: int = 0
+    outlier_weights: int = 0
+    outliers: int8.Outliers = ()
+    transposed: bool = False  # It lies as `[inputs, outputs]`.
 
 
 class Linear(NamedTuple):
@@ -41,13 +44,18 @@ class Linear(NamedTuple):
     halved: bool  # whether the bias is bfloat16
 
     def rows(self, first: int, count: int) -> "Linear":
-        format, _, inputs, address, scales, sums = self.matrix
+        format, _, inputs, address, scales, sums, spared, outliers, transposed = self.matrix
+        if transposed:
+            raise Unsupported("a joined weight is transposed")
         address += first * 4 * -(-inputs >> format)
         if format == abi.INT8:
             skipped = first * 4 * -(-inputs // abi.INT8_BLOCK)
             scales, sums = scales + skipped, sums + skipped
+            spared += first * 4 * len(outliers)
         bias = self.bias and self.bias + first * (2 if self.halved else 4)
-        return Linear(Matrix(format, count, inputs, address, scales, sums), bias, self.halved)
+        return Linear(
+            Matrix(format, count, inputs, address, scales, sums, spared, outliers), bias, self.halved
+        )
 
 
 class Norm(NamedTuple):
@@ -97,17 +105,32 @@ class Operands:
         twin.format, twin.adds_pairs = self.own_format, False
         return twin
 
-    def linear(self, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Linear:
-        """`weight` is `[out, in]`, or `[in, out]` if `transposed`. A stack of them is joined along `out`."""
+    def linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        transposed: bool = False,
+        outliers: int8.Outliers | None = None,
+    ) -> Linear:
+        """`weight` is `[out, in]`, or `[in, out]` if `transposed`.
+
+        In int8, linears that share an input must be given the same `outliers`. Otherwise the weight picks them.
+        """
         self._check(weight)
         shape, format = weight.shape, self.format
-        if len(shape) < 2 or 0 in shape or (format == abi.BFLOAT16 and shape[-1 - transposed] % 2):
+        if len(shape) != 2 or 0 in shape or (format == abi.BFLOAT16 and shape[-1 - transposed] % 2):
             raise Unsupported(f"a weight has the shape {tuple(shape)}")
-        if format == self.own_format and not transposed and weight.stride() == (shape[1], 1):
+        if format == self.own_format:
+            view = weight.T if transposed else weight
+            if not (view.is_contiguous() or view.T.is_contiguous()):
+                raise Unsupported("a weight has gaps in its memory")
             self.alive.append(weight.untyped_storage())
-            matrix = Matrix(format, shape[0], shape[1], address_of(weight))
+            outputs, inputs = view.shape
+            matrix = Matrix(format, outputs, inputs, address_of(weight), transposed=not view.is_contiguous())
         else:
-            self.copied.append((weight, own := _copy_of(weight, format, transposed, self.adds_pairs)))
+            self.copied.append(
+                (weight, own := _copy_of(weight, format, transposed, self.adds_pairs, outliers))
+            )
             matrix = own.matrix
         return Linear(matrix, self.vector(bias, matrix.outputs), self.halved)
 
@@ -153,21 +176,26 @@ def copied_bytes(weight: Tensor) -> int:
     return sum(tensor.nbytes for copy in copies for tensor in copy.memory)
 
 
-def _copy_of(weight: Tensor, format: int, transposed: bool, adds_pairs: bool) -> _Copy:
+def _copy_of(
+    weight: Tensor, format: int, transposed: bool, adds_pairs: bool, outliers: int8.Outliers | None
+) -> _Copy:
     make_watchable(weight)
     record = record_of(weight)
     stamp = stamp_of(weight, record)
     copies = _copies.setdefault(weight.untyped_storage(), {})
     key = stamp[1], format, transposed, adds_pairs
     copy = copies.get(key)
-    if copy is None or copy.stamp != stamp:
-        values = weight.detach().mT if transposed else weight.detach()
+    if copy is None or copy.stamp != stamp or outliers not in (None, copy.matrix.outliers):
+        values = weight.detach().T if transposed else weight.detach()
+        outputs, inputs = values.shape
         if format == abi.INT8:
-            memory = _quantised(values.flatten(0, -2), adds_pairs)
+            outliers = int8.outliers_by_column(values) if outliers is None else outliers
+            memory = [_empty((outputs, inputs + -inputs % 4), torch.int8)]
+            memory += int8.rounded(values, outliers, adds_pairs, into=memory[0])
         else:
-            memory = [_empty(values.shape, torch.bfloat16 if format == abi.BFLOAT16 else torch.float32)]
-            memory[0].copy_(values)
-        matrix = Matrix(format, values.shape[:-1].numel(), values.shape[-1], *map(address_of, memory))
+            memory = [_empty(values.shape, torch.bfloat16).copy_(values)]
+        addresses: list[Any] = [*map(address_of, memory)]
+        matrix = Matrix(format, outputs, inputs, *addresses)._replace(outliers=outliers or ())
         copy = copies[key] = _Copy(stamp, record, matrix, memory)
     copy.record = record
     return copy
@@ -177,17 +205,3 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Allocates from NumPy, which asks for huge pages."""
     memory = np.empty((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
     return torch.from_numpy(memory).view(dtype)
-
-
-def _quantised(weight: Tensor, adds_pairs: bool) -> list[Tensor]:
-    """Bytes in rows of whole words, and each row's scale and sum in each block."""
-    outputs, inputs = weight.shape
-    blocks = F.pad(weight.float(), (0, -inputs % abi.INT8_BLOCK)).reshape(outputs, -1, abi.INT8_BLOCK)
-    largest = blocks.abs().amax(dim=2)
-    if adds_pairs:  # rounding adds at most 1 to a pair's 127, and 128 * 255 still fits
-        largest = largest.maximum((blocks[..., ::2] + blocks[..., 1::2]).abs_().amax(dim=2))
-    scales = largest.div_(127).clamp_(min=1e-30).contiguous()
-    rounded = (blocks / scales[..., None]).round_()
-    values = _empty((outputs, inputs + -inputs % 4), torch.int8)
-    values.copy_(rounded.flatten(1)[:, : values.shape[1]])
-    return [values, scales, rounded.sum(dim=2).contiguous()]

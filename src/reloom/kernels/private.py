@@ -20,9 +20,10 @@ def _find(path: str) -> Any:
 _tracing_state = _find("_C._get_tracing_state")
 _transforms_are_active = _find("_C._are_functorch_transforms_active")
 _is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
+_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _assert_async = _find("_assert_async")
 _lazy_clone, _is_copy_on_write = _find("_lazy_clone"), _find("_C._is_cow_tensor")
-_storage_use_count = _find("_C._storage_Use_Count")
+_storage_use_count, _use_count = _find("_C._storage_Use_Count"), _find("Tensor._use_count")
 _SEES_TRANSFORMS = None not in (
     _tracing_state,
     _transforms_are_active,
@@ -42,6 +43,11 @@ def is_being_transformed() -> bool:
         or _transforms_are_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def has_dispatch_mode() -> bool:
+    """Tells whether something, such as a counter of FLOPs, may be taking over torch's ops."""
+    return _dispatch_modes is not None and _dispatch_modes() > 0
 
 
 def may_be_batched_gradient(gradient: Tensor) -> bool:
@@ -74,8 +80,15 @@ def is_unwritten(tensor: Tensor) -> bool:
 def is_sole_view(tensor: Tensor) -> bool:
     """Tells whether no other tensor, nor an array made from one, uses this tensor's memory."""
     handle = getattr(tensor.untyped_storage(), "_cdata", None)
-    # The other user is the storage's Python object.
-    return None not in (_storage_use_count, handle) and _storage_use_count(handle) == 2
+    if None in (_storage_use_count, _use_count, handle):
+        return False
+    # The storage's other user is its Python object. DLPack may hold this very tensor, rather than a view of it.
+    return bool(_storage_use_count(handle) == 2 and _use_count(tensor) == 1)
+
+
+def implementations_of(tensor: Tensor) -> tuple[int, int]:
+    """Gives the addresses of the C++ objects behind a tensor and behind its storage, or zeros."""
+    return getattr(tensor, "_cdata", 0), getattr(tensor.untyped_storage(), "_cdata", 0)
 
 
 def openmp_client() -> str:

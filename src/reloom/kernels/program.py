@@ -28,6 +28,7 @@ class Program:
         self.features = self.head_size = 0
         self.tensors: dict[Hashable, int] = {}
         self._steps: list[abi.Step] = []
+        self._outliers: tuple[int, ...] = ()  # The last converted input has these.
         self._spaces: dict[Hashable, Features] = {}
 
     def space(self, name: Hashable, width: int) -> Features:
@@ -46,7 +47,7 @@ class Program:
 
     def embed(self, table: Matrix, ids: Hashable, target: Features, adds: bool) -> None:
         """Looks up the int64 `ids`, of `[batch, length]`. The kernels check that each is in the table."""
-        _require(table.inputs == target.width and table.format != abi.INT8)
+        _require(table.inputs == target.width and table.format != abi.INT8 and not table.transposed)
         self._add(
             abi.EMBED,
             target=target.first,
@@ -80,8 +81,12 @@ class Program:
         if format == abi.FLOAT32:
             return source
         ranges = 2 * -(-width // abi.INT8_BLOCK) if format == abi.INT8 else 0
-        target = self.space("converted", -(-width >> format) + ranges)
-        self._add(abi.CONVERT, source=source.first, target=target.first, width=width, format=format)
+        self._outliers = outliers = linear.matrix.outliers
+        target = self.space("converted", -(-width >> format) + ranges + len(outliers))
+        places = {"source": source.first, "target": target.first}
+        self._add(
+            abi.CONVERT, width=width, format=format, outliers=outliers, outlier_count=len(outliers), **places
+        )
         return Features(target.first, width)
 
     def product(
@@ -100,9 +105,10 @@ class Program:
         """
         matrix = linear.matrix
         _require(source.width == matrix.inputs and target not in (source, times, plus))
+        _require(matrix.format != abi.INT8 or matrix.outliers == self._outliers)
         _require(all(each.width == matrix.outputs for each in (target, times, plus) if each))
         self._add(
-            abi.PRODUCT,
+            abi.TRANSPOSED_PRODUCT if matrix.transposed else abi.PRODUCT,
             source=source.first,
             target=target.first,
             width=matrix.inputs,
@@ -117,6 +123,8 @@ class Program:
             gain=gain,
             block_scales=matrix.block_scales,
             block_sums=matrix.block_sums,
+            outlier_count=len(matrix.outliers),
+            outlier_weights=matrix.outlier_weights,
         )
         return target
 

@@ -2,17 +2,18 @@
 
 torch's version counter misses edits through `.data` and NumPy. Its copy-on-write mark does not, because
 whoever asks for a writable pointer clears it. So a checksum of all the memory is kept while the mark stands.
-A pointer from before the mark writes unannounced, so each call also audits one stripe of the memory.
+Memory that something else viewed before the mark, as through DLPack, gets no mark and is read whole on every call.
+A raw pointer from before the mark leaves no such trace, so each call also audits one stripe of the memory.
 """
 
 import ctypes
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ from torch import Tensor, UntypedStorage
 from zlib_ng import zlib_ng
 
 from reloom.errors import ReloomError
-from reloom.kernels import private
+from reloom.kernels import openmp, private
+from reloom.native import library
 
 # A stripe is one line in every STRIPES, so any write of 64 KiB in one piece touches them all.
 STRIPES, _LINE = 1024, 64
@@ -40,20 +42,9 @@ class _Stripes:
 
     def __init__(self, starts: NDArray[np.int64], steps: NDArray[np.int64], sums: Any = None) -> None:
         self.starts, self.steps, self.turn = starts, steps, 0
-        # One array spans all the memory, so that a stripe of many weights is fetched in one call.
-        first, size = int(starts.min()), int(np.ptp(starts)) + STRIPES * _LINE
-        layout = {
-            "data": (first, True),
-            "shape": (size,),
-            "strides": (1,),
-            "typestr": f"|V{_LINE}",
-            "version": 3,
-        }
-        self._lines, self._offsets = np.asarray(SimpleNamespace(__array_interface__=layout)), starts - first
-        # Each word counts by its place, so that a swap shows too.
-        self._factors = ((starts[:, None] + np.arange(0, _LINE, 8)) * 2 + 1).astype(np.uint64).ravel()
+        self._lines = starts.ctypes.data, steps.ctypes.data, len(starts)
         if sums is None:
-            sums = np.resize(self._sum(np.arange(STRIPES if steps.any() else 1)[:, None]), STRIPES)
+            sums = np.resize(np.frombuffer(self._sums(0, STRIPES if steps.any() else 1), np.uint64), STRIPES)
         self.sums = sums
 
     @classmethod
@@ -65,14 +56,24 @@ class _Stripes:
 
     @classmethod
     def joined(cls, parts: Sequence["_Stripes"]) -> "_Stripes":
-        starts, steps = np.concatenate([(each.starts, each.steps) for each in parts], axis=1)
+        starts, steps = (np.concatenate([*map(attrgetter(name), parts)]) for name in ("starts", "steps"))
         return cls(starts, steps, np.sum([each.sums for each in parts], axis=0))
 
     def matches(self, turn: int) -> bool:
-        return bool(self._sum(turn) == self.sums[turn])
+        return bool(self._sums(turn, 1)[0] == self.sums.item(turn))
 
-    def _sum(self, turn: Any) -> Any:
-        return self._lines[self._offsets + self.steps * turn].view(np.uint64) @ self._factors
+    def _sums(self, first: int, count: int) -> Any:
+        sums = (ctypes.c_uint64 * count)()
+        _sum_stripes()(*self._lines, first, count, sums, openmp.FUNCTIONS[0], torch.get_num_threads())
+        return sums
+
+
+@functools.cache
+def _sum_stripes() -> Any:
+    """Only the kernels use copies, so they have been built."""
+    kernels: Any = library.small_library(library.instruction_sets()[0])
+    kernels.reloom_sum_stripes.argtypes = [ctypes.c_void_p] * 8
+    return kernels.reloom_sum_stripes
 
 
 @dataclass(eq=False)
@@ -96,6 +97,10 @@ class Audit:
         # In this order, so that no thread pairs an old record with a new mark.
         if not (all(map(private.is_unwritten, weights)) and all(map(attrgetter("stripes"), self.records))):
             return False
+        return self.next_stripe_passes(weights)
+
+    def next_stripe_passes(self, weights: Iterable[Tensor]) -> bool:
+        """This is for a caller that has itself checked the marks, and then the records."""
         return self.stripes is None or _audit(self.stripes, weights)
 
 
@@ -110,11 +115,16 @@ def record_of(weight: Tensor) -> Record:
         start, size = _extent(weight)
         record = Record(_checksum(weight))
         # torch forbids resizing once NumPy, or a file, shares the memory.
-        is_private = storage.resizable() and storage not in _distrusted
+        is_private = storage.resizable() and private.is_sole_view(weight) and storage not in _distrusted
         if is_private and size >= _LINE and private.watch_for_writes(weight):
             record.stripes = _Stripes.of(start, size)
             _records[storage] = record
     return record
+
+
+def is_read_whole(weight: Tensor) -> bool:
+    """Tells whether a copy of this weight costs a checksum on every call."""
+    return record_of(weight).stripes is None
 
 
 def stamp_of(weight: Tensor, record: Record | None = None) -> tuple[object, ...]:
@@ -146,7 +156,7 @@ def _audit(stripes: _Stripes, weights: Iterable[Tensor]) -> bool:
                 _distrusted.add(storage)
     if stripes.matches(last):  # So the write may be older than the last call.
         raise ReloomError(
-            f"a weight was changed through a raw pointer or a DLPack view, and up to {STRIPES} earlier calls may"
+            f"a weight was changed through a raw pointer, and up to {STRIPES} earlier calls may"
             " have used its old values. From now on it is checked whole on every call; write through torch instead"
         )
     return False

@@ -3,12 +3,12 @@
 from ctypes import Structure, c_double, c_int64, c_void_p
 from typing import Any
 
-LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND, EMBED = range(8)
+LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND, EMBED, TRANSPOSED_PRODUCT = range(9)
 FLOAT32, BFLOAT16, INT8 = range(3)
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu", "silu", "quick_gelu", "tanh")
 ABSENT, INT8_BLOCK = -1, 128
 AVERAGES = -1
-MOST_LANES = 16
+MOST_LANES, MOST_OUTLIERS = 16, 4
 ARGUMENT_WORDS = 5  # an address and four strides
 
 
@@ -19,9 +19,10 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
 class Step(Structure):
     _fields_ = _fields(
         (c_int64, "kind source target width outputs heads key_heads format activation times plus centred"),
-        (c_int64, "adjacent argument score_bias relative_keys relative_queries halved"),
+        (c_int64, "adjacent argument score_bias relative_keys relative_queries halved outlier_count"),
+        (c_int64 * MOST_OUTLIERS, "outliers"),
         (c_double, "epsilon gain_offset scale"),
-        (c_void_p, "weight bias gain block_scales block_sums"),
+        (c_void_p, "weight bias gain block_scales block_sums outlier_weights"),
     )
 
 

@@ -58,7 +58,7 @@ def emulated_library(name, command, monkeypatch):
         relocate(abi.Call.places.offset)
         relocate(abi.Call.starts.offset)
         for number in range(len(steps)):
-            for field in "weight", "bias", "gain", "block_scales", "block_sums":
+            for field in "weight", "bias", "gain", "block_scales", "block_sums", "outlier_weights":
                 relocate(at_steps + number * ctypes.sizeof(abi.Step) + getattr(abi.Step, field).offset)
         regions = [relocate(at_tensors + number * record) for number in range(tensors)]
 

@@ -130,17 +130,6 @@ static Floats softmax(Floats *scores, int64_t keys, int64_t step, float scale) {
 }
 
 #ifdef __AMX_TILE__
-INLINE void transpose(Words *square) {
-    Words low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, zipped[LANES];
-    UNROLLED for (int round = 0; round < 4; round++) {
-        UNROLLED for (int i = 0; i < LANES / 2; i++)
-            UNROLLED for (int half = 0; half < 2; half++)
-                zipped[2 * i + half] = (Words)_mm512_permutex2var_epi32(
-                    (Bits)square[i], (Bits)(low + 8 * half), (Bits)square[i + 8]);
-        memcpy(square, zipped, sizeof zipped);
-    }
-}
-
 INLINE Words paired_features(const float *x, int64_t pitch, int64_t pair) {
     return pair_lanes(*(const Floats *)(x + 2 * pair * pitch), *(const Floats *)(x + (2 * pair + 1) * pitch));
 }

@@ -26,7 +26,7 @@ INLINE void to_int8(const Floats *x, int64_t count, Words *words, Floats *scale,
     }
 }
 
-// For int8 the target holds the words, and after them each block's scale and offset.
+// For int8 the target holds the words, then each block's scale and offset, and then the outliers.
 void step_convert(Worker *worker, const Step *step) {
     int64_t blocks = pieces(step->width, INT8_BLOCK);
     FOR_TASKS(task, worker, worker->strips * blocks) {
@@ -35,7 +35,14 @@ void step_convert(Worker *worker, const Step *step) {
         const Floats *x = features(worker, strip, step->source + first);
         Floats *target = features(worker, strip, step->target);
         if (step->format == INT8) {
-            Floats *scale = target + pieces(step->width, 4) + 2 * block;
+            Floats *ranges = target + pieces(step->width, 4), *scale = ranges + 2 * block, rest[INT8_BLOCK];
+            for (int64_t n = 0; n < step->outlier_count; n++) {
+                int64_t i = step->outliers[n] - first;
+                if (i < 0 || i >= count) continue;
+                if (x != rest) x = memcpy(rest, x, count * sizeof(Floats));
+                ranges[2 * blocks + n] = rest[i];
+                rest[i] = splat(0);
+            }
             to_int8(x, count, (Words *)target + first / 4, scale, scale + 1);
         } else {
             for (int64_t i = 0; i < count; i += 2)

@@ -13,6 +13,8 @@ typedef struct {
     int64_t sum_row_step, sum_strip_step;
     int accumulates;    // adds to what `sums` holds
     int64_t lookahead;  // if not 0, the scalars this much further on are fetched from memory meanwhile
+    const float *next;  // TURNED fetches these rows instead
+    int64_t next_row_step;
     // For int8: each block's scale and offset, laid out as `vectors` are; and each row's scale and sum in each block.
     const float *ranges, *block_scales, *block_sums;
     int64_t blocks;
@@ -20,6 +22,8 @@ typedef struct {
 
 // A format for float32 vectors that hold a quarter as many tokens, and four steps of the depth for each.
 enum { FOLDED = INT8 + 1 };
+// A format for float32 scalars that were just turned into the cache from a transposed weight.
+enum { TURNED = FOLDED + 1 };
 // Sums start afresh after this many terms, because longer runs lose more to rounding.
 enum { RUN_WORDS = 256 };
 enum { MOST_ROWS = 8, LINE_WORDS = 16, BLOCK_WORDS = INT8_BLOCK / 4 };
@@ -86,7 +90,9 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
         if (format == BFLOAT16 || format == INT8) k = add_squares(format, rows, strips, m, scalars, sum, k, end);
 #endif
         while (k < end) {
-            if (m->lookahead) {
+            if (format == TURNED && m->lookahead) {
+                UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(m->next + (first_row + r) * m->next_row_step + k);
+            } else if (m->lookahead) {
                 UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(scalars[r] + m->lookahead + k * fold);
             }
             for (int64_t stop = m->lookahead ? least(k + LINE_WORDS / fold, end) : end; k < stop; k++) {
@@ -95,7 +101,7 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
                 UNROLLED for (int s = 0; s < strips; s++) x[s] = *(const Words *)(vectors + s * m->vector_strip_step);
                 FOR_TILE(r, s) {
                     const uint32_t *w = scalars[r] + k * m->scalar_depth_step;
-                    if (format == FLOAT32) sum[r][s] += (Floats)x[s] * *(const float *)w;
+                    if (format == FLOAT32 || format == TURNED) sum[r][s] += (Floats)x[s] * *(const float *)w;
                     if (format == FOLDED) sum[r][s] += (Floats)x[s] * splat_four((const float *)w);
                     if (format == BFLOAT16) sum[r][s] = dot_bfloat16(sum[r][s], x[s], *w + (Words){0});
                     if (format == INT8) sum[r][s] = (Floats)dot_int8((Ints)sum[r][s], x[s], *w + (Words){0});
@@ -115,6 +121,11 @@ INLINE void tiles(int format, int strips, const Multiplication *m) {
     if (REGISTERS == 16 && (format == BFLOAT16 || format == INT8)) rows = strips == 3 ? 3 : 4;
     else if (REGISTERS == 16 && strips == 3) rows = 4;
     for (int64_t row = 0; row < m->rows; row += rows) tile(format, rows, strips, m, row);
+}
+
+// A strip by itself is bound by loads, so an odd one joins a tile that has room for it.
+INLINE int64_t tiles_of(int64_t strips) {
+    return MOST_STRIPS > TILE_STRIPS && strips > 1 ? strips / TILE_STRIPS : pieces(strips, TILE_STRIPS);
 }
 
 INLINE void multiply(int format, const Multiplication *m) {

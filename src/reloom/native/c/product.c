@@ -6,11 +6,6 @@
 // while the weights stream past, BAND_ROWS at a time.
 enum { TASK_ROWS = 192, BAND_ROWS = 24, AMX_BAND_ROWS = 32, GROUP_STRIPS = 128 / LANES, DEPTH = 768 };
 
-// A strip by itself is bound by loads, so an odd one joins a tile that has room for it.
-INLINE int64_t tiles_of(int64_t strips) {
-    return MOST_STRIPS > TILE_STRIPS && strips > 1 ? strips / TILE_STRIPS : pieces(strips, TILE_STRIPS);
-}
-
 INLINE void finish_as(int64_t activation, const Step *step, Floats *strip, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; row++) {
         Floats value = strip[step->target + row];
@@ -23,10 +18,21 @@ INLINE void finish_as(int64_t activation, const Step *step, Floats *strip, int64
     }
 }
 
-static void finish(const Step *restrict step, Floats *restrict strip, int64_t first, int64_t end) {
+void finish_product(const Step *restrict step, Floats *restrict strip, int64_t first, int64_t end) {
     if (step->activation == IDENTITY) finish_as(IDENTITY, step, strip, first, end);
     else if (step->activation == GELU) finish_as(GELU, step, strip, first, end);
     else finish_as(step->activation, step, strip, first, end);
+}
+
+static void add_outliers(const Step *restrict step, Floats *restrict strip, int64_t first, int64_t end) {
+    const Floats *x = strip + step->source + pieces(step->width, 4) + 2 * pieces(step->width, INT8_BLOCK);
+    int64_t count = step->outlier_count;
+    for (int64_t row = first; count && row < end; row++) {
+        Floats sum = strip[step->target + row];
+        UNROLLED for (int n = 0; n < MOST_OUTLIERS; n++)
+            if (n < count) sum += x[n] * step->outlier_weights[row * count + n];
+        strip[step->target + row] = sum;
+    }
 }
 
 // Outputs [first, end) of strips [strip, end_strip), from the words at `k` on.
@@ -52,8 +58,11 @@ INLINE void band(int format, const Worker *worker, const Step *step, int64_t fir
         }
         if (format == FLOAT32) multiply(format, &m);
         else multiply_rounded(format, &m);
-        for (int64_t done = strip + m.strips; strip < done; strip++)
-            if (k + DEPTH >= words) finish(step, features(worker, strip, 0), first, end);
+        for (int64_t done = strip + m.strips; strip < done; strip++) {
+            if (k + DEPTH < words) continue;
+            if (format == INT8) add_outliers(step, features(worker, strip, 0), first, end);
+            finish_product(step, features(worker, strip, 0), first, end);
+        }
     }
 }
 
@@ -99,7 +108,7 @@ static void folded_band(const Worker *worker, const Step *step, int64_t first, i
         for (int64_t token = 0; token < folds * FOLDED_TOKENS; token++, four += 4)
             y[token] = four[0] + four[1] + (four[2] + four[3]);
     }
-    finish(step, strip, first, end);
+    finish_product(step, strip, first, end);
 }
 
 void step_product(Worker *worker, const Step *step) {

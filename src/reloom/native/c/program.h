@@ -6,11 +6,12 @@
 #pragma once
 #include <stdint.h>
 
-enum Kind { LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND, EMBED };
+enum Kind { LOAD, STORE, NORM, ROTATE, CONVERT, PRODUCT, ATTEND, EMBED, TRANSPOSED_PRODUCT };
 // A 32-bit word of a product's operand holds 1, 2 or 4 consecutive features.
 enum Format { FLOAT32, BFLOAT16, INT8 };
 enum Activation { IDENTITY, GELU, GELU_TANH, RELU, SILU, QUICK_GELU, TANH };
 enum { ABSENT = -1, INT8_BLOCK = 128 };  // this many features of a token, or of a weight's row, share one int8 scale
+enum { MOST_OUTLIERS = 4 };
 enum { AVERAGES = -1 };  // As the first key of a span, this gives all the keys the same weight.
 
 typedef struct {
@@ -27,9 +28,12 @@ typedef struct {
     int64_t argument;     // LOAD, STORE: the tensor. EMBED: the ids. ATTEND: each token's span of keys
     int64_t score_bias, relative_keys, relative_queries;  // ATTEND: arguments too
     int64_t halved;       // `bias`, `gain` and the table of EMBED hold bfloat16
+    // CONVERT and PRODUCT keep these features in float32, so that they do not coarsen their int8 blocks.
+    int64_t outlier_count, outliers[MOST_OUTLIERS];
     double epsilon, gain_offset, scale;
     const void *weight, *bias, *gain;
     const float *block_scales, *block_sums;  // of int8 weights: each is [outputs, blocks]
+    const float *outlier_weights;            // [outputs, outlier_count]; the int8 weights hold zeros there
 } Step;
 
 typedef struct {

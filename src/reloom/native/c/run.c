@@ -4,6 +4,7 @@
 static void (*const STEPS[])(Worker *, const Step *) = {
     [LOAD] = step_load,       [STORE] = step_store,     [NORM] = step_norm,     [ROTATE] = step_rotate,
     [CONVERT] = step_convert, [PRODUCT] = step_product, [ATTEND] = step_attend, [EMBED] = step_embed,
+    [TRANSPOSED_PRODUCT] = step_transposed_product,
 };
 
 // A thread takes its own share in order, which keeps its caches and prefetches useful. Then it helps the others.
@@ -24,10 +25,12 @@ int64_t next_task(Worker *worker, int64_t count) {
 }
 
 static int64_t workspace_vectors(const Call *call) { return pieces(call->capacity, LANES) * call->features; }
-static int64_t scratch_vectors(const Call *call) { return most(attention_scratch(call), product_scratch(call)); }
+static int64_t scratch_vectors(const Call *call) {
+    return most(most(attention_scratch(call), product_scratch(call)), transposed_scratch());
+}
 
 static int64_t multiplications(const Worker *worker, const Step *step) {
-    int64_t outputs = step->kind == PRODUCT ? step->outputs : 0;
+    int64_t outputs = step->kind == PRODUCT || step->kind == TRANSPOSED_PRODUCT ? step->outputs : 0;
     if (step->kind == ATTEND) outputs = 2 * step->heads * worker->call->longest;
     return worker->strips * LANES * step->width * outputs;
 }

@@ -50,6 +50,41 @@ INLINE Floats splat_four(const float *x) {
 #endif
 }
 
+#define FOR_LANES(lane) _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; lane++)
+
+// Exchanges the vectors and the lanes of LANES vectors.
+INLINE void transpose(Words *square) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    __m256 pairs[LANES], fours[LANES];
+    FOR_LANES(i) {
+        __m256 a = (__m256)square[i & 6], b = (__m256)square[i | 1];
+        pairs[i] = i & 1 ? _mm256_unpackhi_ps(a, b) : _mm256_unpacklo_ps(a, b);
+    }
+    FOR_LANES(i) {
+        __m256 a = pairs[(i & 4) + (i >> 1 & 1)], b = pairs[(i & 4) + (i >> 1 & 1) + 2];
+        fours[i] = i & 1 ? _mm256_shuffle_ps(a, b, 0xee) : _mm256_shuffle_ps(a, b, 0x44);
+    }
+    FOR_LANES(i) {
+        __m256 a = fours[i & 3], b = fours[i | 4];
+        square[i] = (Words)(i & 4 ? _mm256_permute2f128_ps(a, b, 0x31) : _mm256_permute2f128_ps(a, b, 0x20));
+    }
+#else
+    _Pragma("GCC unroll 4") for (int size = LANES; size > 1; size /= 2) {
+        Words zipped[LANES];
+        FOR_LANES(i) {
+            Words a = square[i / 2], b = square[i / 2 + LANES / 2];
+#ifdef X86
+            Words low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+            zipped[i] = (Words)_mm512_permutex2var_epi32((Bits)a, (Bits)(low + 8 * (i & 1)), (Bits)b);
+#else
+            zipped[i] = i & 1 ? vzip2q_u32(a, b) : vzip1q_u32(a, b);
+#endif
+        }
+        FOR_LANES(i) square[i] = zipped[i];
+    }
+#endif
+}
+
 // Writes lanes [from, to) alone: another thread may own the others.
 INLINE void store_lanes(Floats *target, Floats x, int from, int to) {
 #ifdef __AVX512F__

@@ -15,15 +15,26 @@ INLINE void move(Worker *worker, const Step *step, int loading) {
         int64_t count = least(MOVED_FEATURES, step->width - first);
         int64_t lanes = least(LANES, worker->tokens - strip * LANES);
         float *own = (float *)features(worker, strip, (loading ? step->target : step->source) + first);
-        if (loading && lanes < LANES) memset(own, 0, count * sizeof(Floats));
-        for (int64_t lane = 0; lane < lanes; lane++) {
-            int64_t place = place_of(call, worker->first_token + strip * LANES + lane);
-            float *row = (float *)tensor.data + place / call->length * tensor.strides[0] +
+        float *rows[LANES];
+        for (int lane = 0; lane < LANES; lane++) {
+            int64_t place = place_of(call, worker->first_token + strip * LANES + least(lane, lanes - 1));
+            rows[lane] = (float *)tensor.data + place / call->length * tensor.strides[0] +
                          place % call->length * tensor.strides[1] + first * tensor.strides[2];
-#pragma GCC unroll 4
-            for (int64_t i = 0; i < count; i++) {
-                if (loading) own[i * LANES + lane] = row[i * tensor.strides[2]];
-                else row[i * tensor.strides[2]] = own[i * LANES + lane];
+        }
+        int64_t i = 0;
+        for (; tensor.strides[2] == 1 && i + LANES <= count; i += LANES) {
+            Words square[LANES], *vectors = (Words *)own + i;
+            FOR_LANES(n) square[n] = !loading ? vectors[n] : n < lanes ? *(Words *)(rows[n] + i) : (Words){0};
+            transpose(square);
+            FOR_LANES(n) {
+                if (loading) vectors[n] = square[n];
+                else if (n < lanes) *(Words *)(rows[n] + i) = square[n];
+            }
+        }
+        for (; i < count; i++) {
+            for (int lane = 0; lane < LANES; lane++) {
+                if (loading) own[i * LANES + lane] = lane < lanes ? rows[lane][i * tensor.strides[2]] : 0;
+                else if (lane < lanes) rows[lane][i * tensor.strides[2]] = own[i * LANES + lane];
             }
         }
     }
@@ -48,7 +59,14 @@ void step_embed(Worker *worker, const Step *shared) {
             rows[lane] = id * step.width;
         }
         Floats *y = features(worker, strip, step.target);
-        for (int64_t i = first; i < least(first + MOVED_FEATURES, step.width); i++) {
+        int64_t i = first, end = least(first + MOVED_FEATURES, step.width);
+        for (; !step.halved && i + LANES <= end; i += LANES) {
+            Words square[LANES];
+            FOR_LANES(n) square[n] = *(const Words *)((const float *)step.weight + rows[n] + i);
+            transpose(square);
+            FOR_LANES(n) y[i + n] = step.plus == ABSENT ? (Floats)square[n] : y[i + n] + (Floats)square[n];
+        }
+        for (; i < end; i++) {
             Floats value;
 #pragma GCC unroll 16
             for (int lane = 0; lane < LANES; lane++) value[lane] = parameter(&step, step.weight, rows[lane] + i);

@@ -48,5 +48,8 @@ void step_load(Worker *, const Step *), step_store(Worker *, const Step *);
 void step_norm(Worker *, const Step *), step_rotate(Worker *, const Step *);
 void step_convert(Worker *, const Step *), step_product(Worker *, const Step *);
 void step_attend(Worker *, const Step *), step_embed(Worker *, const Step *);
+void step_transposed_product(Worker *, const Step *);
+// Applies all that follows the sums to outputs [first, end) of one strip.
+void finish_product(const Step *, Floats *strip, int64_t first, int64_t end);
 // In vectors, for each thread.
-int64_t attention_scratch(const Call *call), product_scratch(const Call *call);
+int64_t attention_scratch(const Call *call), product_scratch(const Call *call), transposed_scratch(void);
