@@ -1,13 +1,15 @@
 """Times a fused BERT-type encoder beside stock SDPA and other engines, in one run.
 
-    python -m benchmarks.fuse.encoders google-bert/bert-base-uncased [--precision int8] [--avx2] [--chart CPU]
+    python -m benchmarks.fuse.encoders google-bert/bert-base-uncased [--precisions int8] [--avx2]
 
 Engines take turns on the same batches, and each call counts with its shortest time. benchmarks/fuse/install-peers
 makes the peers' environment; without it only the engines that need none run.
 """
 
 import argparse
+import itertools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,12 +19,23 @@ import numpy as np
 from transformers import AutoConfig
 
 from benchmarks import chart
-from benchmarks.fuse.workers import exports_of, python_of, started, take_turns
+from benchmarks.fuse.workers import ask_all, milliseconds, print_table, python_of, shortest_times, started
 
-OWN = ["sdpa", "reloom", "reloom_default", "reloom_torch", "sorted_sdpa"]
-PEERS = ["onnxruntime", "openvino", "ctranslate2", "bettertransformer"]
+OWN = {
+    "sdpa": "Stock SDPA",
+    "sorted_sdpa": "Stock SDPA, sorted by length",
+    "reloom_torch": "reloom without its kernels",
+    "reloom_default": "reloom, computing padding",
+    "reloom": "reloom, skipping padding",
+}
+PEERS = {
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "ctranslate2": "CTranslate2",
+    "bettertransformer": "BetterTransformer",
+}
 USUAL = {
-    "float32": ["reloom", "reloom_default", "onnxruntime", "openvino", "ctranslate2"],
+    "float32": ["sdpa", "reloom_default", "reloom", "onnxruntime", "openvino", "ctranslate2"],
     "bf16": ["reloom", "openvino"],
     "int8": ["reloom", "onnxruntime", "openvino", "ctranslate2"],
 }
@@ -44,9 +57,7 @@ WORKLOADS = {
 CHARTED_WORKLOADS = {"uneven": "32 texts of uneven length", "1x16": "one query of 16 tokens"}
 CHARTED_ENGINES = {
     "sdpa": "transformers",
-    "onnxruntime": "ONNX Runtime",
-    "openvino": "OpenVINO",
-    "ctranslate2": "CTranslate2",
+    **PEERS,
     "reloom_default": "reloom.fuse",
     "reloom": "reloom.fuse, skipping padding",
 }
@@ -57,91 +68,116 @@ def batch(random, lengths):
     return np.stack([random.integers(1000, 30000, mask.shape) * mask, mask])
 
 
-def peak_flops(scratch, threads, avx2):
-    program, target = scratch / "peak", ["-mavx2", "-mfma"] if avx2 else ["-march=native"]
-    subprocess.run(
-        ["cc", "-O2", "-fopenmp", *target, Path(__file__).with_name("peak.c"), "-o", program], check=True
-    )
-    return float(subprocess.check_output([program], env={"OMP_NUM_THREADS": str(threads)})) * 1e9
+def peak_flops(threads):
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("peak.c"), Path(folder) / "peak"
+        subprocess.run(["cc", "-O2", "-fopenmp", "-march=native", source, "-o", program], check=True)
+        return float(subprocess.check_output([program], env={"OMP_NUM_THREADS": str(threads)})) * 1e9
 
 
-def flops(config, lengths):
-    """Of the products on real tokens."""
+def flops(model, lengths):
+    """Counts the products on real tokens."""
+    config = AutoConfig.from_pretrained(model)
     width = config.hidden_size
     per_token = 8 * width**2 + 4 * width * config.intermediate_size
     return config.num_hidden_layers * sum(length * (per_token + 4 * length * width) for length in lengths)
 
 
-def measure(model, options):
-    """Prints, and returns, the seconds that each engine takes for a call of each workload."""
-    absent = ["onnxruntime"] * options.avx2 + PEERS * (not python_of("engines").exists())
-    engines = options.engines or ["sdpa", *(each for each in USUAL[options.precision] if each not in absent)]
-    arguments = model, options.precision, options.threads, exports_of(model)
+def measure(models, precisions, threads, seconds, engines=None, workloads=WORKLOADS, avx2=False):
+    """Gives the seconds that a call takes, by precision, then by model and workload, and then by engine."""
+    absent = ["onnxruntime"] * avx2 + ([] if python_of("encoders").exists() else list(PEERS))
+    parts = {
+        each: [engine for engine in engines or USUAL[each] if engine not in absent] for each in precisions
+    }
     commands = {
         engine: [
-            python_of("engines") if engine in PEERS else sys.executable,
+            python_of("encoders") if engine in PEERS else sys.executable,
             "benchmarks.fuse.engines",
             engine,
-            *arguments,
+            threads,
         ]
-        for engine in engines
+        for part in parts.values()
+        for engine in part
     }
-
-    with tempfile.TemporaryDirectory() as folder, started(commands, AVX2 if options.avx2 else {}) as workers:
-        scratch, config = Path(folder), AutoConfig.from_pretrained(model)
-        print(f"{model}, {options.precision}, {options.threads} threads", flush=True)
-        peak, times = 0, {}
-        for workload in options.workloads:
-            random = np.random.default_rng(0)
-            calls = WORKLOADS[workload](random)
-            np.savez(path := scratch / "batches.npz", *(batch(random, lengths) for lengths in calls))
-            count = options.rounds * (3 if len(calls) > 1 else 1)  # Short calls are cheap, and noisier.
-            rounds = [take_turns(workers, str(path)) for _ in range(count)]
-            seconds = {engine: np.min([each[engine] for each in rounds], axis=0).mean() for engine in engines}
-            times[workload] = seconds
-            peak = max(peak, peak_flops(scratch, options.threads, options.avx2))
-            work = np.mean([flops(config, lengths) for lengths in calls])
-            heading = f"{workload:18}{'ms':>9}{'x ' + engines[0]:>10}{'of peak':>9}{'max error':>11}"
-            print(f"\n{heading}   float32 peak: {peak / 1e9:.0f} GFLOP/s")
-            outputs = {engine: np.load(scratch / f"{engine}.npy") for engine in engines}
-            for engine, own in seconds.items():
-                gain, error = seconds[engines[0]] / own, np.abs(outputs[engine] - outputs[engines[0]]).max()
-                print(
-                    f"{engine:18}{own * 1e3:9.2f}{gain:10.2f}{work / own / peak:9.0%}{error:11.0e}",
-                    flush=True,
-                )
+    times = {precision: {} for precision in precisions}
+    with tempfile.TemporaryDirectory() as folder, started(commands, AVX2 if avx2 else {}) as everyone:
+        for (precision, part), model in itertools.product(parts.items(), models):
+            workers = {engine: everyone[engine] for engine in part}
+            ask_all(workers, [model, precision])
+            for workload in workloads:
+                times[precision][model, workload] = race(workers, workload, Path(folder), seconds, precision)
     return times
 
 
-def draw(times, options):
+def race(workers, workload, scratch, seconds, precision):
+    if workload != "uneven" and "reloom" in workers:  # Without padding the two run the same code.
+        workers = {engine: each for engine, each in workers.items() if engine != "reloom_default"}
+    random = np.random.default_rng(0)
+    np.savez(
+        path := scratch / "batches.npz", *(batch(random, lengths) for lengths in WORKLOADS[workload](random))
+    )
+    times = shortest_times(workers, str(path), seconds)
+    outputs = {engine: np.load(scratch / f"{engine}.npy") for engine in workers}
+    wanted = next(iter(outputs.values()))
+    for engine, found in outputs.items():
+        # A time counts only if the engine computes the same model.
+        error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+        if precision == "float32" and not error < 1e-2:
+            sys.exit(f"{engine} differs from {next(iter(outputs))} by {error:.1%} on {workload}")
+    return times
+
+
+def short_name(model):
+    return re.sub(r"^all-|-L6-v2$|-uncased$", "", model.split("/")[-1])
+
+
+def show(times):
+    columns, rows = list(next(iter(times.values()))), []
+    for precision, part in times.items():
+        rows.append([f"**{precision}**", *[""] * len(columns)])
+        results = [part[column] for column in columns]
+        for engine, label in (OWN | PEERS).items():
+            if any(engine in each for each in results):
+                rows.append(
+                    [label, *(milliseconds(each[engine]) if engine in each else "" for each in results)]
+                )
+        if "reloom" in results[0] and results[0].keys() & PEERS.keys():
+            best = [min(each[peer] for peer in PEERS if peer in each) / each["reloom"] for each in results]
+            rows.append(["Skipping, over the best peer", *(f"{each:.2f}x" for each in best)])
+    names = [
+        f"{short_name(model) if workload == columns[0][1] else ''} {workload.replace('x', ' x ')}".strip()
+        for model, workload in columns
+    ]
+    print_table(["Engine", *names], rows)
+
+
+def draw(times, processor):
+    """`times` are those of float32."""
     groups = {
-        f"{model.split('/')[-1]}: {words}": {
-            label: (seconds, f"{seconds * 1e3:,.{int(seconds < 0.1)}f} ms")
+        f"{model.split('/')[-1]}: {CHARTED_WORKLOADS[workload]}": {
+            label if workload == "uneven" else label.split(",")[0]: (
+                own[engine],
+                f"{milliseconds(own[engine])} ms",
+            )
             for engine, label in CHARTED_ENGINES.items()
-            if (seconds := times[model][workload].get(engine))
+            if engine in own
         }
-        for model in times
-        for workload, words in CHARTED_WORKLOADS.items()
-        if workload in times[model]
+        for (model, workload), own in times.items()
+        if workload in CHARTED_WORKLOADS
     }
-    title = f"Time for one call in {options.precision}, on {options.threads} cores of {options.chart}"
-    chart.draw("fuse-speed", title, groups)
+    chart.draw("fuse-speed", f"Time for one call in float32, on {processor}", groups)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--precision", choices=USUAL, default="float32", help="stock SDPA stays in float32")
+    parser.add_argument("--precisions", nargs="+", choices=USUAL, default=["float32"])
     parser.add_argument("--avx2", action="store_true", help="limit every engine to AVX2")
-    parser.add_argument("--engines", nargs="+", choices=OWN + PEERS)
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--engines", nargs="+", choices=OWN | PEERS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--seconds", type=float, default=8, help="the least time for each column")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--chart", metavar="CPU", help="draw docs/fuse-speed.svg, with this name for the CPU")
-    options = parser.parse_args()
-    times = {model: measure(model, options) for model in options.models}
-    if options.chart:
-        draw(times, options)
+    show(measure(**vars(parser.parse_args())))
 
 
 if __name__ == "__main__":

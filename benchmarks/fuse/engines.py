@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers import AutoModel
 
-from benchmarks.fuse.workers import serve, timed
+from benchmarks.fuse.workers import exports_of, serve, timed
 
 INPUTS = ["input_ids", "attention_mask"]
 
@@ -157,22 +157,31 @@ def ctranslate2(name, precision, threads, folder):
     return run
 
 
-def start(engine, name, precision, threads, folder):
+def start(engine, threads):
     torch.set_num_threads(int(threads))
-    run = globals()[engine](name, precision, int(threads), Path(folder))
+    loaded = []
 
-    @torch.inference_mode()
-    def respond(path):
-        """The seconds that each batch of the file takes. The last one's output is saved beside it."""
-        seconds = []
-        for ids, mask in list(np.load(path).values()):
-            taken, hidden = timed(run, ids, mask)
-            seconds.append(taken)
-        real = torch.as_tensor(hidden).float().numpy()[mask.astype(bool)]
-        np.save(Path(path).with_name(f"{engine}.npy"), real)
-        return seconds
+    def respond(request):
+        """A model's name and a precision load it, and a path times the batches in that file."""
+        if isinstance(request, str):
+            return time_batches(engine, loaded[0], Path(request))
+        loaded.clear()
+        name, precision = request
+        loaded.append(globals()[engine](name, precision, int(threads), exports_of(name)))
+        return None
 
     return respond
+
+
+@torch.inference_mode()
+def time_batches(engine, run, path):
+    """Gives the seconds that each batch takes. The last one's output is saved beside the file."""
+    seconds = []
+    for ids, mask in list(np.load(path).values()):
+        taken, hidden = timed(run, ids, mask)
+        seconds.append(taken)
+    np.save(path.with_name(f"{engine}.npy"), torch.as_tensor(hidden).float().numpy()[mask.astype(bool)])
+    return seconds
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ python -m benchmarks.fuse.models [gpt2 t5-small vit ...]
 
 import argparse
 import copy
-import time
 
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForCTC, AutoModelForSeq2SeqLM
 
 import reloom
+from benchmarks.fuse.workers import milliseconds, print_table, timed
 
 
 def generating(batch):
@@ -39,40 +39,38 @@ CASES = {
 }
 
 
-def timed(run, model):
-    start = time.perf_counter()
-    run(model)
-    return time.perf_counter() - start
+@torch.inference_mode()
+def compared(run, stock, fused, rounds):
+    turns = [[timed(run, model) for model in (stock, fused)] for _ in range(rounds)]
+    before, after = (min(seconds for seconds, _ in own) for own in zip(*turns, strict=True))
+    (_, wanted), (_, found) = turns[-1]
+    if wanted.is_floating_point():
+        agreement = f"within {(found - wanted).abs().max():.0e}"
+    else:
+        agreement = "the same tokens" if torch.equal(found, wanted) else "**other tokens**"
+    return milliseconds(before), milliseconds(after), f"{before / after:.2f}x", agreement
+
+
+def show(cases, rounds=3):
+    torch.manual_seed(0)
+    rows = []
+    for case in cases:
+        loader, name, workloads = CASES[case]
+        # Both are copies, so that neither reads its weights from a mapped file.
+        stock = copy.deepcopy(loader.from_pretrained(name, dtype=torch.float32).eval())
+        fused = reloom.fuse(copy.deepcopy(stock))
+        rows += [
+            [f"{case}: {workload}", *compared(make(), stock, fused, rounds)]
+            for workload, make in workloads.items()
+        ]
+    print_table(["Work", "Stock", "Fused", "Speed", "Output"], rows)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    torch.manual_seed(0)
-    print(f"float32, {torch.get_num_threads()} threads, best of {options.rounds} rounds")
-    for case in options.cases:
-        loader, name, workloads = CASES[case]
-        # Both are copies, so that neither reads its weights from a mapped file.
-        stock = copy.deepcopy(loader.from_pretrained(name, dtype=torch.float32).eval())
-        fused = reloom.fuse(copy.deepcopy(stock))
-        for workload, make in workloads.items():
-            run = make()
-            with torch.inference_mode():
-                wanted, found = run(stock), run(fused)
-                times = [(timed(run, stock), timed(run, fused)) for _ in range(options.rounds)]
-            ratios = [before / after for before, after in times]
-            before, after = (min(column) * 1e3 for column in zip(*times, strict=True))
-            if wanted.is_floating_point():
-                agreement = f"max error {(found - wanted).abs().max():.0e}"
-            else:
-                agreement = "same tokens" if torch.equal(found, wanted) else "DIFFERENT TOKENS"
-            print(
-                f"{case:10}{workload:19}{before:7.0f} ms ->{after:6.0f} ms  {before / after:.2f}x"
-                f" ({min(ratios):.2f}-{max(ratios):.2f})  {agreement}",
-                flush=True,
-            )
+    show(**vars(parser.parse_args()))
 
 
 if __name__ == "__main__":

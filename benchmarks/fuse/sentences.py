@@ -3,17 +3,23 @@
 python -m benchmarks.fuse.sentences
 """
 
-import argparse
 import os
 import sys
 
-import numpy as np
-
 from benchmarks.fuse import texts
-from benchmarks.fuse.workers import exports_of, python_of, serve, started, take_turns, timed
+from benchmarks.fuse.workers import (
+    exports_of,
+    milliseconds,
+    print_table,
+    python_of,
+    serve,
+    shortest_times,
+    started,
+    timed,
+)
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-WORKLOADS = ["encode 128 passages", "encode one query", "rerank 64 pairs"]
+WORKLOADS = ["`encode`, 128 passages", "`encode`, one query", "Cross-encoder, 64 pairs"]
 
 
 def load(kind, name, backend):
@@ -44,10 +50,7 @@ def start(backend):
     return lambda workload: [timed(calls[workload][0], each)[0] for each in calls[workload][1]]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=4)
-    rounds = parser.parse_args().rounds
+def show(seconds=6):
     pythons = dict.fromkeys(["torch", "reloom"], sys.executable)
     if python_of("backends").exists():
         pythons |= dict.fromkeys(["onnx", "openvino"], python_of("backends"))
@@ -55,12 +58,12 @@ def main():
         backend: [python, "benchmarks.fuse.sentences", backend] for backend, python in pythons.items()
     }
     with started(commands, {"AS_WORKER": "1"}) as workers:
-        print(f"{'ms, float32':24}" + "".join(f"{backend:>10}" for backend in workers), flush=True)
-        for number, workload in enumerate(WORKLOADS):
-            turns = [take_turns(workers, number) for _ in range(rounds)]
-            seconds = [np.min([turn[backend] for turn in turns], axis=0).mean() for backend in workers]
-            print(f"{workload:24}" + "".join(f"{each * 1e3:10.1f}" for each in seconds), flush=True)
+        times = [shortest_times(workers, number, seconds) for number in range(len(WORKLOADS))]
+    rows = (
+        [workload, *map(milliseconds, own.values())] for workload, own in zip(WORKLOADS, times, strict=True)
+    )
+    print_table(["Work", *("Fused" if each == "reloom" else f"`{each}`" for each in workers)], rows)
 
 
 if __name__ == "__main__":
-    serve(start) if "AS_WORKER" in os.environ else main()
+    serve(start) if "AS_WORKER" in os.environ else show()

@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import fmean
 
 ROOT = Path(__file__).resolve().parents[2]
 QUIET = {
@@ -59,6 +60,24 @@ def take_turns(workers, request):
     return answers
 
 
+def ask_all(workers, request):
+    """The engines answer at the same time, so this is for work that is not timed."""
+    for process in workers.values():
+        print(json.dumps(request), file=process.stdin, flush=True)
+    return {engine: _answer(engine, process) for engine, process in workers.items()}
+
+
+def shortest_times(workers, request, seconds):
+    """Gives each engine's mean over the calls of a request, where each call counts with its shortest time.
+
+    The engines take turns twice, and then again until `seconds` have passed.
+    """
+    rounds, end = [], time.perf_counter() + seconds
+    while len(rounds) < 2 or time.perf_counter() < end:
+        rounds.append(take_turns(workers, request))
+    return {engine: fmean(map(min, *(each[engine] for each in rounds))) for engine in workers}
+
+
 def _answer(engine, process):
     line = process.stdout.readline()
     if not line:
@@ -81,3 +100,13 @@ def timed(function, *arguments):
     start = time.perf_counter()
     result = function(*arguments)
     return time.perf_counter() - start, result
+
+
+def milliseconds(seconds):
+    return f"{seconds * 1e3:.{(seconds < 0.1) + (seconds < 0.01)}f}"
+
+
+def print_table(heading, rows):
+    for row in heading, ["---"] * len(heading), *rows:
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
