@@ -332,3 +332,16 @@ def test_a_model_that_is_its_own_stack_can_be_exported():
     with torch.no_grad():
         exported = torch.export.export(fused, (image,)).module()
     assert_same(run(exported, image)[0], run(stock, image)[0])
+
+
+@pytest.mark.parametrize("model_type", ["bert", "bloom"])
+def test_dropout_alone_may_be_switched_on(model_type):
+    """Monte Carlo dropout does this."""
+    outputs = []
+    for model in pair(model_type):
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.train().p = 0.3
+        torch.manual_seed(0)
+        outputs.append(run(model, torch.arange(3, 13)[None])[0])
+    assert_same(*outputs)

@@ -41,10 +41,11 @@ def test_bfloat16_goes_to_onednn_where_avx512_is_slow_at_it(unpinned, ran, monke
     assert "is ignored" in reloom.fusion_report(reloom.fuse(tiny(), precision="bf16")).kernels
 
 
-def test_pinning_the_stock_code_gives_its_bits(monkeypatch):
-    stock, fused = pair()
+@pytest.mark.parametrize("model_type", ["bert", "bloom"])
+def test_pinning_the_stock_code_gives_its_bits(model_type, monkeypatch):
+    stock, fused = pair(model_type)
     monkeypatch.setenv(choice.VARIABLE, "Stock ")
-    assert torch.equal(run(fused, **text()).pooler_output, run(stock, **text()).pooler_output)
+    assert torch.equal(run(fused, **text())[0], run(stock, **text())[0])
     assert "stock code" in reloom.fusion_report(fused).kernels
 
 

@@ -69,6 +69,7 @@ def test_a_hook_is_called(path):
         lambda model: setattr(model.pooler, "forward", lambda states: states[:, 1]),
         lambda model: setattr(model, "pooler", None),
         lambda model: model.encoder.layer.append(model.encoder.layer[0]),
+        lambda model: setattr(model.encoder.layer[1].intermediate.intermediate_act_fn, "act", torch.relu),
         lambda model: model.double(),
     ],
 )

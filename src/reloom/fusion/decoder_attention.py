@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.cache_utils import EncoderDecoderCache
 
 from reloom.fusion.override import Override, argument_names, is_stock
+from reloom.kernels.choice import pinned
 from reloom.kernels.private import is_being_transformed
 
 
@@ -20,7 +21,11 @@ class _SdpaForward(Override):
     names: ClassVar[tuple[str, ...]]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.module.training or is_being_transformed():
+        if (
+            is_being_transformed()
+            or pinned() == "stock"
+            or any(each.training for each in self.module.modules())
+        ):
             return self.stock(*args, **kwargs)
         given = dict(zip(self.names, args, strict=False), **kwargs)
         tensors = (each for each in given.values() if isinstance(each, Tensor))

@@ -25,11 +25,16 @@ class Watch:
         self.layer = layer
         self.children = dict(vars(layer)[CHILDREN])
         self.inner = [(module, type(module), dict(vars(module)[CHILDREN])) for module in layer.modules()][1:]
+        # transformers' activations keep their function in `act`.
+        self.functions = [(state, state["act"]) for state in map(vars, layer.modules()) if "act" in state]
 
     def obstacle(self) -> str | None:
         """Says why the layer has to run its stock code, whatever the input, or None."""
         if vars(self.layer)[CHILDREN] != self.children:
             return _CHANGED
+        for state, function in self.functions:
+            if state.get("act") is not function:
+                return _CHANGED
         training = self.layer.training
         for module, kind, children in self.inner:
             state = module.__dict__

@@ -17,7 +17,16 @@ from reloom.kernels.weight_changes import Audit
 
 _ALWAYS = ("training", "forward")
 _WEIGHTS = frozenset(["weight", "bias", "lambda1"])
-_SETTINGS = ("eps", "variance_epsilon", "normalized_shape", "scaling", "scale", "rotary_value", "max_norm")
+_SETTINGS = (
+    "eps",
+    "variance_epsilon",
+    "normalized_shape",
+    "scaling",
+    "scale",
+    "rotary_value",
+    "max_norm",
+    "act",
+)
 
 
 class Snapshot:
