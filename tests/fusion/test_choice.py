@@ -31,6 +31,16 @@ def test_the_rule_gives_stacks_to_the_kernels_and_single_rows_to_torch(unpinned,
 
 
 @needs_kernels
+def test_the_rule_leaves_small_experts_to_a_batched_product(unpinned, ran, monkeypatch):
+    plain = choice.library_for(None)._replace(is_amd=False)
+    monkeypatch.setattr(choice, "_load", lambda name: plain)
+    for inner, length, is_native in (512, 64, False), (8192, 16, False), (8192, 64, True):
+        ran.clear()
+        run(ExpertChoiceMoE(256, inner, 2), torch.randn(1, length, 256), torch.randn(1, length, 2))
+        assert ran["native"] == is_native
+
+
+@needs_kernels
 def test_bfloat16_goes_to_onednn_where_avx512_is_slow_at_it(unpinned, ran, monkeypatch):
     slow = choice.library_for(None)._replace(name="avx512_bf16", has_fast_bfloat16=False)
     monkeypatch.setattr(choice, "_load", lambda name: slow)

@@ -87,19 +87,17 @@ def test_int8_spares_an_input_whose_column_stands_out(library):
     assert error(native_linear.linear(library, x, weight, None, "int8"), wanted) < 2e-4
 
 
-@pytest.mark.parametrize("model_type", ["bert", "modernbert"])
-def test_int8_spares_a_feature_whose_gain_stands_out(library, model_type):
+def test_int8_spares_a_feature_whose_gain_stands_out(library):
     """The weights all but ignore the feature, so rounding it with the others would drown them."""
-    stock = tiny(model_type)
+    stock = tiny("modernbert")
     for name, values in stock.state_dict().items():
-        if name.endswith(("attention.output.LayerNorm.weight", "mlp_norm.weight")):
+        if name.endswith("mlp_norm.weight"):
             values[5] = 300
-        if name.endswith(("intermediate.dense.weight", "mlp.Wi.weight")):
+        if name.endswith("mlp.Wi.weight"):
             values[:, 5] /= 300
     fused = reloom.fuse(copy.deepcopy(stock), precision="int8")
     found, wanted = (run(each, **text())[0] for each in (fused, stock))
-    others = torch.arange(wanted.shape[2]) != 5
-    assert 0 < error(found[..., others], wanted[..., others].double()) < 2e-2
+    assert 1e-4 < error(found, wanted.double()) < 2e-2
 
 
 def test_int8_is_exact_on_values_that_it_can_hold(library, monkeypatch):

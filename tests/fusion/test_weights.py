@@ -166,6 +166,19 @@ def test_one_value_of_a_large_weight_is_seen_at_once(model_type, path, precision
 
 
 @needs_kernels
+def test_in_int8_a_later_view_or_pointer_is_seen_at_once():
+    model = reloom.fuse(tiny(hidden_size=192, num_hidden_layers=2), precision="int8")
+    weight = model.get_parameter(WEIGHTS["bert"])
+    run(model, **text())
+    viewed_by_pointer(weight)[9_001] += 3
+    assert torch.equal(run(model, **text())[0], run(copy.deepcopy(model), **text())[0])
+    values = viewed_through_dlpack(weight)
+    run(model, **text())
+    values[20_001] += 3
+    assert torch.equal(run(model, **text())[0], run(copy.deepcopy(model), **text())[0])
+
+
+@needs_kernels
 def test_in_int8_a_small_write_through_a_raw_pointer_ends_in_an_error():
     model, ids = tiny(hidden_size=192, num_hidden_layers=2), torch.tensor([[5]])
     values = viewed_by_pointer(model.get_parameter(WEIGHTS["bert"]))

@@ -11,7 +11,7 @@ from torch import Tensor
 from reloom.expert_choice.arguments import ActType, Weights
 from reloom.expert_choice.gradient_memory import empty_gradient
 from reloom.kernels import native_linear
-from reloom.kernels.choice import library_for, native_pays, pinned
+from reloom.kernels.choice import experts_pay, library_for, pinned
 from reloom.kernels.fast_linear import ACTIVATIONS, onednn_linear, onednn_takes
 from reloom.kernels.private import is_being_transformed, may_be_batched_gradient
 from reloom.native.library import Library, Unsupported
@@ -30,8 +30,8 @@ def run_experts(taken: Tensor, shares: Tensor, weights: Weights, act_type: ActTy
         return batched()
     if not (torch.is_grad_enabled() and any(each.requires_grad for each in present)):
         with suppress(Unsupported):
-            library, size = library_for(pin), weights[0].numel()
-            if pin or native_pays(library, taken.dtype, taken.shape[1], size, transposed=True):
+            library, size = library_for(pin), weights[0].shape[1:].numel()
+            if pin or experts_pay(library, taken.dtype, taken.shape[1], len(taken), size):
                 return _native(library, taken, shares, weights, act_type)
         return batched()
     if not all(onednn_takes(tensor.detach()) and tensor.is_contiguous() for tensor in present):

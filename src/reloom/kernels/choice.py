@@ -22,6 +22,7 @@ VARIABLE = "RELOOM_KERNELS"
 _PINS = ("native", "torch", "stock", *(name for sets in INSTRUCTION_SETS.values() for name in sets))
 # A smaller linear cannot earn back the cost of the call.
 LEAST_MULTIPLICATIONS = 750_000
+_LARGE_WEIGHT = 2_000_000
 
 _pin: ContextVar[str | None] = ContextVar("reloom_pin", default=None)
 
@@ -83,11 +84,22 @@ def native_pays(library: Library, dtype: torch.dtype, rows: int, weights: int, t
         # torch is very slow on a transposed bfloat16 weight.
         return transposed or (rows >= 4 and rows * weights >= 2_000_000)
     # Many rows must be turned into lanes and back, which a small float32 weight repays only where MKL is slow.
-    is_mkl_slow = library.is_amd and library.name != "avx2"
-    if dtype is torch.float32 and rows >= 128 and weights < 2_000_000 and not is_mkl_slow:
+    if dtype is torch.float32 and rows >= 128 and weights < _LARGE_WEIGHT and not _is_mkl_slow(library):
         return False
     # One row waits for memory, so the kernels win only where MKL leaves it to one thread, as it does on AMD.
     return rows >= 2 or (library.is_amd and dtype is torch.float32 and torch.get_num_threads() > 1)
+
+
+def experts_pay(library: Library, dtype: torch.dtype, rows: int, experts: int, weights: int) -> bool:
+    """Tells whether the kernels beat a batched product, for experts of this many rows and weights each."""
+    # A batched product gives each thread whole experts, so it is good at small ones, and at one row.
+    if dtype is torch.float32 and (rows < 2 or (weights < _LARGE_WEIGHT and not _is_mkl_slow(library))):
+        return False
+    return native_pays(library, dtype, rows, experts * weights, transposed=True)
+
+
+def _is_mkl_slow(library: Library) -> bool:
+    return library.is_amd and library.name != "avx2"
 
 
 def loses_to_onednn(library: Library, dtype: torch.dtype) -> bool:
