@@ -1,17 +1,18 @@
 """A conversion drops from the page cache what it brought in, and nothing else."""
 
+import ctypes
 import errno
 import mmap
 import os
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 import reloom
 from benchmarks.synthetic import hf_shapes, write_hf
-from reloom.conversion import publishing
-from reloom.publish import jobs, local
+from reloom.publish import jobs, local, recorder
 from reloom.storage import page_cache
 from reloom.workers.threads import Demand, Threads, _Run
 
@@ -87,14 +88,69 @@ def test_the_kernel_gives_up_the_output(model, tmp_path):
     assert cached(tmp_path / "out/model.safetensors") < KEPT
 
 
-def test_output_is_dropped_only_after_its_flush_and_often_enough(model, tmp_path, monkeypatch):
+def test_output_that_only_a_flush_frees_is_flushed_often_enough(model, tmp_path, monkeypatch):
+    def evict(descriptor, *part):
+        if not part:
+            events.append(-os.fstat(descriptor).st_ino)
+
     events, sync = [], local._sync
-    monkeypatch.setattr(publishing, "_MOST_UNFLUSHED_BYTES", 3 << 20)
+    monkeypatch.setattr(local, "write_out", lambda *_: False)
+    monkeypatch.setattr(recorder, "_MOST_CACHED_BYTES", 3 << 20)
     monkeypatch.setattr(local, "_sync", lambda path: (sync(path), events.append(path.stat().st_ino)))
-    monkeypatch.setattr(local, "evict", lambda descriptor: events.append(-os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(local, "evict", evict)
     reloom.convert(model, tmp_path / "out")
     assert events.count(-(tmp_path / "out/model.safetensors").stat().st_ino) >= 3
     assert all(events[at - 1] == -event for at, event in enumerate(events) if event < 0)
+
+
+@pytest.mark.parametrize("failing", range(1, 5))
+def test_a_write_that_the_disk_lost_is_done_again_on_resuming(failing, model, tmp_path, monkeypatch):
+    """The error may come with a later job than the one that it is of, and the next flush then succeeds."""
+
+    def wait(descriptor, offset, length, flags):
+        if length > 1 << 19:
+            ranges.append((offset, length))
+        if len(ranges) <= failing:
+            return 0
+        with open(f"/proc/self/fd/{descriptor}", "r+b") as file:
+            os.pwrite(file.fileno(), bytes(ranges[-2][1]), ranges[-2][0])
+        ctypes.set_errno(errno.EIO)
+        return -1
+
+    ranges = []
+    with monkeypatch.context() as patch:
+        patch.setattr(page_cache._libc(), "sync_file_range", wait)
+        with pytest.raises(reloom.ReloomError, match="cannot be written: Input/output error"):
+            reloom.convert(model, tmp_path / "out", workers=1)
+    reloom.convert(model, tmp_path / "out", resume=True)
+    assert reloom.diff(model, tmp_path / "out").equal
+
+
+def test_jobs_go_on_during_a_flush_and_none_is_recorded_once_it_has_failed(model, tmp_path, monkeypatch):
+    def let_go(draft, job):
+        taken.append(job)
+        if len(taken) == 3:
+            went_on.set()
+        return True
+
+    def sync(path, real=local._sync):
+        if path.name == "model.safetensors" and not flushes:
+            flushes.append(went_on.wait(10))
+            raise OSError(errno.EIO, "The disk failed")
+        real(path)
+
+    def record(draft, real=local.LocalDraft.record, **changes):
+        recorded.extend(changes.get("jobs", ()) if flushes else ())
+        real(draft, **changes)
+
+    taken, flushes, recorded, went_on = [], [], [], threading.Event()
+    monkeypatch.setattr(local.LocalDraft, "journal_seconds", 0)
+    monkeypatch.setattr(local.LocalDraft, "let_go", let_go)
+    monkeypatch.setattr(local.LocalDraft, "record", record)
+    monkeypatch.setattr(local, "_sync", sync)
+    with pytest.raises(reloom.ReloomError, match="The disk failed"):
+        reloom.convert(model, tmp_path / "out", workers=1)
+    assert flushes == [True] and not recorded
 
 
 def test_writers_wait_for_a_caller_that_is_flushing():

@@ -1,6 +1,5 @@
 """Takes a plan to a published output, so that a crash at any point loses nothing and shows nothing partial."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,14 +17,13 @@ from reloom.publish.base import Draft
 from reloom.publish.jobs import Job, Span, Task, in_waves, needs_of
 from reloom.publish.journal import Done, Journal
 from reloom.publish.ordering import in_groups
+from reloom.publish.recorder import Recorder
 from reloom.storage.location import Location
 from reloom.storage.shared_reads import SharedReads
 from reloom.storage.urls import without_credentials
 from reloom.tensor.tally import Tally
 from reloom.workers.source_order import in_stages
 from reloom.workers.threads import Demand, Progress, Threads, Workers, spread
-
-_MOST_UNFLUSHED_BYTES = 128 << 20  # of the jobs that have ended
 
 
 @contextmanager
@@ -177,7 +175,7 @@ class Publication:
         )
         for wave in (wave for stage in stages for wave in in_waves(stage)):
             results = spread(_run_in_turn, self._turns(wave, tally), self.workers, self._demand)
-            with _Recorder(draft) as recorder, closing(results):
+            with Recorder(draft) as recorder, closing(results):
                 for task, result in (pair for tasks, own in results for pair in zip(tasks, own, strict=True)):
                     recorder.add(task.job, result)
                     self._written += task.job.size
@@ -221,34 +219,3 @@ class Publication:
 
 def _run_in_turn(tasks: Sequence[Task]) -> list[Done]:
     return [Done(*task.run()) for task in tasks]
-
-
-class _Recorder:
-    """Journals finished jobs in batches, while the workers go on."""
-
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self._pending: list[tuple[Job, Done]] = []
-        self._recorded_at = time.monotonic()
-
-    def add(self, job: Job, done: Done) -> None:
-        self._pending.append((job, done))
-        unflushed = sum(job.size for job, _ in self._pending) if self._draft.fills_the_cache else 0
-        is_due = time.monotonic() - self._recorded_at >= self._draft.journal_seconds
-        if is_due or unflushed >= _MOST_UNFLUSHED_BYTES:
-            self._record()
-
-    def _record(self) -> None:
-        # Taken first: a flush that failed may claim to succeed the second time.
-        pending, self._pending = self._pending, []
-        if pending:
-            files = {job.file for job, _ in pending}
-            self._draft.record_jobs({job.number: done for job, done in pending}, files)
-        self._recorded_at = time.monotonic()
-
-    def __enter__(self) -> "_Recorder":
-        return self
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        with suppress(*((StorageError, OSError) if failure else ())):
-            self._record()

@@ -16,7 +16,7 @@ PARTIAL = ".reloom-partial"
 
 class Draft(ABC):
     journal_seconds: float  # finished jobs are recorded together, this often
-    fills_the_cache = False  # Then what a job writes stays in memory until the job is recorded.
+    fills_the_cache = False  # Then what a job writes stays in memory until `let_go` or `record_jobs`.
 
     def __init__(self, destination: Location, partial: Location) -> None:
         self.destination = destination
@@ -29,6 +29,10 @@ class Draft(ABC):
     def record(self, **changes: Any) -> None:
         self._append(entry_of(changes))
         self.journal.update(changes)
+
+    def let_go(self, job: Job) -> bool:
+        """Takes a finished job's bytes out of the page cache, and tells whether they went."""
+        return False
 
     def record_jobs(self, done: Mapping[int, Done], files: Collection[str]) -> None:
         """Records the jobs once their bytes, which lie in `files`, would survive a power cut."""

@@ -15,7 +15,7 @@ from reloom.publish.jobs import Blocks, Job, Writer, plan_jobs
 from reloom.publish.journal import Done, Journal
 from reloom.storage.local import LocalFiles
 from reloom.storage.location import ByteSource, Location
-from reloom.storage.page_cache import evict
+from reloom.storage.page_cache import evict, write_out
 from reloom.tensor.output import OutputFile
 
 _SMALL_OUTPUT_BYTES = 128 << 20  # It may stay in the page cache.
@@ -137,12 +137,23 @@ class LocalDraft(Draft):
             file.truncate(size)
 
     def writer(self, job: Job, on_cluster: bool) -> Writer:
-        return partial(_write_range, os.path.join(self._folder, job.file), job.offset, on_cluster)
+        path = os.path.join(self._folder, job.file)
+        return partial(_write_range, path, job.offset, on_cluster, self._is_large)
+
+    @property
+    def _is_large(self) -> bool:
+        return bool(self.journal.identity["bytes"] > _SMALL_OUTPUT_BYTES)
+
+    def let_go(self, job: Job) -> bool:
+        if not self._is_large:
+            return False
+        with open(self._folder / job.file, "rb", buffering=0) as file:
+            return write_out(file.fileno(), job.offset, job.size)
 
     def record_jobs(self, done: Mapping[int, Done], files: Collection[str]) -> None:
         for name in files:
             _sync(self._folder / name)
-            if self.journal.identity["bytes"] > _SMALL_OUTPUT_BYTES:
+            if self._is_large:
                 with open(self._folder / name, "rb", buffering=0) as file:
                     evict(file.fileno())
         super().record_jobs(done, files)
@@ -212,7 +223,7 @@ def _sync_folders(top: Path, names: Iterable[str]) -> None:
         _sync(folder)
 
 
-def _write_range(path: str, offset: int, on_cluster: bool, blocks: Blocks) -> str:
+def _write_range(path: str, offset: int, on_cluster: bool, is_large: bool, blocks: Blocks) -> str:
     if on_cluster and not os.path.exists(path):
         raise StorageError(
             f"Another machine cannot see {path}. Every node needs the same files at the same paths."
@@ -221,10 +232,12 @@ def _write_range(path: str, offset: int, on_cluster: bool, blocks: Blocks) -> st
         file.seek(offset)
         for block in blocks(partial(_copy_range, file)):
             file.write(block)
+        file.flush()
         if on_cluster:  # the driver cannot flush another machine's cache
-            file.flush()
             os.fsync(file.fileno())
             evict(file.fileno())
+        elif is_large:  # This starts the disk on these bytes.
+            evict(file.fileno(), offset, file.tell() - offset)
     return ""
 
 

@@ -6,6 +6,7 @@ All of this is advice: where a call is missing or fails, the cache fills as it d
 """
 
 import ctypes
+import errno
 import mmap
 import os
 import re
@@ -20,6 +21,7 @@ KEPT_BYTES = 320 << 20  # The jobs of eight ranks' column cuts read 256 MB toget
 _CELL_BYTES = 4 << 20  # A huge page is dropped only whole, and none lies across two cells.
 _CELLS_AHEAD = 16  # Read-ahead is taken to reach no further.
 _RWF_DONTCACHE = 0x80  # of Linux 6.14
+_WRITE_AND_WAIT = 7  # These are all three flags of sync_file_range.
 _ABSENT = re.compile(b"\0+")
 _LOWEST_BIT = bytes(byte & 1 for byte in range(256))
 
@@ -60,6 +62,27 @@ def evict(descriptor: int, offset: int = 0, length: int = 0) -> None:
     if hasattr(os, "posix_fadvise"):
         with suppress(OSError):
             os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def write_out(descriptor: int, offset: int, length: int) -> bool:
+    """Waits until the disk has taken these bytes, drops the file's clean pages, and tells whether these went.
+
+    Unlike a flush, it does not wait for the rest of the file, so the disk never runs out of work. Nor does it make
+    anything durable. The kernel reports a failed write only once, so after an error here no flush can be trusted.
+    """
+    if sys.platform != "linux" or not length:
+        return False
+    has_failed = _libc().sync_file_range(descriptor, offset, length, _WRITE_AND_WAIT)
+    if has_failed and (code := ctypes.get_errno()) not in (
+        errno.ENOSYS,
+        errno.EINVAL,
+        errno.EOPNOTSUPP,
+        errno.EPERM,
+    ):
+        raise OSError(code, os.strerror(code))
+    evict(descriptor)
+    middle = offset + length // 2
+    return _cached_pages(descriptor, middle - middle % mmap.PAGESIZE, mmap.PAGESIZE) == b"\0"
 
 
 class CachedFile:
@@ -165,7 +188,9 @@ _recent = _Recent()
 
 @cache
 def _libc() -> ctypes.CDLL:
-    libc, address, size, number = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc = ctypes.CDLL(None, use_errno=True)
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.sync_file_range.argtypes = [number, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
     libc.mmap.argtypes, libc.mmap.restype = [address, size, number, number, number, ctypes.c_long], address
     libc.mincore.argtypes, libc.munmap.argtypes = [address, size, address], [address, size]
     return libc
