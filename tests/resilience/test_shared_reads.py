@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import threading
 from functools import partial
 from importlib import import_module
 from itertools import pairwise
@@ -15,13 +16,14 @@ from reloom.compare.sweep import in_pieces
 from reloom.conversion.convert import Conversion
 from reloom.publish import jobs, local
 from reloom.publish.parts import plan_equal_jobs
-from reloom.quant import found_rows
+from reloom.quant import found_rows, nvfp4
 from reloom.quant.block_fp8 import BlockFp8
 from reloom.storage import shared_reads
 from reloom.storage.local import LocalFiles
 from reloom.tensor.checks import Duplicate
 from reloom.tensor.dtypes import BFLOAT16
 from reloom.tensor.lazy import Zeros
+from reloom.tensor.stored import from_array
 from tests.resilience.helpers import Store, weights
 
 LLAMA = {"model_type": "llama", "vocab_size": 200, "hidden_size": 512, "intermediate_size": 1280}
@@ -133,3 +135,35 @@ def test_a_quantised_matrix_is_checked_in_whole_rows_of_blocks(shape):
     assert len(pieces) > 1 and sum(piece.copy.size for piece in pieces) == values.size
     assert all(piece.copy.shape[1] == shape[1] for piece in pieces)
     assert not any(piece.copy.shape[0] % 128 for piece in pieces)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_global_scale_is_found_band_by_band_even_after_a_failure(seed, monkeypatch):
+    def peak_of(rows, real=nvfp4.peak_of):
+        seen.append(rows.size)
+        if len(seen) == failing:
+            raise OSError
+        return real(rows)
+
+    generator, seen, failing = np.random.default_rng(seed), [], seed + 1
+    matrices = [generator.normal(size=(generator.integers(20, 40), 32)).astype("f4") for _ in range(2)]
+    matrices[0][5 * seed % 20, seed] = -9
+    monkeypatch.setattr(nvfp4, "_SHARE_OF_A_PASS", 5 * 32)
+    monkeypatch.setattr(nvfp4, "peak_of", peak_of)
+    scale = nvfp4.GlobalScale((1,), np.dtype("f4"), tuple(map(from_array, matrices)), "weight")
+    with pytest.raises(OSError):
+        scale.read()
+    assert scale.read()[0] == scale.read()[0] == np.float32(448 * 6) / np.float32(9)
+    assert sum(seen) - seen[seed] == sum(each.size for each in matrices)
+
+
+def test_no_whole_matrix_is_read_to_sample_the_error(model, tmp_path, monkeypatch):
+    def peak_of(rows, real=nvfp4.peak_of):
+        if threading.current_thread() is threading.main_thread():
+            sampled.append(rows.shape[0])
+        return real(rows)
+
+    sampled = []
+    monkeypatch.setattr(nvfp4, "peak_of", peak_of)
+    reloom.convert(model, tmp_path / "out", quantize="nvfp4")
+    assert set(sampled) == {128}

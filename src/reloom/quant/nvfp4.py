@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -21,6 +22,9 @@ from reloom.tensor.lazy import BLOCK_BYTES, Tensor
 GROUP = 16
 _VALUES = np.array([*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)], FLOAT32)
 _LEAST_SCALE = 2.0**-9
+_SHARE_OF_A_PASS = 4 << 20  # values
+# By matrix and rows. One that a thread is still finding is None.
+_Peaks: TypeAlias = dict[tuple[int, int, int], np.float32 | None]
 _UNSCALED = Scales(np.ones(1, FLOAT32), 1 << 48)
 # Engines join these into one matrix with one global scale, so each must be written with the same.
 _JOINED = [
@@ -69,7 +73,7 @@ class GlobalScale(Tensor):
     matrices: tuple[Tensor, ...]
     name: str
     # Every window of codes asks, and so do the other matrices.
-    _known: list[float] = field(default_factory=list, compare=False, repr=False)
+    _peaks: _Peaks = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def summarised_bytes(self) -> int:
@@ -82,10 +86,24 @@ class GlobalScale(Tensor):
         return list(self.matrices)
 
     def fill(self, out: Array) -> None:
-        if not self._known:
-            peak = max(finite(peak_of(matrix), self.name)[0] for matrix in self.matrices)
-            self._known.append(np.float32(LARGEST_FP8 * MAGNITUDES[-1]) / peak if peak > 1e-30 else 1)
-        out[...] = self._known[0]
+        peak = self._peak()
+        out[...] = np.float32(LARGEST_FP8 * MAGNITUDES[-1]) / peak if peak > 1e-30 else 1
+
+    def _peak(self) -> np.float32:
+        """Threads that ask together share the pass. None waits for a band, since its taker may have failed."""
+        bands = [
+            (index, top, min(top + step, matrix.shape[0]))
+            for index, matrix in enumerate(self.matrices)
+            for step in [max(1, _SHARE_OF_A_PASS // matrix.shape[1])]
+            for top in range(0, matrix.shape[0], step)
+        ]
+        for takes_any in (False, True):
+            for band in bands:
+                if band not in self._peaks or (takes_any and self._peaks[band] is None):
+                    self._peaks.setdefault(band, None)
+                    rows = self.matrices[band[0]].narrow(0, *band[1:])
+                    self._peaks[band] = finite(peak_of(rows), self.name)[0]
+        return max(peak for band in bands if (peak := self._peaks[band]) is not None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +162,7 @@ def _widened(scales: Array) -> Array:
 class Nvfp4Form(Form):
     joined: tuple[str, ...] = ()
     matrices: tuple[Tensor, ...] = ()
-    known: list[float] = field(default_factory=list, compare=False)  # their global scale, once it is found
+    peaks: _Peaks = field(default_factory=dict, compare=False)
     label = "NVFP4"
 
     @property
@@ -158,7 +176,7 @@ class Nvfp4Form(Form):
         return cause if ".experts." in name else ""
 
     def among(self, tensors: Tensors) -> Form:
-        return replace(self, matrices=tuple(tensors[name] for name in self.joined), known=[])
+        return replace(self, matrices=tuple(tensors[name] for name in self.joined), peaks={})
 
     def encode(self, name: str, tensor: Tensor) -> Encoded:
         rows, columns = tensor.shape
@@ -172,7 +190,7 @@ class Nvfp4Form(Form):
             codes, scales, overall, measured = tensor.codes, tensor.scales, tensor.overall, []
         else:
             overall = GlobalScale(
-                (1,), FLOAT32, self.matrices or (tensor,), name, self.known if self.matrices else []
+                (1,), FLOAT32, self.matrices or (tensor,), name, self.peaks if self.matrices else {}
             )
             scales = own = Nvfp4Scales((rows, columns // GROUP), FLOAT8_E4M3, tensor, name, (0, 0), overall)
             codes = Nvfp4Codes((rows, columns // 2), BYTE, tensor, name, (0, 0), overall)

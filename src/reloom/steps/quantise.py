@@ -20,7 +20,7 @@ from reloom.model.model import Model
 from reloom.model.remarks import Difference, Remarks
 from reloom.model.tokens import mapping
 from reloom.quant import RECIPES, SCHEME, dequantise, format_of
-from reloom.quant.base import Encoded, Quantised, Recipe, Tensors
+from reloom.quant.base import Encoded, Form, Quantised, Recipe, Tensors
 from reloom.quant.block_fp8 import BlockFp8
 from reloom.quant.projections import usual_projections
 from reloom.quant.scaling import measured_error
@@ -172,7 +172,9 @@ def _recipe_like(folder: Location, method: str | None, tensors: Tensors) -> Reci
 
 def _record_error(recipe: Recipe, plain: Tensors, encoded: Mapping[str, Encoded], remarks: Remarks) -> None:
     sampled = list(encoded)[:: len(encoded) // (_SAMPLED_TENSORS + 1) + 1]
-    error, worst = max((_error(plain[name], encoded[name].values), name) for name in sampled)
+    error, worst = max(
+        (_error(*_sample(recipe.forms[name], name, plain[name], encoded[name])), name) for name in sampled
+    )
     labels = " and ".join(dict.fromkeys(form.label for form in recipe.forms.values()))
     done = f"{len(encoded):,} tensors quantised to {labels}, with a worst"
 
@@ -186,6 +188,14 @@ def _record_error(recipe: Recipe, plain: Tensors, encoded: Mapping[str, Encoded]
         )
 
     remarks.change(f"{done} sampled relative error of {error:.1%}, in {worst}", over_all_values)
+
+
+def _sample(form: Form, name: str, source: Tensor, encoded: Encoded) -> tuple[Tensor, Tensor]:
+    """A scale for a whole matrix would take a pass over it, so there the first rows get one of their own."""
+    if len(source.shape) != 2 or not any(t.size == 1 and t.inputs() for t in encoded.stored.values()):
+        return source, encoded.values
+    rows = source.narrow(0, 0, min(source.shape[0], _SAMPLE[0]))
+    return rows, form.encode(name, rows).values
 
 
 def _error(source: Tensor, result: Tensor) -> float:

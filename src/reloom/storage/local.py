@@ -4,7 +4,7 @@ import io
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -129,6 +129,15 @@ class LocalFiles:
                             code="damaged",
                         )
                     done += count
+
+    def read_if_cached(self, path: str, start: int, stop: int, read: Callable[[int], bool]) -> bool:
+        """Gives `read` a descriptor if that range is in memory, where reads may skip about and lose no read-ahead."""
+        with _refusing(path, was_seen=True), keeping_files_open() as descriptors:
+            descriptor = self._kept(path, descriptors).fileno()
+            if not (cached := cached_file(self._cached, path, descriptor)):
+                return False
+            cached.will_read(descriptor, start, stop)
+            return cached.was_cached(start, stop) and read(descriptor)
 
     def copy_range(self, path: str, offset: int, length: int, target: int, at: int) -> int:
         """Has the kernel copy or share bytes, to `at` in the open file `target`, and says how many it did.

@@ -118,6 +118,11 @@ class CachedFile:
             if cell in self._absent:
                 _recent.add(self, cell)
 
+    def was_cached(self, start: int, stop: int) -> bool:
+        """Tells it of a range that `will_read` was given."""
+        cells = range(start // _CELL_BYTES, (stop - 1) // _CELL_BYTES + 1)
+        return not self.is_hidden and not any(cell in self._absent for cell in cells)
+
     def _survey(self, descriptor: int, stretch: int) -> None:
         with self._lock:
             if stretch in self._surveyed:

@@ -107,6 +107,14 @@ def transpose(out: Array, values: Array) -> bool:
     return bool(kernels.reloom_transpose(*pair, *map(ctypes.c_int64, values.shape)))
 
 
+def read_rows(out: Array, descriptor: int, offset: int, step: int) -> bool:
+    """Reads each row of `out` from an open file, in which they start `step` bytes apart."""
+    if out.strides[1] != out.itemsize or not (kernels := library()):
+        return False
+    sizes = map(ctypes.c_int64, (offset, step, len(out), out.shape[1] * out.itemsize))
+    return bool(kernels.reloom_read_rows(ctypes.byref(_matrix(out)), descriptor, *sizes))
+
+
 def weighted_sum(
     out: Array, before: Array | None, terms: Sequence[Array], weights: Sequence[float], scale: float
 ) -> bool:

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import TypeGuard
 
 import numpy as np
 
 from reloom.errors import ReloomError
+from reloom.storage.local import LocalFiles
 from reloom.storage.location import ByteSource, InMemory, Location
+from reloom.tensor import compiled
 from reloom.tensor.boxes import Shape, dense_strides
 from reloom.tensor.buffers import new_buffer
 from reloom.tensor.dtypes import BYTE, Array, DType, bits, raw
 from reloom.tensor.lazy import BLOCK_BYTES, Mosaic, Tensor, Zeros
-from reloom.tensor.tally import note_read
+from reloom.tensor.tally import is_tallied, note_read
 
 MAX_NAME_LENGTH = 1024
 MAX_RANK = 8
 MAX_ELEMENTS = 1 << 48
+_ROW_WORTH_A_CALL = 1 << 10  # from compiled code
 _GAP_WORTH_A_CALL = 16 << 10  # reading through a shorter gap is cheaper than another system call
 
 
@@ -82,6 +85,8 @@ class Stored(Tensor):
         if out.flags.c_contiguous and self._is_dense:
             self.source.read_ranges([(self.offset, raw(out))])
             note_read(self.source, self.offset, raw(out))
+        elif self._fill_by_rows(out):
+            return
         elif self._has_distant_rows:
             step = self.strides[0] * itemsize
             rows, width = raw(buffer := new_buffer(self.shape, self.dtype)), self.shape[1] * itemsize
@@ -97,6 +102,18 @@ class Stored(Tensor):
             bits(out)[...] = np.ndarray(self.shape, f"u{itemsize}", buffer, strides=strides)
         else:
             self._fill_in_parts(out, span)
+
+    def _fill_by_rows(self, out: Array) -> bool:
+        """Reads each row straight into its place, if the file is in the page cache and the kernels are built."""
+        file, itemsize = self.source, self.dtype.itemsize
+        if len(self.shape) != 2 or self.strides[1] != 1 or self.shape[1] * itemsize < _ROW_WORTH_A_CALL:
+            return False
+        if not (isinstance(file, Location) and isinstance(file.files, LocalFiles)):
+            return False
+        if self._is_dense and is_tallied(file):  # Its checksum is taken from one run of bytes.
+            return False
+        read = partial(compiled.read_rows, out, offset=self.offset, step=self.strides[0] * itemsize)
+        return file.files.read_if_cached(file.path, self.offset, self.offset + self.span, read)
 
     @property
     def _has_distant_rows(self) -> bool:

@@ -3,6 +3,7 @@
 // One that meets NaN or infinity says so, and leaves that block to NumPy, which words the refusal.
 #include <stdint.h>
 #include <string.h>
+#include <unistd.h>
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -247,6 +248,11 @@ EXPORTED int reloom_to_fp8(
 }
 
 #ifdef __x86_64__
+INLINE void put_nibbles(char *at, const Words *codes) {
+    const __m256i pairs = _mm256_maddubs_epi16(PACKED(codes), _mm256_set1_epi16(16 << 8 | 1));
+    const __m256i bytes = _mm256_packus_epi16(pairs, pairs);
+    _mm_storeu_si128((__m128i *)at, _mm_unpacklo_epi16(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
+}
 INLINE Sixteen larger_halves(Sixteen a, Sixteen b) { return (Sixteen)_mm256_max_epu16((__m256i)a, (__m256i)b); }
 INLINE uint16_t greatest_half(Sixteen x) {
     __m128i most = _mm_max_epu16(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
@@ -269,6 +275,12 @@ INLINE uint32_t joined_nibbles(Words x) {
     uint32_t word = 0;
     for (int lane = 0; lane < LANES; lane++) word |= x[lane] << 4 * lane;
     return word;
+}
+INLINE void put_nibbles(char *at, const Words *codes) {
+    for (int n = 0; n < AT_ONCE; n++) {
+        const uint32_t word = joined_nibbles(codes[n]);
+        memcpy(at + n * sizeof word, &word, sizeof word);
+    }
 }
 #endif
 
@@ -294,7 +306,11 @@ INLINE void peak_of(int size, char *target, const char *source, int64_t stride, 
 INLINE void peaks(int size, Matrix out, Matrix in, int64_t height, int64_t rows, int64_t columns) {
     for (int64_t row = 0; row < rows; row += height) {
         char *target = out.start + row / height * out.stride;
-        for (int64_t first = 0; first < columns; first += out.width, target += size) {
+        int64_t first = 0;
+        if (height == 1 && out.width * size == 32)  // NVFP4's groups are one vector each, which needs no loop.
+            for (; first + out.width <= columns; first += out.width, target += size)
+                peak_of(size, target, in.start + row * in.stride + first * size, 0, 1, 32);
+        for (; first < columns; first += out.width, target += size) {
             const int64_t width = columns - first < out.width ? columns - first : out.width;
             peak_of(size, target, in.start + row * in.stride + first * size, in.stride, height, width * size);
         }
@@ -327,33 +343,50 @@ EXPORTED int reloom_compare(const Matrix *one, const Matrix *other, int64_t byte
     return !greatest_half((Sixteen)unequal) && greatest_half(most) != exponents >> 16;
 }
 
+INLINE Words nibbles(int is_float, Floats x, float scale, Floats *errors, Floats *lengths) {
+    const Integers one = (Integers){0} + (127 << 23), six = (Integers)((Floats){0} + 6.0f);
+    Floats total, lost;
+    Words codes;
+    if (is_float) {  // It rounds as `to_fp8` does.
+        Floats size = (Floats)magnitude(x);
+        Integers share = smaller((Integers)(size / scale), six);
+        Words exponents = (Words)larger(share, one) >> 23;
+        Floats large = (Floats)((exponents << 23) + (exponents << 1) + ((22 << 23) - 127 * 2));
+        total = (Floats)share + large, lost = (total - large) * scale - size;
+        codes = ((Words)total & 7) | ((Words)x >> 31 << 3);
+    } else {  // The sum keeps only whole numbers, and its lowest bits start at 8.
+        total = x / scale + 12582920.0f, lost = (total - 12582920.0f) * scale - x;
+        codes = (Words)total & 15;
+    }
+    *errors = plus_square(*errors, lost), *lengths = plus_square(*lengths, x);
+    return codes;
+}
+
 // Each group is a whole number of vectors. The first of two codes takes the low half of their byte.
 INLINE int to_nibbles(
     int from, int is_float, Matrix out, Matrix in, Matrix scales, double *squares, int64_t rows, int64_t columns
 ) {
-    const Integers one = (Integers){0} + (127 << 23), six = (Integers)((Floats){0} + 6.0f);
     for (int64_t row = 0; row < rows; row++) {
         const char *source = in.start + row * in.stride;
+        const float *scale = (const float *)(scales.start + row * scales.stride);
         char *target = out.start + row * out.stride;
         Floats errors = {0}, lengths = {0};
-        EACH_GROUP(scales, row, columns, for (int64_t at = first; at < stop; at += LANES) {
-            Floats x = load(source + at * size_of(from), from, LANES), total, lost;
-            Words codes;
-            if (is_float) {  // It rounds as `to_fp8` does.
-                Floats size = (Floats)magnitude(x);
-                Integers share = smaller((Integers)(size / scale), six);
-                Words exponents = (Words)larger(share, one) >> 23;
-                Floats large = (Floats)((exponents << 23) + (exponents << 1) + ((22 << 23) - 127 * 2));
-                total = (Floats)share + large, lost = (total - large) * scale - size;
-                codes = ((Words)total & 7) | ((Words)x >> 31 << 3);
-            } else {  // The sum keeps only whole numbers, and its lowest bits start at 8.
-                total = x / scale + 12582920.0f, lost = (total - 12582920.0f) * scale - x;
-                codes = (Words)total & 15;
+        int64_t at = 0;
+        if (scales.width == 2 * LANES && !scales.skip)  // NVFP4's groups go two at a time.
+            for (; at + AT_ONCE * LANES <= columns; at += AT_ONCE * LANES, scale += 2) {
+                Words codes[AT_ONCE];
+                UNROLLED for (int n = 0; n < AT_ONCE; n++) {
+                    Floats x = load(source + (at + n * LANES) * size_of(from), from, LANES);
+                    codes[n] = nibbles(is_float, x, scale[n / 2], &errors, &lengths);
+                }
+                put_nibbles(target + at / 2, codes);
             }
-            const uint32_t word = joined_nibbles(codes);
-            memcpy(target + at / 2, &word, sizeof word);
-            errors = plus_square(errors, lost), lengths = plus_square(lengths, x);
-        })
+        for (int64_t stop = at + scales.width - scales.skip; at < columns; stop += scales.width, scale++)
+            for (const float own = *scale; at < stop && at < columns; at += LANES) {
+                Floats x = load(source + at * size_of(from), from, LANES);
+                const uint32_t word = joined_nibbles(nibbles(is_float, x, own, &errors, &lengths));
+                memcpy(target + at / 2, &word, sizeof word);
+            }
         for (int lane = 0; lane < LANES; lane++) squares[0] += errors[lane], squares[1] += lengths[lane];
     }
     return 1;
@@ -508,6 +541,13 @@ INLINE void transpose(int size, Matrix out, Matrix in, int64_t rows, int64_t col
     for (int64_t row = 0; row < rows; row++)
         for (int64_t column = row < whole_rows ? whole_columns : 0; column < columns; column++)
             memcpy(out.start + column * out.stride + row * size, in.start + row * in.stride + column * size, size);
+}
+
+// Reads rows of `bytes` each that lie `step` apart in a file. The caller finds the cause of a short read.
+EXPORTED int reloom_read_rows(const Matrix *out, int file, int64_t offset, int64_t step, int64_t rows, int64_t bytes) {
+    for (int64_t row = 0; row < rows; row++)
+        if (pread(file, out->start + row * out->stride, bytes, offset + row * step) != bytes) return 0;
+    return 1;
 }
 
 // `rows` and `columns` are those of `in`.
