@@ -8,7 +8,7 @@ from reloom.errors import ReloomError, some
 from reloom.model.blocks.base import Slot
 from reloom.tensor.boxes import Shape
 from reloom.tensor.lazy import Tensor, Zeros, concat, stack
-from reloom.tensor.weaving import unweave, weave
+from reloom.tensor.weaving import paired, unweave, weave
 
 
 class Pack:
@@ -137,9 +137,8 @@ class Binding:
     def _paired(self, parts: list[Tensor], *, into_pairs: bool) -> list[Tensor]:
         if not self.rule.paired:
             return parts
-        half, heads = self.slots[0].shape[0] // 2, self.slots[0].axes["head"]
-        apart, together = (heads, half) if into_pairs else (half, heads)
-        return [*(weave(unweave(part, [half, half], apart), together) for part in parts[:2]), *parts[2:]]
+        heads = self.slots[0].axes["head"]
+        return [*(paired(part, heads, into_pairs=into_pairs) for part in parts[:2]), *parts[2:]]
 
     def _oriented(self, tensor: Tensor) -> Tensor:
         """Turns the role's form into the native one, or back."""

@@ -39,6 +39,13 @@ def unweave(tensor: Tensor, rows: Sequence[int], turns: int) -> list[Tensor]:
     return [pick(tensor, 0, firsts[-1], first, run) for first, run in zip(firsts, runs, strict=False)]
 
 
+def paired(tensor: Tensor, heads: int, *, into_pairs: bool) -> Tensor:
+    """Makes neighbours of the rows that transformers rotates together, one from each half of a head, or undoes that."""
+    half = tensor.shape[0] // 2
+    apart, together = (heads, half) if into_pairs else (half, heads)
+    return weave(unweave(tensor, [half, half], apart), together)
+
+
 def pick(tensor: Tensor, axis: int, period: int, first: int, run: int) -> Tensor:
     """Of each `period` indices along `axis`, it takes `run` from the `first` on."""
     if isinstance(tensor, Transposed):  # so that only what is picked is transposed

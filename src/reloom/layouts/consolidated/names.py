@@ -10,7 +10,7 @@ from reloom.model.structure import Structure
 from reloom.model.tower import LAYERS
 from reloom.model.vision import VISION
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.weaving import unweave, weave
+from reloom.tensor.weaving import paired
 
 EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
 
@@ -73,6 +73,5 @@ def reordered(tensors: Mapping[str, Tensor], structure: Structure, *, into_pairs
         heads = tower["num_attention_heads"] if role.startswith(VISION) else rows // structure["head_size"]
         if rows % (2 * heads):
             raise ReloomError(f"The {rows:,} rows of {role} are not {heads} heads of an even size.")
-        turns = (heads, rows // 2) if into_pairs else (rows // 2, heads)
-        found[role] = weave(unweave(tensors[role], [rows // 2] * 2, turns[0]), turns[1])
+        found[role] = paired(tensors[role], heads, into_pairs=into_pairs)
     return found

@@ -12,7 +12,7 @@ from reloom.model.schema import Schema, within
 from reloom.model.structure import Structure
 from reloom.model.tower import LAYERS
 from reloom.tensor.lazy import Tensor
-from reloom.tensor.weaving import unweave, weave
+from reloom.tensor.weaving import paired
 
 MODEL_TYPES = ("llama", "qwen3", "qwen3_moe", "deepseek_v3", "gpt_oss")
 FUSED_QKV = "qkv_linear.wqkv."
@@ -193,7 +193,5 @@ def reordered(
     found = dict(tensors)
     for role, tensor in tensors.items():
         if model_type == "llama" and role.endswith(("attention.query.weight", "attention.key.weight")):
-            half, heads = tensor.shape[0] // 2, tensor.shape[0] // structure["head_size"]
-            turns = (heads, half) if into_pairs else (half, heads)
-            found[role] = weave(unweave(tensor, [half, half], turns[0]), turns[1])
+            found[role] = paired(tensor, tensor.shape[0] // structure["head_size"], into_pairs=into_pairs)
     return found
