@@ -127,7 +127,7 @@ def verify(
     settings = [setting for setting in setting_differences(*models) if setting.arithmetic]
     if settings and not any(stage.diverges for stage in stages):
         warnings.append(
-            f"{some(setting.name for setting in settings)} differs, though this input does not show it. "
+            f"The two differ in {some(setting.name for setting in settings)}, though this input does not show it. "
             "More --tokens or a smaller --atol may."
         )
     method = (
