@@ -1,6 +1,7 @@
 """Measures the figures of docs/benchmarks.md, and writes them into it: `python -m benchmarks [PART]...`.
 
-It takes about twenty minutes on two idle cores, and the peers that `scripts/test-frameworks` installs.
+It takes about half an hour on two idle cores, 33 GB of the disk, and the peers that `scripts/test-frameworks` and
+`benchmarks/fuse/install-peers` install.
 """
 
 import argparse
@@ -19,6 +20,7 @@ PARTS = {
     "table": "table",
     "megatron": "megatron llama",
     "disk": f"megatron --disk {tempfile.gettempdir()}",
+    "real-size": f"real_size {tempfile.gettempdir()}",
     "maxtext": "maxtext",
     "planning": "planning",
     "s3": "s3",
@@ -27,6 +29,7 @@ PARTS = {
     "merge": "merge",
     "live": "live",
     "expert-choice": "expert_choice --dtypes float32",
+    "fuse": "fuse",
 }
 _OF_A_FRAMEWORK = re.compile(r"^(\[|WARNING| >).*\n", re.MULTILINE)  # Its ranks log to the same stream.
 

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from reloom.kernels.fast_linear import FastLinear
 from reloom.nn import ExpertChoiceMoE
 
 BATCH, LENGTH, HIDDEN, INTER, EXPERTS = 10, 128, 1024, 4096, 8
@@ -56,14 +55,13 @@ def batched(layer, x, gate):
 
 
 def floor(like):
-    """The layer's arithmetic and nothing else, as two large prepacked products by oneDNN.
+    """The layer's arithmetic and nothing else, as two large products.
 
     One expert's weights serve all rows, so an eighth as many are read from memory.
     """
     tokens = torch.randn(EXPERTS * BATCH * CAPACITY, HIDDEN).to(like)
     w0, w1 = torch.randn(INTER, HIDDEN).to(like), torch.randn(HIDDEN, INTER).to(like)
-    up, down = FastLinear(), FastLinear()
-    return lambda: down(up(tokens, w0), w1)
+    return lambda: F.linear(F.linear(tokens, w0), w1)
 
 
 def race(title, runners, device, rounds):
@@ -89,7 +87,7 @@ def compare(dtype, device, rounds, trains):
     experts = linear_experts(layer)
     x = torch.randn(BATCH, LENGTH, HIDDEN, device=device, dtype=dtype, requires_grad=True)
     gate = torch.randn(BATCH, LENGTH, EXPERTS, device=device, dtype=dtype, requires_grad=True)
-    twin = copy.deepcopy(layer)  # oneDNN asks to write to its operands, which makes the layer check its own
+    twin = copy.deepcopy(layer)
     upstream = torch.randn_like(x)
     methods = {
         LOOP: lambda: loop(experts, x, gate),
