@@ -42,6 +42,14 @@ def setting(config: Config, key: str, kind: type[T], default: T | None = None) -
     return value  # type: ignore[no-any-return]
 
 
+def agreed(values: Mapping[str, Any]) -> Any:
+    """Gives the one value of two keys that mean the same, or None if neither states it."""
+    stated = [value for value in values.values() if value is not None]
+    if stated and stated[0] != stated[-1]:
+        raise Unmapped(f"The settings {' and '.join(values)} mean the same, but differ.")
+    return stated[0] if stated else None
+
+
 class Setting(Protocol):
     @property
     def keys(self) -> tuple[str, ...]: ...

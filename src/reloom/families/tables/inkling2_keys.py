@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from reloom.errors import Unmapped
-from reloom.model.config import Config, Fields, setting
+from reloom.model.config import Config, Fields, agreed, setting
 from reloom.model.layering import per_layer
 
 # Each gives transformers' key by the published one, which transformers reads too.
@@ -18,10 +17,8 @@ def in_both_spellings(config: Config, keys: Mapping[str, str]) -> dict[str, Any]
     """Either key then overrides both."""
     both = dict(config)
     for pair in keys.items():
-        stated = [config[key] for key in pair if config.get(key) is not None]
-        if stated and stated[0] != stated[-1]:
-            raise Unmapped(f"The settings {pair[0]} and {pair[1]} mean the same, but differ.")
-        both |= dict.fromkeys(pair, stated[0]) if stated else {}
+        if (value := agreed({key: config.get(key) for key in pair})) is not None:
+            both |= dict.fromkeys(pair, value)
     return both
 
 

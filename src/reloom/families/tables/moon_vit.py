@@ -3,7 +3,7 @@
 from typing import Any
 
 from reloom.errors import Unmapped
-from reloom.model.config import Config
+from reloom.model.config import Config, agreed
 from reloom.model.packing import Pack, Rule
 from reloom.model.schema import within
 from reloom.model.vision_settings import section
@@ -53,11 +53,9 @@ def in_both_spellings(config: Config) -> dict[str, Any]:
         if (value := parts[_TOWER].get(key)) not in (None, usual):
             raise Unmapped(f"The tower's {key} is {value!r:.80}, and transformers has only {usual}.")
     for twins in _TWINS:
-        stated = [parts[part][key] for part, key in twins if parts[part].get(key) is not None]
-        if stated and stated[0] != stated[-1]:
-            raise Unmapped(f"The settings {twins[0][1]} and {twins[1][1]} mean the same, but differ.")
-        for part, key in twins if stated else ():
-            parts[part][key] = stated[0]
+        if (value := agreed({key: parts[part].get(key) for part, key in twins})) is not None:
+            for part, key in twins:
+                parts[part][key] = value
     return parts[""] | ({_TOWER: parts[_TOWER]} if parts[_TOWER] else {})
 
 
