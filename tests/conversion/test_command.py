@@ -115,6 +115,12 @@ def test_flags_and_keywords_come_from_the_layouts(tmp_path):
         reloom.convert(RUN, tmp_path / "out", tpp=2)
 
 
+def test_each_meaning_of_a_flag_names_its_own_layouts():
+    shown = " ".join(run_main("convert", "--help")[1].split())
+    assert "vllm or sglang. For --to peft. " in shown
+    assert "llama2 or mistral. For --to consolidated. " in shown
+
+
 @pytest.mark.parametrize("name", ["convert", "merge", "edit", "extract"])
 def test_the_help_is_grouped_and_its_examples_are_commands(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

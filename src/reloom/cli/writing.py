@@ -46,7 +46,7 @@ class WithLayoutOptions(TyperCommand):
     """Gains the layouts' flags only when it is used, since importing the layouts would slow `reloom --help`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        from reloom.layouts.registry import declared_options
+        from reloom.layouts.registry import declared_options, option_help
 
         declared = declared_options()
         self.params = [param for param in self.params if param.name not in declared] + [
@@ -55,9 +55,9 @@ class WithLayoutOptions(TyperCommand):
                 type=option.kind,
                 is_flag=option.kind is bool or None,
                 metavar=option.metavar or None,
-                help=f"{option.help} For --to {', '.join(takers)}.",
+                help=option_help(name),
             )
-            for name, (option, takers) in declared.items()
+            for name, (option, _) in declared.items()
         ]
         rest = super().parse_args(ctx, args)
         ctx.meta[_LAYOUT_OPTIONS] = {name: ctx.params.pop(name) for name in declared}

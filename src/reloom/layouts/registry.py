@@ -1,7 +1,6 @@
 """Every layout, in the order in which they are tried on a source."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from reloom.errors import ReloomError
@@ -78,11 +77,18 @@ def declared_options() -> dict[str, tuple[Option, list[str]]]:
     found: dict[str, tuple[Option, list[str]]] = {}
     for layout in LAYOUTS.values():
         for option in layout.options:
-            shown, takers = found.get(option.name, (option, []))
-            if option.help not in shown.help:
-                shown = replace(shown, help=f"{shown.help} {option.help}")
-            found[option.name] = shown, [*takers, layout.name]
+            found.setdefault(option.name, (option, []))[1].append(layout.name)
     return found
+
+
+def option_help(name: str) -> str:
+    """Gives each meaning of an option with the layouts for which it holds."""
+    takers: dict[str, list[str]] = {}
+    for layout in LAYOUTS.values():
+        for option in layout.options:
+            if option.name == name:
+                takers.setdefault(option.help, []).append(layout.name)
+    return " ".join(f"{meaning} For --to {', '.join(layouts)}." for meaning, layouts in takers.items())
 
 
 def options_for(layout: Layout, keywords: Mapping[str, object]) -> dict[str, Any]:
