@@ -1,6 +1,8 @@
 import gc
+import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -34,10 +36,28 @@ def hf_folder(_recipes_folder, tmp_path):
 
     def copy_of(recipe):
         if not (_recipes_folder / recipe).exists():
-            saved(_recipes_folder / recipe, recipe)
+            with torch.random.fork_rng(devices=[]):  # Only the first test to ask would draw these numbers.
+                saved(_recipes_folder / recipe, recipe)
         return shutil.copytree(_recipes_folder / recipe, tmp_path / recipe)
 
     return copy_of
+
+
+def _seed():
+    """peft and transformers draw from the global generators, so a test's input would depend on the tests before it."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    _seed()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    _seed()
 
 
 def pytest_collection_finish():
