@@ -70,7 +70,10 @@ def test_products(library, dtype, precision, bound):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_transposed_weight_is_read_in_place(library, dtype):
     """Sums of small integers are exact in any order."""
-    for rows, inputs, outputs in (*SIZES, (12, 8, 8000), (20, 420, 790)):
+    # Few rows stream the weight if its sizes are even enough, and more rows turn whole and partial squares of it.
+    steps = torch.tensor([[1, 8, 16], [1, 2, 1], [4, 8, 16]]).repeat(8, 1)
+    drawn = torch.stack([torch.randint(1, most, (len(steps),)) for most in (18, 110, 50)], dim=1) * steps
+    for rows, inputs, outputs in (*SIZES, (12, 8, 8000), (20, 420, 790), *drawn.tolist()):
         x, weight, bias = (
             torch.randint(-3, 4, size).to(dtype) for size in ((rows, inputs), (inputs, outputs), (outputs,))
         )

@@ -57,6 +57,8 @@ INLINE void add_products(int format, const Multiplication *m, int64_t row, int64
             DOT(2, 5, 6);
             if (wide) DOT(3, 5, 7);
         }
+        if (m->next && !strip)
+            for (int r = 0; r < 2 * TILE; r++) fetch_next(format, m, row + r, k);
         if (m->lookahead && !strip)
             for (int r = 2 * TILE; r < 4 * TILE; r++) __builtin_prefetch(w + r * row_step, 0, 2);
     }

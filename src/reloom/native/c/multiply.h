@@ -13,7 +13,7 @@ typedef struct {
     int64_t sum_row_step, sum_strip_step;
     int accumulates;    // adds to what `sums` holds
     int64_t lookahead;  // if not 0, the scalars this much further on are fetched from memory meanwhile
-    const float *next;  // TURNED fetches these rows instead
+    const float *next;  // if not null, a panel of a transposed weight is fetched meanwhile
     int64_t next_row_step;
     // For int8: each block's scale and offset, laid out as `vectors` are; and each row's scale and sum in each block.
     const float *ranges, *block_scales, *block_sums;
@@ -22,14 +22,22 @@ typedef struct {
 
 // A format for float32 vectors that hold a quarter as many tokens, and four steps of the depth for each.
 enum { FOLDED = INT8 + 1 };
-// A format for float32 scalars that were just turned into the cache from a transposed weight.
-enum { TURNED = FOLDED + 1 };
 // Sums start afresh after this many terms, because longer runs lose more to rounding.
 enum { RUN_WORDS = 256 };
 enum { MOST_ROWS = 8, LINE_WORDS = 16, BLOCK_WORDS = INT8_BLOCK / 4 };
 
 #define UNROLLED _Pragma("GCC unroll 8")
 #define FOR_TILE(r, s) UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int s = 0; s < strips; s++)
+
+// The line of a transposed weight to fetch at this output. In bfloat16 a word takes two rows, so they take turns.
+INLINE int64_t place_in_rows(int format, int64_t output, int64_t outputs) {
+    if (format == FLOAT32) return output;
+    return (output & LINE_WORDS ? outputs / 2 : 0) + (output >> 1 & -LINE_WORDS);
+}
+
+INLINE void fetch_next(int format, const Multiplication *m, int64_t row, int64_t k) {
+    __builtin_prefetch(m->next + row * m->next_row_step + place_in_rows(format, k, m->next_row_step), 0, 2);
+}
 
 // Adds one block's sum to the total. In int8 the sum is of integers, and is scaled here.
 INLINE void add_sum(int format, const Multiplication *m, float *row_sums, int64_t row, int64_t strip, int64_t block,
@@ -90,18 +98,18 @@ INLINE void tile(int format, int rows, int strips, const Multiplication *m, int6
         if (format == BFLOAT16 || format == INT8) k = add_squares(format, rows, strips, m, scalars, sum, k, end);
 #endif
         while (k < end) {
-            if (format == TURNED && m->lookahead) {
-                UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(m->next + (first_row + r) * m->next_row_step + k);
+            if (m->next) {
+                UNROLLED for (int r = 0; r < rows; r++) fetch_next(format, m, first_row + r, k);
             } else if (m->lookahead) {
                 UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(scalars[r] + m->lookahead + k * fold);
             }
-            for (int64_t stop = m->lookahead ? least(k + LINE_WORDS / fold, end) : end; k < stop; k++) {
+            for (int64_t stop = m->lookahead || m->next ? least(k + LINE_WORDS / fold, end) : end; k < stop; k++) {
                 const uint32_t *vectors = (const uint32_t *)m->vectors + k * m->vector_depth_step;
                 Words x[MOST_STRIPS];
                 UNROLLED for (int s = 0; s < strips; s++) x[s] = *(const Words *)(vectors + s * m->vector_strip_step);
                 FOR_TILE(r, s) {
                     const uint32_t *w = scalars[r] + k * m->scalar_depth_step;
-                    if (format == FLOAT32 || format == TURNED) sum[r][s] += (Floats)x[s] * *(const float *)w;
+                    if (format == FLOAT32) sum[r][s] += (Floats)x[s] * *(const float *)w;
                     if (format == FOLDED) sum[r][s] += (Floats)x[s] * splat_four((const float *)w);
                     if (format == BFLOAT16) sum[r][s] = dot_bfloat16(sum[r][s], x[s], *w + (Words){0});
                     if (format == INT8) sum[r][s] = (Floats)dot_int8((Ints)sum[r][s], x[s], *w + (Words){0});

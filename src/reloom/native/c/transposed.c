@@ -7,8 +7,17 @@ enum { PANEL = 192, PANEL_PITCH = PANEL + LINE_WORDS, STREAM_ROWS = 4, STREAM_TO
 
 int64_t transposed_scratch(void) { return PANEL * PANEL_PITCH / LANES; }
 
+// Word `k` of LANES consecutive outputs.
+INLINE Words words_at(int format, const Step *step, int64_t k, int64_t output) {
+    if (format == FLOAT32) return *(const Words *)((const uint32_t *)step->weight + k * step->outputs + output);
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2)));
+    const uint16_t *low = (const uint16_t *)step->weight + 2 * k * step->outputs + output, *high = low + step->outputs;
+    return __builtin_convertvector(*(const Halves *)low, Words) |
+           __builtin_convertvector(*(const Halves *)high, Words) << 16;
+}
+
 // Few tokens wait for memory. So here outputs lie in the lanes, and whole rows of the weight stream past.
-static void stream(Worker *worker, const Step *shared) {
+INLINE void stream(int format, Worker *worker, const Step *shared) {
     const Step step = *shared;
     int64_t tokens = worker->tokens, lines = step.outputs / LINE_WORDS;
     int64_t room = PANEL * PANEL_PITCH / LINE_WORDS / tokens;
@@ -17,23 +26,26 @@ static void stream(Worker *worker, const Step *shared) {
     FOR_TASKS(task, worker, tasks) {
         int64_t first = lines * task / tasks * LINE_WORDS, end = lines * (task + 1) / tasks * LINE_WORDS;
         memset(worker->scratch, 0, (end - first) * tokens * sizeof(float));
-        for (int64_t k = 0; k < step.width; k += STREAM_ROWS) {
-            float x[STREAM_TOKENS][STREAM_ROWS];
+        for (int64_t k = 0; k < step.width >> format; k += STREAM_ROWS) {
+            uint32_t x[STREAM_TOKENS][STREAM_ROWS];
             for (int64_t token = 0; token < tokens; token++)
                 UNROLLED for (int r = 0; r < STREAM_ROWS; r++)
-                    x[token][r] = features(worker, token / LANES, step.source + k + r)[0][token % LANES];
+                    x[token][r] = ((uint32_t *)features(worker, token / LANES, step.source + k + r))[token % LANES];
             Floats *sums = worker->scratch;
             for (int64_t output = first; output < end; output += LINE_WORDS) {
-                Floats w[STREAM_ROWS][LINE];
+                Words w[STREAM_ROWS][LINE];
+                const float *ahead = (const float *)step.weight + (k + 2 * STREAM_ROWS) * step.outputs;
                 UNROLLED for (int r = 0; r < STREAM_ROWS; r++) {
-                    const float *line = (const float *)step.weight + (k + r) * step.outputs + output;
-                    __builtin_prefetch(line + 2 * STREAM_ROWS * step.outputs);
-                    UNROLLED for (int v = 0; v < LINE; v++) w[r][v] = ((const Floats *)line)[v];
+                    __builtin_prefetch(ahead + r * step.outputs + place_in_rows(format, output, step.outputs));
+                    UNROLLED for (int v = 0; v < LINE; v++) w[r][v] = words_at(format, &step, k + r, output + v * LANES);
                 }
                 for (int64_t token = 0; token < tokens; token++, sums += LINE) {
                     UNROLLED for (int v = 0; v < LINE; v++) {
-                        Floats sum = w[0][v] * x[token][0];
-                        UNROLLED for (int r = 1; r < STREAM_ROWS; r++) sum += w[r][v] * x[token][r];
+                        Floats sum = {0};
+                        UNROLLED for (int r = 0; r < STREAM_ROWS; r++) {
+                            Words own = x[token][r] + (Words){0};
+                            sum = format == FLOAT32 ? sum + (Floats)w[r][v] * (Floats)own : dot_bfloat16(sum, w[r][v], own);
+                        }
                         sums[v] += sum;
                     }
                 }
@@ -52,16 +64,6 @@ static void stream(Worker *worker, const Step *shared) {
     }
 }
 
-// Word `k` of LANES consecutive outputs.
-INLINE Words words_at(int format, const Step *step, int64_t k, int64_t output) {
-    if (format == FLOAT32) return *(const Words *)((const uint32_t *)step->weight + k * step->outputs + output);
-    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2)));
-    const uint16_t *low = (const uint16_t *)step->weight + 2 * k * step->outputs + output, *high = low + step->outputs;
-    __builtin_prefetch(low + 2 * LANES * step->outputs), __builtin_prefetch(high + 2 * LANES * step->outputs);
-    return __builtin_convertvector(*(const Halves *)low, Words) |
-           __builtin_convertvector(*(const Halves *)high, Words) << 16;
-}
-
 INLINE uint32_t word_at(int format, const Step *step, int64_t k, int64_t output) {
     if (format == FLOAT32) return ((const uint32_t *)step->weight)[k * step->outputs + output];
     const uint16_t *low = (const uint16_t *)step->weight + 2 * k * step->outputs + output;
@@ -69,13 +71,23 @@ INLINE uint32_t word_at(int format, const Step *step, int64_t k, int64_t output)
 }
 
 INLINE void turn(int format, const Step *step, uint32_t *panel, int64_t first, int64_t rows, int64_t k, int64_t depth) {
-    int64_t whole_rows = rows - rows % LANES, whole_depth = depth - depth % LANES;
+    // A vector of bfloat16 holds twice as many outputs, so it gives one square of even ones and one of odd ones.
+    int64_t squares = 1 << format, pitch = step->outputs * 4 >> format;
+    int64_t whole_rows = rows - rows % (squares * LANES), whole_depth = depth - depth % LANES;
     for (int64_t word = 0; word < whole_depth; word += LANES) {
-        for (int64_t row = 0; row < whole_rows; row += LANES) {
-            Words square[LANES];
-            FOR_LANES(i) square[i] = words_at(format, step, k + word + i, first + row);
-            transpose(square);
-            FOR_LANES(i) *(Words *)(panel + (row + i) * PANEL_PITCH + word) = square[i];
+        for (int64_t row = 0; row < whole_rows; row += squares * LANES) {
+            const char *from = (const char *)step->weight + (k + word) * squares * pitch + ((first + row) * 4 >> format);
+            Words square[2][LANES];
+            FOR_LANES(i) {
+                Words low = square[0][i] = *(const Words *)(from + i * squares * pitch);
+                if (format == FLOAT32) continue;
+                Words high = *(const Words *)(from + (2 * i + 1) * pitch);
+                square[0][i] = (low & 0xffff) | high << 16, square[1][i] = low >> 16 | (high & 0xffff0000);
+            }
+            UNROLLED for (int s = 0; s < squares; s++) {
+                transpose(square[s]);
+                FOR_LANES(i) *(Words *)(panel + (row + i * squares + s) * PANEL_PITCH + word) = square[s][i];
+            }
         }
     }
     for (int64_t row = 0; row < rows; row++)
@@ -86,12 +98,13 @@ INLINE void turn(int format, const Step *step, uint32_t *panel, int64_t first, i
 INLINE void by_panels(int format, Worker *worker, const Step *shared) {
     const Step step = *shared;
     int64_t rows = PANEL, words = step.width >> format, strip_step = worker->call->features * LANES;
-    while (rows > 48 && pieces(step.outputs, rows) < 2 * worker->threads) rows /= 2;
+    while (rows > 48 << format && pieces(step.outputs, rows) < 2 * worker->threads) rows /= 2;
     uint32_t *panel = (uint32_t *)worker->scratch;
     FOR_TASKS(task, worker, pieces(step.outputs, rows)) {
         int64_t first = task * rows, count = least(rows, step.outputs - first);
         for (int64_t k = 0; k < words; k += PANEL) {
             int64_t depth = least(PANEL, words - k), is_last = k + depth == words;
+            int64_t next = is_last ? (first + rows) >> format : (k + PANEL) * step.outputs + (first >> format);
             turn(format, &step, panel, first, count, k, depth);
             for (int64_t strip = 0, left = tiles_of(worker->strips); left; left--) {
                 Multiplication m = {
@@ -102,11 +115,9 @@ INLINE void by_panels(int format, Worker *worker, const Step *shared) {
                     .sums = (float *)features(worker, strip, step.target + first),
                     .sum_row_step = LANES, .sum_strip_step = strip_step, .accumulates = k > 0,
                     // The last strips fetch the next panel, so that it is still near when it is turned.
-                    .lookahead = format == FLOAT32 && left == 1,
-                    .next = (const float *)step.weight + (is_last ? first + rows : (k + PANEL) * step.outputs + first),
-                    .next_row_step = step.outputs,
+                    .next = left == 1 ? (const float *)step.weight + next : 0, .next_row_step = step.outputs,
                 };
-                if (format == FLOAT32) multiply(TURNED, &m);
+                if (format == FLOAT32) multiply(format, &m);
                 else multiply_rounded(format, &m);
                 for (int64_t done = strip + m.strips; strip < done; strip++)
                     if (is_last) finish_product(&step, features(worker, strip, 0), first, first + count);
@@ -116,8 +127,10 @@ INLINE void by_panels(int format, Worker *worker, const Step *shared) {
 }
 
 void step_transposed_product(Worker *worker, const Step *step) {
-    int is_even = step->outputs % LINE_WORDS == 0 && step->width % STREAM_ROWS == 0;
-    if (step->format == BFLOAT16) by_panels(BFLOAT16, worker, step);
-    else if (worker->tokens <= STREAM_TOKENS && is_even) stream(worker, step);
+    int is_even = step->outputs % LINE_WORDS == 0 && step->width % (STREAM_ROWS << step->format) == 0;
+    if (worker->tokens <= STREAM_TOKENS && is_even) {
+        if (step->format == BFLOAT16) stream(BFLOAT16, worker, step);
+        else stream(FLOAT32, worker, step);
+    } else if (step->format == BFLOAT16) by_panels(BFLOAT16, worker, step);
     else by_panels(FLOAT32, worker, step);
 }
