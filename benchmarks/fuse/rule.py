@@ -12,14 +12,16 @@ from transformers import Conv1D
 
 from benchmarks.fuse.workers import timed
 from reloom.fusion.fast_operators import LinearForward
+from reloom.kernels.choice import library_for
 
-ROWS = (1, 2, 4, 8, 32, 256)
-LAYERS = [(nn.Linear, 576, 576), (nn.Linear, 1536, 576), (nn.Linear, 768, 3072), (Conv1D, 3072, 768)]
+ROWS = (1, 2, 4, 8, 16, 32, 64, 256)
+LAYERS = [(nn.Linear, 576, 576), (nn.Linear, 1536, 576), (nn.Linear, 768, 3072), (nn.Linear, 2048, 2048)]
+LAYERS += [(Conv1D, 768, 768), (Conv1D, 3072, 768)]
 
 
 def speedup(stock, fused, x):
     rounds = [
-        [timed(lambda own=own: [each(x) for each in own])[0] for own in (stock, fused)] for _ in range(7)
+        [timed(lambda own=own: [each(x) for each in own])[0] for own in (stock, fused)] for _ in range(40)
     ]
     before, after = map(min, zip(*rounds, strict=True))
     return before / after
@@ -33,11 +35,13 @@ def main():
         for kind, first, second in LAYERS:
             # There are enough weights that they come from memory, as in a model.
             stock = [kind(first, second).to(dtype).eval() for _ in range(10_000_000 // first // second)]
-            fused = copy.deepcopy(stock)
+            # Both read the same weights, since where they lie changes the time by a tenth.
+            fused = copy.deepcopy(stock, {id(own): own for each in stock for own in each.parameters()})
             for each in fused:
                 LinearForward(each, None).install()
             width = first if kind is nn.Linear else second
-            counts = ROWS if dtype is torch.float32 else ROWS[:4]  # Stock bfloat16 can take seconds on more.
+            # Without instructions for it, stock bfloat16 can take seconds on more rows.
+            counts = ROWS if dtype is torch.float32 or library_for(None).has_fast_bfloat16 else ROWS[:4]
             gains = [speedup(stock, fused, torch.randn(rows, 1, width).to(dtype)) for rows in counts]
             label = f"{str(dtype)[6:]} {kind.__name__}({first}, {second})"
             print(f"{label:30}" + "".join(f"{gain:7.2f}" for gain in gains), flush=True)

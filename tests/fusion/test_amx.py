@@ -13,8 +13,8 @@ import reloom
 from reloom.kernels import choice, int8, native_linear
 from reloom.native import build, library
 from reloom.nn import ExpertChoiceMoE
-from tests.fusion.test_kernels import error, padded
-from tests.fusion.tiny import assert_agree, needs_kernels, pair, run, text
+from tests.fusion.test_kernels import ATTENTIONS, WIDE_HEADS, assert_attends_in_bfloat16, error, padded
+from tests.fusion.tiny import assert_agree, needs_kernels, pair, run
 
 pytestmark = needs_kernels
 FLAGS = (
@@ -86,28 +86,9 @@ def test_products(size, amx, tile_products, monkeypatch):
     assert bool(tile_products.value) == (inputs > 30)
 
 
-WIDE_HEADS = {"hidden_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 300}
-
-
-@pytest.mark.parametrize(
-    ("model_type", "settings", "lengths"),
-    [
-        ("bert", {"num_attention_heads": 1}, (3, 270, 33)),
-        ("modernbert", {"local_attention": 24, "num_hidden_layers": 2}, (37, 130)),
-        ("qwen3", {"head_dim": 32}, (70, 35)),
-        ("mpnet", {}, (47, 32)),
-        ("deberta-v2", {}, (40, 33)),
-    ],
-)
-def test_attention(model_type, settings, lengths, amx, monkeypatch):
-    stock, fused = pair(model_type, **WIDE_HEADS | settings, skip_padding=model_type == "bert")
-    inputs = text(padded(*lengths))
-    real = inputs["attention_mask"].bool() | (model_type != "bert")
-    wanted = run(stock, **inputs)[0][real].double()
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    found = run(reloom.fuse(fused, precision="bf16", skip_padding=model_type == "bert"), **inputs)[0][real]
-    errors = (found - wanted).norm(dim=1) / wanted.norm(dim=1)
-    assert 1e-4 < errors.mean() < 1e-2 and errors.max() < 3e-2
+@pytest.mark.parametrize("model_type", ATTENTIONS)
+def test_attention(model_type, amx, monkeypatch):
+    assert_attends_in_bfloat16(model_type, monkeypatch)
 
 
 def test_float32_uses_no_tiles(amx, tile_products):

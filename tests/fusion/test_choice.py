@@ -51,6 +51,18 @@ def test_bfloat16_goes_to_onednn_where_avx512_is_slow_at_it(unpinned, ran, monke
     assert "is ignored" in reloom.fusion_report(reloom.fuse(tiny(), precision="bf16")).kernels
 
 
+@needs_kernels
+def test_on_amd_the_kernels_take_only_the_bfloat16_linears_that_they_stream(unpinned, ran, monkeypatch):
+    amd = choice.library_for(None)._replace(name="avx512_bf16", has_fast_bfloat16=True, is_amd=True)
+    monkeypatch.setattr(choice, "_load", lambda name: amd)
+    for model_type, rows, is_native in ("gpt2", 4, True), ("gpt2", 17, False), ("opt", 4, False):
+        wide = {"n_inner" if model_type == "gpt2" else "ffn_dim": 16384}
+        fused = reloom.fuse(tiny(model_type, **wide).bfloat16())
+        ran.clear()
+        run(fused, torch.ones(rows, 1, dtype=torch.long))
+        assert bool(ran["native"]) == is_native
+
+
 @pytest.mark.parametrize("model_type", ["bert", "bloom"])
 def test_pinning_the_stock_code_gives_its_bits(model_type, monkeypatch):
     stock, fused = pair(model_type)

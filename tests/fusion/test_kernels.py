@@ -219,6 +219,36 @@ def test_stacks_in_lower_precision(library, model_type):
     assert error(run(halved, **inputs)[0][real], wanted) < 1.2 * stock_error
 
 
+# Attention is rounded only for heads and sequences that are this large.
+WIDE_HEADS = {"hidden_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 300}
+ATTENTIONS = {
+    "bert": ({"num_attention_heads": 1}, (3, 270, 33)),
+    "modernbert": ({"local_attention": 24, "num_hidden_layers": 2}, (37, 130)),
+    "qwen3": ({"head_dim": 32}, (70, 35)),
+    "mpnet": ({}, (47, 32)),
+    "deberta-v2": ({}, (40, 33)),
+}
+
+
+def assert_attends_in_bfloat16(model_type, monkeypatch):
+    settings, lengths = ATTENTIONS[model_type]
+    stock, fused = pair(model_type, **WIDE_HEADS | settings, skip_padding=model_type == "bert")
+    inputs = text(padded(*lengths))
+    real = inputs["attention_mask"].bool() | (model_type != "bert")
+    wanted = run(stock, **inputs)[0][real].double()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    found = run(reloom.fuse(fused, precision="bf16", skip_padding=model_type == "bert"), **inputs)[0][real]
+    errors = (found - wanted).norm(dim=1) / wanted.norm(dim=1)
+    assert 1e-4 < errors.mean() < 1e-2 and errors.max() < 3e-2
+
+
+@pytest.mark.parametrize("model_type", ATTENTIONS)
+def test_attention_in_bfloat16(library, model_type, monkeypatch):
+    if not library.has_fast_bfloat16:
+        pytest.skip("These kernels keep float32.")
+    assert_attends_in_bfloat16(model_type, monkeypatch)
+
+
 def test_a_nan_stays_in_its_own_sequence(library):
     stock, fused = pair()
     hidden = torch.randn(3, 5, stock.config.hidden_size)

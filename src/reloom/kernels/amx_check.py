@@ -29,7 +29,7 @@ def amx_agrees(amx: Library, plain: Library) -> bool:
         program.store(joined, "product")
         program.store(mixed, "attention")
         found, wanted = (_results(each, program.finished(), x) for each in (amx, plain))
-        # The products round alike, but only AMX rounds attention.
+        # The products round alike, but Intel's vector kernels do not round attention.
         for ours, theirs, limit in zip(found, wanted, (1e-3, 1e-2), strict=True):
             if not (ours - theirs).norm() <= limit * theirs.norm():
                 return False

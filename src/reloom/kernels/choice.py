@@ -23,6 +23,7 @@ _PINS = ("native", "torch", "stock", *(name for sets in INSTRUCTION_SETS.values(
 # A smaller linear cannot earn back the cost of the call.
 LEAST_MULTIPLICATIONS = 750_000
 _LARGE_WEIGHT = 2_000_000
+_STREAMED_ROWS = 16  # as STREAM_TOKENS in transposed.c
 
 _pin: ContextVar[str | None] = ContextVar("reloom_pin", default=None)
 
@@ -83,6 +84,9 @@ def native_pays(library: Library, dtype: torch.dtype, rows: int, weights: int, t
     if dtype is torch.bfloat16 and not library.has_fast_bfloat16:
         # torch is very slow on a transposed bfloat16 weight.
         return transposed or (rows >= 4 and rows * weights >= 2_000_000)
+    if dtype is torch.bfloat16 and library.name == "avx512_bf16":
+        # oneDNN has the same instruction, and loses only where it reorders a transposed weight for a few rows.
+        return transposed and rows <= _STREAMED_ROWS
     # Many rows must be turned into lanes and back, which a small float32 weight repays only where MKL is slow.
     if dtype is torch.float32 and rows >= 128 and weights < _LARGE_WEIGHT and not _is_mkl_slow(library):
         return False

@@ -7,6 +7,11 @@
 
 enum { TILE_QUERIES = TILE_STRIPS * LANES, TASK_QUERIES = 256 };
 enum { PAIRED = 32 };  // A row of an AMX tile holds this many values.
+#ifdef __AVX512BF16__
+enum { MAY_ROUND = 1 };
+#else
+enum { MAY_ROUND = 0 };
+#endif
 
 // One head of one sequence, copied so that each feature's tokens lie side by side, `pitch` from the next's.
 typedef struct {
@@ -14,7 +19,7 @@ typedef struct {
     const Step *step;
     int64_t sequence, number, start, length, pitch;
     const float *queries, *keys, *values;
-    // For AMX these hold pairs of bfloat16, as [features / 2, pitch], [keys, features / 2] and [features, pitch].
+    // If not null, these hold pairs of bfloat16, as [features / 2, pitch], [keys, features / 2] and [features, pitch].
     uint32_t *paired_queries, *paired_keys, *paired_values;
 } Head;
 
@@ -27,7 +32,7 @@ typedef struct {
 // In vectors. It is odd, so that the features fall into different sets of the cache.
 static int64_t pitch_of(int64_t length) { return (pieces(length, LANES) + 3) | 1; }
 
-enum { COPIES = HAS_AMX ? 7 : 4 };  // The scratch holds this many arrays as large as a head, and then the scores.
+enum { COPIES = MAY_ROUND ? 7 : 4 };  // The scratch holds this many arrays as large as a head, then the scores.
 
 int64_t attention_scratch(const Call *call) {
     if (!call->head_size) return 0;
@@ -129,7 +134,7 @@ static Floats softmax(Floats *scores, int64_t keys, int64_t step, float scale) {
     return pick(total == 0.0f, splat(0), 1.0f / total);
 }
 
-#ifdef __AMX_TILE__
+#ifdef __AVX512BF16__
 INLINE Words paired_features(const float *x, int64_t pitch, int64_t pair) {
     return pair_lanes(*(const Floats *)(x + 2 * pair * pitch), *(const Floats *)(x + (2 * pair + 1) * pitch));
 }
@@ -170,7 +175,7 @@ static void score(const Head *head, const Tile *t) {
         .vectors = head->queries + t->query, .vector_strip_step = LANES, .vector_depth_step = head->pitch,
         .sums = (float *)t->scores, .sum_row_step = t->strips * LANES, .sum_strip_step = LANES,
     };
-    if (!(HAS_AMX && head->paired_keys)) return multiply(FLOAT32, &m);
+    if (!(MAY_ROUND && head->paired_keys)) return multiply(FLOAT32, &m);
     m.rows = pieces(t->keys, LANES) * LANES, m.depth /= 2, m.vectors = head->paired_queries + t->query;
     m.scalars = head->paired_keys + t->key * m.depth, m.scalar_row_step = m.depth, m.scalar_depth_step = 1;
     multiply_rounded_head(&m);
@@ -183,7 +188,7 @@ static void mix(const Head *head, const Tile *t, float *mixed) {
         .vectors = t->scores, .vector_strip_step = LANES, .vector_depth_step = t->strips * LANES,
         .sums = mixed + t->query, .sum_row_step = head->pitch, .sum_strip_step = LANES,
     };
-    if (!(HAS_AMX && head->paired_keys)) return multiply(FLOAT32, &m);
+    if (!(MAY_ROUND && head->paired_keys)) return multiply(FLOAT32, &m);
     m.depth = pieces(t->keys, PAIRED) * PAIRED / 2, m.scalars = head->paired_values + t->key / 2;
     memset(t->scores + t->keys * t->strips, 0, (2 * m.depth - t->keys) * t->strips * sizeof(Floats));
     for (int64_t pair = 0; pair < m.depth; pair++) {
@@ -235,8 +240,8 @@ void step_attend(Worker *worker, const Step *step) {
         head.queries = gather(worker, &head, worker->scratch, step->source + head.number * width, from, to);
         head.keys = gather(worker, &head, worker->scratch + size, keys, 0, head.length);
         head.values = gather(worker, &head, worker->scratch + 2 * size, keys + step->key_heads * width, 0, head.length);
-#ifdef __AMX_TILE__
-        if (step->format != FLOAT32 && width % PAIRED == 0 && head.length >= PAIRED)
+#ifdef __AVX512BF16__
+        if (step->format != FLOAT32 && has_fast_bfloat16() && width % PAIRED == 0 && head.length >= PAIRED)
             pair_head(&head, worker->scratch + 4 * size + 1, from, to);
 #endif
         float *mixed = (float *)(worker->scratch + 3 * size + 1);  // `scatter` reads a vector to either side

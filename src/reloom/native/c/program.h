@@ -20,7 +20,7 @@ typedef struct {
     int64_t width;        // the features read; for NORM, ROTATE and ATTEND, those of one head
     int64_t outputs;      // PRODUCT: the features written. EMBED: the rows of the table
     int64_t heads, key_heads;
-    int64_t format;       // CONVERT, PRODUCT. ATTEND: AMX may round to bfloat16 unless this is FLOAT32
+    int64_t format;       // CONVERT, PRODUCT. ATTEND may round to bfloat16 unless this is FLOAT32
     int64_t activation;   // PRODUCT
     int64_t times, plus;  // features that multiply, then are added to, the result. ROTATE: cosines, sines
     int64_t centred;      // NORM: subtracts the mean

@@ -108,7 +108,7 @@ INLINE int has_fast_bfloat16(void) {
 }
 
 // These round to the nearest bfloat16, ties to even. A word of `pair_lanes` holds one lane of each operand.
-#ifdef __AMX_TILE__
+#ifdef __AVX512BF16__
 INLINE Words pair_neighbours(Floats first, Floats second) { return (Words)_mm512_cvtne2ps_pbh(second, first); }
 INLINE Words pair_lanes(Floats low, Floats high) {
     Words lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

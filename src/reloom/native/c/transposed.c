@@ -37,14 +37,16 @@ INLINE void stream(int format, Worker *worker, const Step *shared) {
                 const float *ahead = (const float *)step.weight + (k + 2 * STREAM_ROWS) * step.outputs;
                 UNROLLED for (int r = 0; r < STREAM_ROWS; r++) {
                     __builtin_prefetch(ahead + r * step.outputs + place_in_rows(format, output, step.outputs));
-                    UNROLLED for (int v = 0; v < LINE; v++) w[r][v] = words_at(format, &step, k + r, output + v * LANES);
+                    UNROLLED for (int v = 0; v < LINE; v++)
+                        w[r][v] = words_at(format, &step, k + r, output + v * LANES);
                 }
                 for (int64_t token = 0; token < tokens; token++, sums += LINE) {
                     UNROLLED for (int v = 0; v < LINE; v++) {
                         Floats sum = {0};
                         UNROLLED for (int r = 0; r < STREAM_ROWS; r++) {
                             Words own = x[token][r] + (Words){0};
-                            sum = format == FLOAT32 ? sum + (Floats)w[r][v] * (Floats)own : dot_bfloat16(sum, w[r][v], own);
+                            if (format == FLOAT32) sum += (Floats)w[r][v] * (Floats)own;
+                            else sum = dot_bfloat16(sum, w[r][v], own);
                         }
                         sums[v] += sum;
                     }
@@ -53,7 +55,8 @@ INLINE void stream(int format, Worker *worker, const Step *shared) {
         }
         for (int64_t strip = 0; strip < worker->strips; strip++) {
             for (int64_t i = 0; i < end - first; i++) {
-                const float *line = (const float *)worker->scratch + (i / LINE_WORDS * tokens + strip * LANES) * LINE_WORDS;
+                int64_t place = (i / LINE_WORDS * tokens + strip * LANES) * LINE_WORDS;
+                const float *line = (const float *)worker->scratch + place;
                 Floats *y = features(worker, strip, step.target + first + i);
                 *y = splat(0);
                 for (int64_t lane = 0; lane < least(LANES, tokens - strip * LANES); lane++)
@@ -76,7 +79,8 @@ INLINE void turn(int format, const Step *step, uint32_t *panel, int64_t first, i
     int64_t whole_rows = rows - rows % (squares * LANES), whole_depth = depth - depth % LANES;
     for (int64_t word = 0; word < whole_depth; word += LANES) {
         for (int64_t row = 0; row < whole_rows; row += squares * LANES) {
-            const char *from = (const char *)step->weight + (k + word) * squares * pitch + ((first + row) * 4 >> format);
+            int64_t place = (k + word) * squares * pitch + ((first + row) * 4 >> format);
+            const char *from = (const char *)step->weight + place;
             Words square[2][LANES];
             FOR_LANES(i) {
                 Words low = square[0][i] = *(const Words *)(from + i * squares * pitch);

@@ -37,7 +37,8 @@ enum { TASK_LINES = 128 };
 static void sum_stripes(void *shared) {
     typedef uint64_t Word __attribute__((aligned(1)));
     Stripes *job = shared;
-    const int64_t *starts = job->starts, *steps = job->steps, lines = job->lines, first = job->first, count = job->count;
+    const int64_t *starts = job->starts, *steps = job->steps;
+    const int64_t lines = job->lines, first = job->first, count = job->count;
     for (int64_t from; (from = atomic_fetch_add(&job->taken, TASK_LINES)) < lines;) {
         int64_t to = from + TASK_LINES < lines ? from + TASK_LINES : lines;
         for (int64_t n = first; n < first + count; n++) {
