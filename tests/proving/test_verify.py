@@ -57,7 +57,7 @@ def test_a_wrong_setting_diverges(twins):
 def test_a_setting_that_the_input_does_not_reach_is_a_warning(twins):
     a, b = twins("mistral")
     result = reloom.verify(a, b, tokens=4, for_b={"set": {"sliding_window": 9}})
-    assert result.equal and "window differs" in result.warnings[0]
+    assert result.equal and "differ in window" in result.warnings[0]
     assert not reloom.verify(a, b, for_b={"set": {"sliding_window": 9}}).equal
 
 
