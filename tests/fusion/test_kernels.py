@@ -230,7 +230,7 @@ ATTENTIONS = {
 }
 
 
-def assert_attends_in_bfloat16(model_type, monkeypatch):
+def errors_in_bfloat16(model_type, monkeypatch):
     settings, lengths = ATTENTIONS[model_type]
     stock, fused = pair(model_type, **WIDE_HEADS | settings, skip_padding=model_type == "bert")
     inputs = text(padded(*lengths))
@@ -238,15 +238,20 @@ def assert_attends_in_bfloat16(model_type, monkeypatch):
     wanted = run(stock, **inputs)[0][real].double()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     found = run(reloom.fuse(fused, precision="bf16", skip_padding=model_type == "bert"), **inputs)[0][real]
-    errors = (found - wanted).norm(dim=1) / wanted.norm(dim=1)
+    return (found - wanted).norm(dim=1) / wanted.norm(dim=1)
+
+
+def assert_attends_in_bfloat16(model_type, monkeypatch):
+    errors = errors_in_bfloat16(model_type, monkeypatch)
     assert 1e-4 < errors.mean() < 1e-2 and errors.max() < 3e-2
 
 
 @pytest.mark.parametrize("model_type", ATTENTIONS)
-def test_attention_in_bfloat16(library, model_type, monkeypatch):
-    if not library.has_fast_bfloat16:
-        pytest.skip("These kernels keep float32.")
-    assert_attends_in_bfloat16(model_type, monkeypatch)
+def test_attention_is_rounded_only_where_bfloat16_is_fast(library, model_type, monkeypatch):
+    if library.has_fast_bfloat16:
+        assert_attends_in_bfloat16(model_type, monkeypatch)
+    else:
+        assert errors_in_bfloat16(model_type, monkeypatch).max() < 1e-5
 
 
 def test_a_nan_stays_in_its_own_sequence(library):
